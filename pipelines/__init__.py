@@ -1,0 +1,1 @@
+"""Recipes, the pipeline that they compile to, and the `rlhf` command."""

@@ -1,0 +1,1 @@
+"""The training library that every stage runs. It knows nothing of Kubernetes or KFP."""

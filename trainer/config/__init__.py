@@ -1,0 +1,27 @@
+"""The settings of every stage. One field gives the flag, the recipe key, the help and the reference page."""
+
+from kfp_rlhf.trainer.config.base import Settings, StageSettings, Use
+from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.config.prepare import KINDS, PrepareSettings
+from kfp_rlhf.trainer.config.stages import EvaluateSettings, MoeSettings, PpoSettings, RewardSettings, SftSettings
+
+STAGES: dict[str, type[StageSettings]] = {
+    settings.stage: settings
+    for settings in (PrepareSettings, SftSettings, RewardSettings, PpoSettings, MoeSettings, EvaluateSettings)
+}
+
+__all__ = [
+    "KINDS",
+    "STAGES",
+    "EvaluateSettings",
+    "GenerateSettings",
+    "MoeSettings",
+    "PpoSettings",
+    "PrepareSettings",
+    "RewardSettings",
+    "ScoreSettings",
+    "Settings",
+    "SftSettings",
+    "StageSettings",
+    "Use",
+]

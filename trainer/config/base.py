@@ -1,0 +1,98 @@
+"""What all settings share: strict validation, errors in words, and each field's part in a fingerprint."""
+
+import enum
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from kfp_rlhf.trainer.errors import InputError, suggest
+
+
+class Use(enum.Enum):
+    """Marks a field whose value does not enter the fingerprint as it is typed."""
+
+    PLACEMENT = enum.auto()  # Says where or how the work runs, and leaves the result alone.
+    MODEL = enum.auto()  # Names a model. Its content counts.
+    DATA = enum.auto()  # Names a prepared artifact or a raw file. The kinds of data that the stage reads count.
+    SOURCES = enum.auto()  # Names raw files. Their bytes count.
+    TEMPLATE = enum.auto()  # Names a chat template. Its text counts.
+
+
+def _not_blank(value: str) -> str:
+    if not value.strip():
+        raise ValueError("it must not be empty")
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Uri = Annotated[str, AfterValidator(_not_blank)]
+Sources = Annotated[list[Uri], BeforeValidator(_listed)]
+
+
+class Settings(BaseModel):
+    """A field's docstring is its help on the command line and its entry in the reference page."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], where: str) -> Self:
+        """Validate what a user wrote. `where` names its place, for the error."""
+        named = {str(key).replace("-", "_"): value for key, value in values.items()}
+        if len(named) < len(values):
+            raise InputError(f"{where}: a setting is given twice, once with '-' and once with '_'. Keep one.")
+        try:
+            return cls.model_validate(named)
+        except ValidationError as error:
+            raise InputError(f"{where}: " + " ".join(cls._explain(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def marked(cls, *uses: Use) -> list[str]:
+        """The names of the fields that carry one of these marks."""
+        return [name for name, field in cls.model_fields.items() if any(use in field.metadata for use in uses)]
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_for_a_number(cls, value: object, info: ValidationInfo) -> object:
+        # Pydantic would read YAML's `yes` as the number 1.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("it is not a setting to switch on or off")
+        return value
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown setting '{name}'. {suggest(name, cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"'{name}' is required."
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        return f"'{name}' is {problem['input']!r}, but {reason}." if name else f"{reason}."
+
+
+class StageSettings(Settings):
+    """The settings of a stage, which writes one artifact."""
+
+    stage: ClassVar[str]
+    # Raise it when a fix changes the stage's results, so that earlier outputs are not reused.
+    version: ClassVar[int] = 1
+
+    output: Annotated[Uri, Use.PLACEMENT]
+    """Where the artifact goes: a folder, or an s3:// prefix."""
+
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of data that the stage reads from `data`."""
+        return ()

@@ -1,0 +1,90 @@
+"""Groups of settings that several stages and commands share."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from kfp_rlhf.trainer.config.base import Settings, StageSettings, Uri, Use
+from kfp_rlhf.trainer.config.prepare import HELDOUT_FRACTION
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+LearningRate = Annotated[float, Field(gt=0)]
+
+
+class ModelSettings(Settings):
+    """Which model runs, and how."""
+
+    model: Annotated[Uri, Use.MODEL]
+    """The model: a hub name, a folder or an artifact."""
+    chat_template: Annotated[Uri, Use.TEMPLATE] = "auto"
+    """`auto` (the model's own, else the default one), `default`, `plain` (text continuation), or a Jinja file."""
+    max_length: int = Field(512, ge=2)
+    """The most tokens in a sequence. The model's own limit applies when it is lower."""
+    micro_batch_tokens: Annotated[int, Use.PLACEMENT] = Field(2048, ge=1)
+    """The most tokens in one pass through a model. It bounds memory, and does not change the result."""
+    precision: Precision = "auto"
+    """The type to compute in; weights are trained in fp32. `auto` is bf16 where that is fast, else fp32."""
+
+
+class SamplingSettings(Settings):
+    """How replies are drawn from a model."""
+
+    max_new_tokens: int = Field(64, ge=1)
+    """The most tokens in a reply."""
+    temperature: float = Field(0.7, gt=0)
+    """Logits are divided by this. Nothing else shapes the distribution: there is no top-k or top-p."""
+    sampler_batch_size: Annotated[int, Use.PLACEMENT] = Field(64, ge=1)
+    """The most replies that a process writes at once. It bounds the KV cache, and does not change the result."""
+
+
+class ModelStageSettings(ModelSettings, StageSettings):
+    """A stage that runs a model on data."""
+
+    data: Annotated[Uri, Use.DATA]
+    """A prepared artifact, or a raw file, which is prepared on the way."""
+    heldout_fraction: float = Field(HELDOUT_FRACTION, ge=0, lt=1)
+    """The share of a raw file's prompts to hold out; 0 turns it off. A prepared artifact keeps its own split."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Fixes the data order, new weights and sampling."""
+
+
+class TrainSettings(ModelStageSettings):
+    """A stage that trains."""
+
+    batch_size: int = Field(16, ge=1)
+    """Samples in an optimizer step, over all processes."""
+    epochs: int = Field(1, ge=1)
+    """Passes over the training data."""
+    max_steps: int | None = Field(None, ge=1)
+    """Train for exactly this many steps, however many epochs that takes."""
+    lr: LearningRate = 2e-5
+    """AdamW's peak learning rate."""
+    lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate decays after the warm-up."""
+    warmup_fraction: float = Field(0.05, ge=0, le=1)
+    """The share of steps over which the learning rate rises to its peak."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay. Biases and norms have none."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    lora_rank: int = Field(0, ge=0)
+    """Train LoRA adapters of this rank, which the export merges in; 0 trains the weights themselves."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by this over the rank. By default twice the rank."""
+    gradient_checkpointing: Annotated[bool, Use.PLACEMENT] = False
+    """Recompute each block in the backward pass, which trades time for memory."""
+    strategy: Annotated[Literal["ddp", "naive"], Use.PLACEMENT] = "ddp"
+    """How processes share the work. `naive` is for one process only."""
+    save_interval: Annotated[int, Use.PLACEMENT] = Field(100, ge=0)
+    """Steps between checkpoints; 0 saves none."""
+    keep_checkpoint: Annotated[bool, Use.PLACEMENT] = False
+    """Keep the last step's checkpoint, with the optimizer's state, in the finished artifact."""
+
+
+class SupervisedSettings(TrainSettings):
+    """A stage that learns from fixed targets, and so can be measured on held-out ones."""
+
+    added_tokens: list[Annotated[str, Field(pattern=r"(?s)^[^=]+=.+$")]] = []
+    """Tokens to add, each as `TOKEN=TEXT`. The new token's embedding starts from that of TEXT."""
+    eval_interval: int = Field(0, ge=0)
+    """Steps between measurements on the held-out data; 0 measures only for the final figures."""

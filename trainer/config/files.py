@@ -1,0 +1,51 @@
+"""Reading settings from YAML."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from kfp_rlhf.trainer.errors import InputError
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which plain YAML keeps the last, and reads no text as a date or an octal."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | str:
+        # YAML 1.1 reads 010 as 8 and 1:30 as 90. As text they reach pydantic, which reads 10 and refuses 1:30.
+        text: str = node.value
+        return int(text) if text.isdigit() and str(int(text)) == text else text
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+
+
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{where}: not readable as text. Save it as UTF-8.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML (or JSON) file."""
+    try:
+        values = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected lines of the form `key: value`.")
+    return {str(key): value for key, value in values.items()}

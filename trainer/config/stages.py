@@ -1,0 +1,142 @@
+"""The settings of each stage that runs a model."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kfp_rlhf.trainer.config.base import Uri, Use
+from kfp_rlhf.trainer.config.common import (
+    LearningRate,
+    ModelStageSettings,
+    SamplingSettings,
+    SupervisedSettings,
+    TrainSettings,
+)
+
+
+class SftSettings(SupervisedSettings):
+    """Fine-tune a causal model on conversations."""
+
+    stage: ClassVar[str] = "sft"
+
+    train_on: Literal["all", "last"] = "all"
+    """Which assistant turns are in the loss."""
+
+    def kinds(self) -> tuple[str, ...]:
+        return ("instructions",)
+
+
+class RewardSettings(SupervisedSettings):
+    """Train a reward model on preferences, and measure it on held-out pairs."""
+
+    stage: ClassVar[str] = "reward"
+
+    loss_fn: Literal["log_sig", "log_exp"] = "log_sig"
+    """The pairwise loss: -log sigmoid(margin), or log(1 + exp(-margin)), which is the same function."""
+    freeze_layer_ratio: float = Field(0.0, ge=0, le=1)
+    """Freeze the bottom int(layers x ratio) blocks, and the embeddings below them."""
+    eval_interval: int = Field(100, ge=0)
+    """Steps between measurements on the held-out pairs; 0 measures only at the end."""
+
+    def kinds(self) -> tuple[str, ...]:
+        return ("preferences",)
+
+
+class ReplyStageSettings(SamplingSettings, ModelStageSettings):
+    """A stage that samples replies to prompts."""
+
+    @model_validator(mode="after")
+    def _leaves_room_for_a_prompt(self) -> Self:
+        if self.max_new_tokens >= self.max_length:
+            raise ValueError(
+                f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_length "
+                f"({self.max_length}). Lower the first, or raise the second"
+            )
+        return self
+
+    def kinds(self) -> tuple[str, ...]:
+        return ("prompts",)
+
+
+class PpoSettings(ReplyStageSettings, TrainSettings):
+    """Optimise a policy against a reward model with PPO."""
+
+    stage: ClassVar[str] = "ppo"
+
+    reward_model: Annotated[Uri, Use.MODEL]
+    """The model that scores replies: a `reward` artifact, or another sequence classifier."""
+    critic_model: Annotated[Uri | None, Use.MODEL] = None
+    """The critic's start. By default the reward model if it is a decoder with the policy's tokenizer, else the policy."""
+    rollout_size: int = Field(64, ge=1)
+    """Prompts in an iteration. A step is one iteration."""
+    batch_size: int = Field(16, ge=1)
+    """Replies in a minibatch, over all processes."""
+    ppo_epochs: int = Field(2, ge=1)
+    """Passes over each rollout."""
+    lr: LearningRate = 1e-5
+    """The actor's peak learning rate."""
+    critic_lr: LearningRate | None = None
+    """The critic's peak learning rate. By default the actor's."""
+    kl_coef: float = Field(0.05, ge=0)
+    """The weight of the KL penalty, or its first value when `kl_target` is set."""
+    kl_target: float | None = Field(None, gt=0)
+    """Adapt the penalty's weight, to hold the KL near this many nats a reply."""
+    kl_horizon: int = Field(10_000, ge=1)
+    """The number of replies over which the adaptive weight responds."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """The lambda of generalised advantage estimation."""
+    clip_range: float = Field(0.2, gt=0)
+    """The policy's probability ratio is clipped to 1 plus or minus this."""
+    value_clip_range: float = Field(0.2, gt=0)
+    """A value is clipped to its value at rollout time, plus or minus this."""
+    no_stop_penalty: float = Field(1.0, ge=0)
+    """Taken from the score of a reply that never stops; 0 turns it off."""
+    ptx_coef: float = Field(0.0, ge=0)
+    """The weight of a language-model loss on the data's instructions, mixed into the actor's loss."""
+
+    @model_validator(mode="after")
+    def _adaptive_weight_can_move(self) -> Self:
+        if self.kl_target is not None and self.kl_coef == 0:
+            raise ValueError("kl_target adapts kl_coef by a factor, so kl_coef must start above 0")
+        return self
+
+    def kinds(self) -> tuple[str, ...]:
+        return ("prompts", "instructions") if self.ptx_coef else ("prompts",)
+
+
+class MoeSettings(SftSettings):
+    """Fine-tune a mixture-of-experts model. A dense model is first turned into one."""
+
+    stage: ClassVar[str] = "moe"
+
+    num_experts: int | None = Field(None, ge=2)
+    """Experts to copy a dense model's MLP into. By default 4. A mixture of experts keeps its own number."""
+    top_k: int | None = Field(None, ge=1)
+    """Experts that each token visits. By default 2, or a mixture of experts' own number."""
+    router_aux_loss_factor: float = Field(0.01, ge=0)
+    """The weight of the balance loss."""
+    router_z_loss_factor: float = Field(1e-4, ge=0)
+    """The weight of the z-loss on the routers' logits."""
+    z_loss_factor: float = Field(1e-4, ge=0)
+    """The weight of the z-loss on the output logits."""
+    label_smoothing: float = Field(0.0, ge=0, lt=1)
+    """The share of each target's probability that is spread over the vocabulary."""
+
+
+class EvaluateSettings(ReplyStageSettings):
+    """Compare a candidate with a baseline on held-out prompts."""
+
+    stage: ClassVar[str] = "evaluate"
+
+    baseline: Annotated[Uri, Use.MODEL]
+    """The model to beat."""
+    judge: Annotated[Uri, Use.MODEL]
+    """The model that scores both sides: a `reward` artifact, or another sequence classifier."""
+    heldout_fraction: float = Field(0.0, ge=0, lt=1)
+    """Evaluate on this held-out share of a raw file; 0 takes the whole file. A prepared artifact keeps its split."""
+    max_prompts: int | None = Field(None, ge=1)
+    """Evaluate on a seeded sample of at most this many prompts."""
+    min_win_rate: float = Field(0.5, ge=0, le=1)
+    """The candidate passes when the lower end of its win rate's 95% interval is above this."""

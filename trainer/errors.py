@@ -1,0 +1,33 @@
+"""The two kinds of failure that have an explanation. Anything else is a bug, and keeps its traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RlhfError(Exception):
+    """A failure whose message says all there is to say. Trying again may help."""
+
+    exit_code = 1
+
+
+class InputError(RlhfError):
+    """The user's input is wrong. The message gives the cause, the place and the remedy. Never retried."""
+
+    exit_code = 2
+
+
+def error_for(exit_code: int, message: str) -> RlhfError:
+    """Rebuild a failure that another process reported."""
+    return InputError(message) if exit_code == InputError.exit_code else RlhfError(message)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, or all of them when none is near."""
+    known = list(known)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, short enough to quote in a message of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

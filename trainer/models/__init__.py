@@ -1,0 +1,1 @@
+"""Transformers' own models, behind the few interfaces that the stages use."""

@@ -1,0 +1,97 @@
+"""A finished output of a stage, or a complete checkpoint: files, and a manifest that was written after them."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.folder import Folder
+from kfp_rlhf.trainer.store.location import Location, locate
+from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
+from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
+
+METRICS = "metrics.json"
+STEPS = "steps.jsonl"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    location: Location
+    manifest: Manifest
+
+    @classmethod
+    def find(cls, location: Location) -> Self | None:
+        content = location.read(MANIFEST)
+        return None if content is None else cls(location, Manifest.parse(content, f"{location.uri}/{MANIFEST}"))
+
+    @classmethod
+    def open(cls, uri: str | Path) -> Self:
+        artifact = cls.find(locate(str(uri)))
+        if artifact is None:
+            raise InputError(f"There is no finished artifact at {uri}: it has no {MANIFEST}.")
+        return artifact
+
+    @classmethod
+    def publish(cls, location: Location, manifest: Manifest, folder: Path) -> Self:
+        """Move a local folder's files to `location`. The manifest goes last, so a half-written one does not exist."""
+        files = {name: FileEntry.of(folder / name) for name in Folder(folder).names()}
+        for name in files:
+            location.upload(name, folder / name)
+        manifest = manifest.model_copy(update={"files": files})
+        location.write(MANIFEST, manifest.encode())
+        shutil.rmtree(folder)
+        return cls(location, manifest)
+
+    @property
+    def uri(self) -> str:
+        return self.location.uri
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return dict(json.loads(self.read(METRICS)))
+
+    def read(self, name: str) -> bytes:
+        """A small file's bytes, checked against the manifest."""
+        return self._checked(name, scratch_folder()).read_bytes()
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        """The records of a JSON Lines file, such as `steps.jsonl`."""
+        return [json.loads(line) for line in self.read(name).splitlines()]
+
+    def files(self, prefix: str) -> dict[str, FileEntry]:
+        return {name: entry for name, entry in self.manifest.files.items() if name.startswith(prefix)}
+
+    def content(self, prefix: str) -> str:
+        """A hash of the files whose names start with `prefix`."""
+        return digest({name: entry.sha256 for name, entry in self.files(prefix).items()})
+
+    def fetch(self, prefix: str = "", into: Path | None = None) -> Path:
+        """A local folder that holds the files under `prefix`, each checked against the manifest.
+
+        Downloads go `into` a folder of the caller's, or else to the cache, where a machine makes each only once.
+        """
+        if isinstance(self.location, Folder):
+            into = self.location.path
+            for name in self.files(prefix):
+                self._checked(name, into)
+            return into / prefix
+        into = into or cache_folder() / "artifacts" / self.content(prefix)
+        into.mkdir(parents=True, exist_ok=True)
+        with FileLock(into / ".lock"):
+            for name, entry in self.files(prefix).items():
+                if not (into / name).is_file() or FileEntry.of(into / name) != entry:
+                    self._checked(name, into)
+        return into / prefix
+
+    def _checked(self, name: str, scratch: Path) -> Path:
+        if name not in self.manifest.files:
+            raise InputError(f"The {self.manifest.stage} artifact at {self.uri} holds no {name}.")
+        path = self.location.fetch(name, scratch)
+        if path is None or FileEntry.of(path) != self.manifest.files[name]:
+            fault = "is missing" if path is None else "does not match its SHA-256 in the manifest"
+            raise InputError(f"{self.uri}/{name} {fault}. Restore it, or delete the artifact and make it again.")
+        return path

@@ -1,0 +1,66 @@
+"""A location on a file system."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import Location
+
+
+class Folder(Location):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.uri = str(path)
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.path / name)
+
+    def names(self) -> list[str]:
+        return sorted(file.relative_to(self.path).as_posix() for file in self.path.rglob("*") if file.is_file())
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path / name}: {error.strerror}.") from None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._replacing(name) as draft:
+            draft.write_bytes(content)
+
+    def upload(self, name: str, path: Path) -> None:
+        with self._replacing(name) as draft:
+            shutil.move(path, draft)
+
+    def fetch(self, name: str, scratch: Path) -> Path | None:
+        return self.path / name if (self.path / name).is_file() else None
+
+    def delete(self, names: list[str]) -> None:
+        for name in names:
+            (self.path / name).unlink(missing_ok=True)
+            # As in a bucket, a folder exists only while it holds something.
+            with contextlib.suppress(OSError):
+                for parent in Path(name).parents:
+                    (self.path / parent).rmdir()
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        """A draft that takes the file's place once it is whole and on disk."""
+        target = self.path / name
+        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.draft")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(target)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise InputError(f"Cannot write {target}: {error.strerror}. Mend that, or choose another place.") from None

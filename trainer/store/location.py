@@ -1,0 +1,75 @@
+"""A place that holds named files: the one interface in front of folders and buckets."""
+
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from urllib.parse import unquote
+
+from kfp_rlhf.trainer.errors import InputError
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class Location(ABC):
+    """Names are relative and use `/`. A reader sees a file whole or not at all."""
+
+    uri: str
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Location": ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Every file at any depth, sorted."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """A small file's bytes, or None when it is not there."""
+
+    @abstractmethod
+    def write(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def upload(self, name: str, path: Path) -> None:
+        """Store a local file, which may be moved away in the process."""
+
+    @abstractmethod
+    def fetch(self, name: str, scratch: Path) -> Path | None:
+        """The file on this machine, downloaded to `scratch / name` if need be, or None when it is not there."""
+
+    @abstractmethod
+    def delete(self, names: list[str]) -> None: ...
+
+
+def scheme(uri: str) -> str:
+    """A URI's scheme, or the empty string for a path."""
+    match = _SCHEME.match(uri)
+    return match[1].lower() if match else ""
+
+
+def local_path(uri: str) -> Path:
+    """The absolute path behind a path or a file:// URI."""
+    if scheme(uri) == "file":
+        uri = unquote(uri[len("file://") :].removeprefix("localhost"))
+    return Path(uri).expanduser().absolute()
+
+
+def public(uri: str) -> str:
+    """A URI without its credentials: the user and password, and a web address's query, where signatures go."""
+    if not scheme(uri):
+        return uri
+    uri = re.sub(r"^([^/]*//)[^/?#]*@", r"\1***@", uri)
+    return re.sub(r"\?.*", "?***", uri) if scheme(uri) in ("http", "https") else uri
+
+
+def locate(uri: str) -> Location:
+    # Each back end is imported on demand: boto3 is slow to load.
+    if scheme(uri) == "s3":
+        from kfp_rlhf.trainer.store.bucket import Bucket
+
+        return Bucket(uri)
+    if scheme(uri) in ("", "file"):
+        from kfp_rlhf.trainer.store.folder import Folder
+
+        return Folder(local_path(uri))
+    raise InputError(f"{public(uri)} cannot hold an artifact. Give a path, or a file:// or s3:// URI.")

@@ -1,0 +1,79 @@
+"""The file that makes a folder an artifact, or a checkpoint complete."""
+
+import hashlib
+import json
+from importlib import metadata
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from kfp_rlhf.trainer.errors import InputError
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+_LIBRARIES = ("kfp-rlhf", "torch", "transformers", "tokenizers", "peft", "pyarrow")
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def library_versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
+
+
+class FileEntry(BaseModel):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+class InputEntry(BaseModel):
+    """Something that a stage read."""
+
+    uri: str
+    content: str  # `sha256:...`, or `revision:...` for the hub.
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    stage: str
+    stage_version: int
+    fingerprint: str
+    settings: dict[str, Any]
+    inputs: dict[str, list[InputEntry]]  # By the setting that names them.
+    libraries: dict[str, str] = Field(default_factory=library_versions)
+    files: dict[str, FileEntry] = {}
+
+    @field_validator("files")
+    @classmethod
+    def _inside_the_folder(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
+        for name in files:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise ValueError(f"'{name}' is outside the artifact's folder")
+        return files
+
+    @classmethod
+    def parse(cls, content: bytes, where: str) -> Self:
+        try:
+            fields = json.loads(content)
+            if fields["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"{where} has format version {fields['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade kfp-rlhf."
+                )
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(f"{where} is not a valid manifest: {problem['loc'][0]}: {problem['msg']}.") from None
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{where} is damaged, or is not a manifest that kfp-rlhf wrote.") from None
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(indent=2).encode() + b"\n"

@@ -1,0 +1,108 @@
+"""An artifact in the making: who may write to it, and its checkpoints."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
+from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
+
+# The manifest to be, without its files. It marks an unfinished output as ours, and says whose.
+STARTED = "started.json"
+CHECKPOINTS = "checkpoints"
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Strict JSON, in which a figure that is not finite is null."""
+
+    def finite(item: object) -> object:
+        if isinstance(item, Mapping):
+            return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [finite(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(finite(value), indent=indent)
+
+
+@dataclass(frozen=True)
+class Output:
+    location: Location
+    manifest: Manifest
+
+    def finished(self) -> Artifact | None:
+        """The artifact, if this work is done already. Refuses a place that holds anything else worth keeping."""
+        if artifact := Artifact.find(self.location):
+            self._require_same_work(artifact.manifest, "a finished")
+            return artifact
+        if started := self.location.read(STARTED):
+            if self._checkpoint_names():
+                self._require_same_work(Manifest.parse(started, f"{self.location.uri}/{STARTED}"), "an unfinished")
+        elif strangers := [name for name in self.location.names() if not name.startswith(STARTED)]:
+            raise InputError(
+                f"The output {self.location.uri} holds files that no stage wrote, such as {strangers[0]}. "
+                "Choose an empty or a new place."
+            )
+        return None
+
+    def start(self) -> None:
+        """Claim the place, which also proves that it can be written, and clear what a dead run left half done."""
+        self.location.write(STARTED, self.manifest.encode())
+        self._delete_all_but(STARTED, *self._checkpoint_names())
+
+    def abandon(self) -> None:
+        """Leave nothing behind, unless there is a checkpoint to resume from."""
+        if not self._checkpoint_names() and self.location.read(MANIFEST) is None:
+            self._delete_all_but(STARTED)
+            self.location.delete([STARTED])
+
+    def publish(self, folder: Path, metrics: Mapping[str, Any], keep_checkpoint: bool = False) -> Artifact:
+        (folder / METRICS).write_text(to_json(metrics, indent=2) + "\n")
+        artifact = Artifact.publish(self.location, self.manifest, folder)
+        self.location.delete([STARTED])
+        self._prune(keep=int(keep_checkpoint))
+        return artifact
+
+    def save_checkpoint(self, step: int, folder: Path) -> None:
+        Artifact.publish(self.location / f"{CHECKPOINTS}/step-{step:08d}", self.manifest, folder)
+        self._prune(keep=2)  # The one before stands in for a damaged one.
+
+    def checkpoints(self) -> Iterator[Location]:
+        """The complete checkpoints, newest first."""
+        return (self.location / name.rstrip("/") for name in self._checkpoint_names())
+
+    def _checkpoint_names(self) -> list[str]:
+        names = (self.location / CHECKPOINTS).names()
+        return [f"{CHECKPOINTS}/{name.removesuffix(MANIFEST)}" for name in reversed(names) if name.endswith(MANIFEST)]
+
+    def _prune(self, keep: int) -> None:
+        for name in self._checkpoint_names()[keep:]:
+            files = [name + file for file in (self.location / name).names()]
+            self.location.delete(sorted(files, key=lambda file: not file.endswith(MANIFEST)))
+
+    def _delete_all_but(self, *prefixes: str) -> None:
+        self.location.delete([name for name in self.location.names() if not name.startswith(prefixes)])
+
+    def _require_same_work(self, theirs: Manifest, state: str) -> None:
+        ours = self.manifest
+        if theirs.fingerprint == ours.fingerprint:
+            return
+        changes = [
+            f"{name} was {theirs.settings.get(name)!r}"
+            for name, value in ours.settings.items()
+            if name not in ours.inputs and theirs.settings.get(name) != value
+        ] + [
+            f"{name} had other content"
+            for name, entries in ours.inputs.items()
+            if [entry.content for entry in entries] != [entry.content for entry in theirs.inputs.get(name, [])]
+        ]
+        why = f" ({'; '.join(changes)})" if changes and theirs.stage == ours.stage else ""
+        raise InputError(
+            f"The output {self.location.uri} holds {state} {theirs.stage} run that other settings or inputs "
+            f"made{why}. Choose another output, or delete that one."
+        )

@@ -1,0 +1,48 @@
+"""Room on the local disk, for downloads and for files on their way to a store."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from kfp_rlhf.trainer.errors import InputError
+
+
+def cache_folder() -> Path:
+    """Shared by a machine's processes. Anything in it may be deleted while no stage runs."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "kfp-rlhf"
+    folder = Path(os.environ.get("RLHF_CACHE") or default).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} as a cache: {error.strerror}. Set RLHF_CACHE to another.") from None
+    return folder
+
+
+def scratch_folder() -> Path:
+    """A new, empty folder that lasts as long as this process."""
+    return Path(tempfile.mkdtemp(dir=_own_folder()))
+
+
+@functools.cache
+def _own_folder() -> Path:
+    """Each process holds a lock on its folder, so that the folder of one that was killed can be told and removed."""
+    shared = cache_folder() / "scratch"
+    shared.mkdir(exist_ok=True)
+    with FileLock(shared / "sweep.lock"):
+        for other in filter(Path.is_dir, shared.iterdir()):
+            try:
+                with FileLock(other / "alive.lock", timeout=0):
+                    shutil.rmtree(other, ignore_errors=True)
+            except (Timeout, OSError):
+                continue
+        folder = Path(tempfile.mkdtemp(dir=shared))
+        alive = FileLock(folder / "alive.lock", thread_local=False)
+        alive.acquire()
+    atexit.register(alive.release)
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
