@@ -1,0 +1,18 @@
+"""Which side a row is on. That depends on the row alone, so it stays the same as the data grows."""
+
+import hashlib
+
+from kfp_rlhf.trainer.data.records import Conversation, Split
+from kfp_rlhf.trainer.data.turns import normalised
+
+
+def split_key(conversation: Conversation, rejected: Conversation | None = None) -> bytes:
+    """A hash of the first user turn, which a conversation shares with all its prefixes, or else of the replies."""
+    texts = [turn["content"] for turn in conversation if turn["role"] == "user"][:1]
+    texts = texts or [turn["content"] for turn in conversation + (rejected or [])]
+    return hashlib.sha256("\n".join(sorted(map(normalised, texts))).encode()).digest()
+
+
+def side(key: bytes, fraction: float) -> Split:
+    """A larger fraction holds out all that a smaller one does."""
+    return "heldout" if int.from_bytes(key[:8]) < fraction * 2**64 else "train"
