@@ -33,7 +33,7 @@ def read_rows(source: Source, kind: str) -> Iterator[Row]:
             seen.update(entry.fields)
             yield from _rows(entry, dialect, kind)
         elif entry.fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
-            yield Row(entry.place, entry.format, dropped="missing_column")
+            yield Row(entry.place, f"no shape ({entry.format})", dropped="missing_column")
         else:
             raise _unknown_shape(entry, kind)
 
@@ -70,7 +70,7 @@ def _unknown_shape(entry: Entry, kind: str | None) -> InputError:
 
 
 def _rows(entry: Entry, dialect: Dialect, kind: str) -> Iterator[Row]:
-    shape = f"{dialect.name} as {entry.format}"
+    shape = f"{dialect.name} ({entry.format})"
     try:
         found = list(examples(dialect, entry.fields))
     except Unclear as doubt:
@@ -79,10 +79,14 @@ def _rows(entry: Entry, dialect: Dialect, kind: str) -> Iterator[Row]:
         yield Row(entry.place, shape, dropped=fault.reason)
         return
     for example in found:
+        key = split_key(*example)
         try:
-            yield Row(entry.place, shape, _RECORDS[kind](example), key=split_key(*example))
+            record = _RECORDS[kind](example)
         except Unusable as fault:
-            yield Row(entry.place, shape, dropped=fault.reason)
+            yield Row(entry.place, shape, dropped=fault.reason, key=key)
+        else:
+            promptless = len(example.conversation) == 1 and kind != "prompts"
+            yield Row(entry.place, f"{shape} with no prompt" if promptless else shape, record, key=key)
 
 
 def _as_prompt(example: Example) -> Record:

@@ -52,7 +52,7 @@ def read_entries(name: str, path: Path, known: Collection[str]) -> Iterator[Entr
     with open_text(name, path, encoding) as text:
         is_json = _IS_JSON.get(_suffix(name), text.read(4096).lstrip().startswith(("{", "[")))
     with open_text(name, path, encoding) as text:
-        form = ("JSON" if is_json else "a table") + ("" if encoding == "UTF-8" else f" in {encoding}")
+        form = ("JSON" if is_json else "table") + ("" if encoding == "UTF-8" else f", {encoding}")
         for line, row in json_rows(name, text) if is_json else table_rows(name, text, known):
             yield _entry(f"{name}, line {line}", form, row)
 

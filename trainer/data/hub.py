@@ -41,6 +41,8 @@ class HubSplit:
             if Path(name).exists():
                 raise InputError(f"The local path {name} hides {uri}. Run the command in another folder.")
             config = datasets.load_dataset_builder(name, options.get("config"), revision=commit).config
+        if config.data_files is None:  # It fell back on an old copy in its cache.
+            raise RlhfError(f"Cannot read {uri}: the hub did not list its files. Try again later.")
         splits = {str(split): urls for split, urls in config.data_files.items()}
         split = options.get("split", next(iter(splits)) if len(splits) == 1 else "train")
         if split not in splits:
@@ -84,7 +86,7 @@ def _parse(uri: str) -> tuple[str, dict[str, str]]:
 @contextlib.contextmanager
 def _explained(uri: str) -> Iterator[None]:
     from huggingface_hub import errors
-    from huggingface_hub.utils import httpx
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     failed = f"Cannot read {uri}"
     try:

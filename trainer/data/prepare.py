@@ -34,7 +34,12 @@ def prepare_data(sources: Mapping[str, Sequence[Source]], fraction: float, folde
                     prepared.drop(kind, row, "heldout_overlap")
                 else:
                     prepared.add(kind, row, side(row.key, fraction))
-    return {kind: prepared.writers[kind].metrics() for kind in KINDS if kind in prepared.writers}
+    metrics = {kind: prepared.writers[kind].metrics() for kind in KINDS if kind in prepared.writers}
+    if empty := [kind for kind in metrics if not metrics[kind]["train"]]:
+        report.say(f"No {' or '.join(empty)} are left to train on. Give more data, or hold out less of it.")
+    if (fraction or reserved) and (empty := [kind for kind in metrics if not metrics[kind]["heldout"]]):
+        report.say(f"No {' or '.join(empty)} are held out. Give more data, or raise the held-out fraction.")
+    return metrics
 
 
 def _read(sources: Sequence[Source], kind: str) -> Iterator[Row]:
@@ -48,8 +53,8 @@ def _read(sources: Sequence[Source], kind: str) -> Iterator[Row]:
             outcomes[row.dropped] += 1
             first_places.setdefault(row.dropped, row.place)
             yield row
-        found = ", ".join(f"{count:,} rows of {shape}" for shape, count in shapes.items())
-        report.say(f"Read {kind} from {source.uri}: {found or 'no rows'}.")
+        found = ", ".join(f"{count:,} of {shape}" for shape, count in shapes.items())
+        report.say(f"Read {kind} from {source.uri}. Rows: {found or 'none'}.")
     if sources and not outcomes[None]:
         reasons = "; ".join(f"{count} {why} (first at {first_places[why]})" for why, count in outcomes.most_common())
         raise InputError(

@@ -1,12 +1,12 @@
 """Stream the rows of a CSV or TSV file, as spreadsheets and scripts write them."""
 
-import contextlib
 import csv
-import io
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
+from kfp_rlhf.trainer import report
 from kfp_rlhf.trainer.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -18,7 +18,7 @@ _QUOTING = 'Put "double quotes" around a cell that holds a separator, a line bre
 class _Header(NamedTuple):
     line: int
     delimiter: str
-    spaced: bool  # The file is written as "a", "b".
+    spaced: bool  # The file is written as `a, b`.
     names: list[str]
 
 
@@ -39,11 +39,14 @@ def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tupl
     # A spreadsheet pads its rows with empty cells. Text in one of those has spilled from the cell before.
     width = max(index for index, column in enumerate(names, 1) if column)
     needed = max((index for index, column in enumerate(names, 1) if column in known), default=0)
+    if needed and "".join(head[: header.line - 1]).strip():
+        report.say(f"{name}: the header is on line {header.line}. What stands above it is left out.")
 
     for line, cells in _cells(name, itertools.chain(head[header.line :], text), header):
         if not any(map(str.strip, cells)) or all(map(_is_named, cells, names)):
             continue  # A blank row, or the header again where two files were joined.
-        if not needed <= len(cells) <= len(names) or any(map(str.strip, cells[width:])):
+        fits = needed <= len(cells) <= len(names) and not any(map(str.strip, cells[width:]))
+        if needed and not fits:  # With no known column, the unknown shape is the fault to report.
             raise InputError(
                 f"{name}, line {line}: the header has {width} cell(s), and this row has {len(cells)}. {_QUOTING}"
             )
@@ -66,22 +69,29 @@ def _cells(name: str, lines: Iterable[str], header: _Header) -> Iterator[tuple[i
 
 
 def _find_header(head: list[str], usual: str, known: Collection[str]) -> _Header | None:
-    def merit(header: _Header) -> tuple[int, int, int]:
-        return sum(name in known for name in header.names), -header.line, len(header.names)
+    def merit(header: _Header) -> tuple[int, bool, int, int]:
+        hits = sum(name in known for name in header.names)
+        return hits, bool(hits) or len(header.names) > 1, -header.line, len(header.names)
 
-    styles = itertools.product((False, True), dict.fromkeys(usual + _DELIMITERS))
-    found = (header for spaced, delimiter in styles for header in _candidates(head, delimiter, spaced, known))
+    delimiters = dict.fromkeys(usual + _DELIMITERS)
+    found = (header for delimiter in delimiters for header in _candidates(head, delimiter, known))
     return max(found, key=merit, default=None)
 
 
-def _candidates(head: list[str], delimiter: str, spaced: bool, known: Collection[str]) -> Iterator[_Header]:
-    reader = csv.reader(io.StringIO("".join(head)), delimiter=delimiter, skipinitialspace=spaced)
+def _candidates(head: list[str], delimiter: str, known: Collection[str]) -> Iterator[_Header]:
+    reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     widest = 0
-    with contextlib.suppress(csv.Error):
-        for cells in reader:
-            names = [column_name(cell) for cell in cells]
-            filled = sum(map(bool, names))
-            # Below rows as wide as itself, a row with one known name is data that happens to hold the word.
-            if filled > widest or sum(name in known for name in names) > 1 or (widest == 1 and filled == 1):
-                yield _Header(reader.line_num, delimiter, spaced, names)
-            widest = max(widest, filled)
+    for cells in reader:
+        names = [column_name(cell) for cell in cells]
+        filled = sum(map(bool, names))
+        # Below rows as wide as itself, a row with one known name is data that happens to hold the word.
+        if filled > widest or filled == widest == 1 or sum(name in known for name in names) > 1:
+            yield _Header(reader.line_num, delimiter, _is_spaced(head[reader.line_num - 1 :], delimiter), names)
+        widest = max(widest, filled)
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether a space leads every unquoted cell, in the header and the rows. Then it is syntax, and not text."""
+    bare = re.compile(re.escape(delimiter) + r"[^ \n]")
+    unquoted = re.sub(r'"[^"]*("|\Z)', " ", "".join(lines))
+    return f"{delimiter} " in lines[0] and not bare.search(unquoted)

@@ -10,18 +10,10 @@ from kfp_rlhf.trainer.job import Job
 
 
 def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
-    fraction = job.settings.fraction()
-    metrics = prepare_data(job.sources, fraction, folder)
+    metrics = prepare_data(job.sources, job.settings.fraction(), folder)
     for kind, counts in metrics.items():
         derived = kind == "prompts" and not job.settings.prompts and metrics.keys() != {"prompts"}
         report.say(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
-        if not counts["train"]:
-            report.say(f"No {kind} are left to train on. Give more data, or hold out less of it.")
-        if not counts["heldout"]:
-            report.say(
-                f"No {kind} are held out at a fraction of {fraction:g}, so nothing can be measured on them. "
-                f"Raise --heldout-fraction, or give --heldout-{kind}."
-            )
     return metrics
 
 
