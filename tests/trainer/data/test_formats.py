@@ -1,0 +1,150 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from kfp_rlhf.trainer.data.formats import read_entries
+from kfp_rlhf.trainer.errors import InputError
+
+ROWS = [
+    {"prompt": "Name a café; then stop, please", "completion": ' "Müller" costs 3 € '},
+    {"prompt": "Two lines", "completion": "one\n\ntwo"},
+    {"prompt": "007", "completion": "NA"},
+    {"prompt": "null", "completion": "1e5"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    sink = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), sink)
+    return sink.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(read_entries(name, tmp_path / name, {"prompt", "completion"}))
+
+    return read
+
+
+SAVED = {
+    "plain.jsonl": JSONL,
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n").rstrip(),
+    "array.jsonl": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "indented-objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "other-case.jsonl": JSONL.replace('"prompt"', '" Prompt"'),
+    "json-with-no-suffix": JSONL,
+    "plain.csv": table(),
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "plain.tsv": table("\t"),
+    "other-case.csv": table(header=(" PROMPT ", " Completion")),
+    "title.csv": "[Draft] Support replies, March\n\n" + table(";"),
+    "padded-title.csv": "Export,\nBy,Ann\n,\n" + table(),
+    "blank-rows.csv": table().replace("007", "\n,\n007") + ",\n",
+    "joined.csv": table().replace("007", "prompt,completion\n007"),
+    "table-with-no-suffix": table(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_gives_the_same_rows_however_it_was_laid_out(read, name):
+    assert [entry.fields for entry in read(name, SAVED[name])] == ROWS
+
+
+@pytest.mark.parametrize("name", ["plain.jsonl", "plain.csv"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_windows_encodings_and_line_ends_give_the_same_rows(read, name, encoding):
+    assert [entry.fields for entry in read(name, SAVED[name].replace("\n", "\r\n").encode(encoding))] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.jsonl", JSONL.encode()), ("a.tsv", table("\t").encode("utf-16")), ("a.parquet", parquet(ROWS))],
+    ids=["jsonl", "tsv", "parquet"],
+)
+def test_every_format_may_be_gzipped(read, name, content):
+    assert [entry.fields for entry in read(name, content)] == ROWS
+    assert [entry.fields for entry in read(f"{name}.gz", gzip.compress(content))] == ROWS
+
+
+def test_a_space_is_syntax_only_when_it_follows_every_separator(read):
+    assert read("a.csv", 'prompt, completion\nHi, "Yes,you"\n')[0].fields["completion"] == "Yes,you"
+    assert read("a.csv", 'prompt, completion\nHi, Yes\nHo,"No,you"\n')[0].fields["completion"] == "Yes"
+    assert read("a.csv", "prompt,completion\nIt is, Paris\n")[0].fields["completion"] == " Paris"
+    assert read("a.csv", "prompt, completion\nIt is, Paris\nHi,Yes\n")[0].fields["completion"] == " Paris"
+
+
+def test_a_data_row_that_holds_a_column_name_is_not_taken_for_the_header(read):
+    entries = read("a.csv", "word,meaning\nlate,not on time\nprompt,on time\nsoon,shortly\n")
+    assert [entry.fields["word"] for entry in entries] == ["late", "prompt", "soon"]
+
+
+@pytest.mark.parametrize("form", ["csv", "jsonl", "json"])
+def test_cells_longer_than_any_buffer_are_whole(read, form):
+    rows = [{"prompt": f"p{number}", "completion": "é" * 700_000} for number in range(3)]
+    content = {
+        "csv": "prompt,completion\n" + "".join(",".join(row.values()) + "\n" for row in rows),
+        "jsonl": "\n".join(map(json.dumps, rows)),
+        "json": json.dumps(rows),
+    }
+    assert [entry.fields for entry in read(f"a.{form}", content[form])] == rows
+
+
+def test_a_place_is_the_line_on_which_the_row_starts(read):
+    def places(name, content):
+        return [entry.place.removeprefix(f"{name}, ") for entry in read(name, content)]
+
+    assert places("a.csv", "Title\n" + table()) == ["line 3", "line 4", "line 7", "line 8"]
+    assert places("a.json", json.dumps(ROWS, indent=1)) == ["line 2", "line 6", "line 10", "line 14"]
+    assert places("a.parquet", parquet(ROWS[:2])) == ["row 1", "row 2"]
+
+
+BROKEN = {
+    "open.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: this is not valid JSON"),
+    "cut.jsonl": ('{"prompt": "a"}\n{"prompt": "b', "line 2: .*unterminated string"),
+    "late.jsonl": ((json.dumps({"prompt": "x" * 999}) + "\n") * 3000 + "oops\n", "line 3001: this is not valid"),
+    "cut.json": ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .*ends before its array"),
+    "comma.json": ('[{"prompt": "a"}\n{"prompt": "b"}]', "line 2: .*comma is missing"),
+    "after.json": ('[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: .*after the end of the array"),
+    "deep.jsonl": ('{"prompt": ' + "[" * 100_000, "line 1: .*nested too deeply"),
+    "key.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' is given twice"),
+    "case.jsonl": ('{"prompt": "a", "Prompt": "b"}', "line 1: the column 'prompt' is there twice"),
+    "text.jsonl": ('"Hello"\n', "line 1: a row must be an object"),
+    "lists.jsonl": ('[{"role": "user"}]\n[{"role": "user"}]\n', "line 1: a row must be an object"),
+    "column.csv": ("prompt,Prompt\na,b\n", "line 1: the column 'prompt' is there twice"),
+    "wide.csv": ("prompt,completion\na,b\nHello, you,Hi\n", "line 3: the header has 2 .* this row has 3"),
+    "spilled.csv": ("prompt,completion,\nHello, you,Hi\n", "line 2: the header has 2 .* this row has 3"),
+    "narrow.csv": ("prompt,completion\na,first line\nsecond line\n", "line 3: the header has 2 .* this row has 1"),
+    "quote.csv": ('prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quote is not closed"),
+    "quotes.csv": ('prompt,completion\nc,"d\ne,"f"\n', "line 2: a quote is not closed"),
+    "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-8], "line 5: the gzip file is cut short"),
+    "cut.parquet": (parquet(ROWS)[:-20], "is not a whole Parquet file"),
+    "mixed.csv": ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3: the text is not valid UTF-8"),
+    "russian.csv": ("\n".join(["prompt", "Привет"]).encode("cp1251"), "line 2: .*Save all of it as UTF-8"),
+    "chinese.csv": ("prompt\n你好世界\n".encode("gbk"), "line 2: .*Save all of it as UTF-8"),
+    "mac.csv": ("prompt\ncafé\n".encode("mac-roman"), "line 2: .*Save all of it as UTF-8"),
+    "book.xlsx": (b"PK\x03\x04", "Excel workbook"),
+    "page.csv": ("<!DOCTYPE html>\n<html>", "is a web page"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_its_place_and_cause(read, name):
+    content, message = BROKEN[name]
+    with pytest.raises(InputError, match=f"^{name}.*{message}"):
+        read(name, content)

@@ -1,0 +1,40 @@
+import pyarrow.parquet as pq
+
+from kfp_rlhf.trainer.config.prepare import PrepareSettings
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.stages.prepare import prepare
+
+
+def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_path, capsys):
+    (tmp_path / "pairs.csv").write_text(
+        "prompt,chosen,rejected\nCafé?,Yes,No\nTea?,Yes,Yes\nSky?,Blue,Red\n,Fine,Awful\n", encoding="cp1252"
+    )
+    (tmp_path / "test.jsonl").write_text('{"prompt": "Sky?", "chosen": "Blue", "rejected": "Green"}\n')
+    settings = PrepareSettings(
+        preferences=[str(tmp_path / "pairs.csv")],
+        heldout_preferences=[str(tmp_path / "test.jsonl")],
+        output=str(tmp_path / "output"),
+    )
+    draft = tmp_path / "draft"
+
+    metrics = prepare(Job.plan(settings), draft)
+
+    assert metrics == {
+        "preferences": {"read": 5, "train": 2, "heldout": 1, "dropped": {"identical_sides": 1, "heldout_overlap": 1}},
+        "prompts": {"read": 2, "train": 1, "heldout": 1, "dropped": {}},
+    }
+    prompts = pq.ParquetFile(draft / "prompts/train.parquet").read().to_pylist()
+    assert prompts == [{"prompt": [{"role": "user", "content": "Café?"}]}]
+    said = capsys.readouterr().err
+    assert "3 of prompt/chosen/rejected (table, Windows-1252)" in said
+    assert "1 of prompt/chosen/rejected (table, Windows-1252) with no prompt" in said
+    assert "preferences: 5 read, 2 for training, 1 held out." in said
+    assert "1 identical_sides, 1 heldout_overlap" in said
+    assert "prompts (from the other kinds): 2 read" in said
+
+
+def test_with_no_heldout_source_a_tenth_of_the_prompts_is_held_out(tmp_path):
+    (tmp_path / "prompts.csv").write_text("prompt\n" + "".join(f"Question {number}\n" for number in range(2000)))
+    settings = PrepareSettings(prompts=[str(tmp_path / "prompts.csv")], output=str(tmp_path / "output"))
+    # Three standard deviations of the binomial count are 40.
+    assert abs(prepare(Job.plan(settings), tmp_path / "draft")["prompts"]["heldout"] - 200) < 40
