@@ -49,7 +49,8 @@ def emit(event: Event) -> None:
     if "LOCAL_RANK" in os.environ and os.environ.get("RANK") != "0":
         return
     if os.environ.get(RELAY_VARIABLE):
-        print(f"\n{RELAY_PREFIX}{json.dumps(event)}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"\n{RELAY_PREFIX}{json.dumps(event)}\n")  # In one piece, so no other line cuts in.
+        sys.stderr.flush()
     else:
         show(event)
 
@@ -62,6 +63,8 @@ def show(event: Event) -> None:
         display.update(event["label"], event["done"], event["total"], event["text"])
     elif event["event"] == "close":
         display.close(event["label"])
+    elif event["event"] == "failed":
+        display.say(f"Error: {event['message']}")
 
 
 class _Lines:

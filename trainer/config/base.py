@@ -41,6 +41,14 @@ Uri = Annotated[str, AfterValidator(_not_blank)]
 Sources = Annotated[list[Uri], BeforeValidator(_listed)]
 
 
+def with_underscores(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
+    """A setting's name may be written with `-`, as its flag is."""
+    named = {str(key).replace("-", "_"): value for key, value in values.items()}
+    if len(named) < len(values):
+        raise InputError(f"{where}: a setting is given twice, once with '-' and once with '_'. Keep one.")
+    return named
+
+
 class Settings(BaseModel):
     """A field's docstring is its help on the command line and its entry in the reference page."""
 
@@ -51,11 +59,8 @@ class Settings(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any], where: str) -> Self:
         """Validate what a user wrote. `where` names its place, for the error."""
-        named = {str(key).replace("-", "_"): value for key, value in values.items()}
-        if len(named) < len(values):
-            raise InputError(f"{where}: a setting is given twice, once with '-' and once with '_'. Keep one.")
         try:
-            return cls.model_validate(named)
+            return cls.model_validate(with_underscores(values, where))
         except ValidationError as error:
             raise InputError(f"{where}: " + " ".join(cls._explain(problem) for problem in error.errors())) from None
 

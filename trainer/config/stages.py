@@ -66,7 +66,7 @@ class PpoSettings(ReplyStageSettings, TrainSettings):
     reward_model: Annotated[Uri, Use.MODEL]
     """The model that scores replies: a `reward` artifact, or another sequence classifier."""
     critic_model: Annotated[Uri | None, Use.MODEL] = None
-    """The critic's start. By default the reward model if it is a decoder with the policy's tokenizer, else the policy."""
+    """Where the critic starts: else from a decoder reward model with the policy's tokenizer, else from the policy."""
     rollout_size: int = Field(64, ge=1)
     """Prompts in an iteration. A step is one iteration."""
     batch_size: int = Field(16, ge=1)

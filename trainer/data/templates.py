@@ -24,12 +24,13 @@ PLAIN = (
 # Goes in front of either when the tokenizer starts every text with a token.
 BOS = "{{- bos_token -}}"
 
+NAMED = {"auto": None, "default": DEFAULT, "plain": PLAIN}
+
 
 def read_template(setting: str) -> str | None:
     """The Jinja text that a `chat_template` setting names, or None for the model's own."""
-    named = {"auto": None, "default": DEFAULT, "plain": PLAIN}
-    if setting in named:
-        return named[setting]
+    if setting in NAMED:
+        return NAMED[setting]
     try:
         return local_path(setting).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):

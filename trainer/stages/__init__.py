@@ -1,1 +1,34 @@
-"""x"""
+"""The stages. Each is a function `(job, folder) -> metrics`, in a module of its name, that writes its files to `folder`.
+
+This module imports no torch: a stage's own is imported only when there is work to do.
+"""
+
+import contextlib
+import importlib
+import os
+import time
+
+from kfp_rlhf.trainer.config import StageSettings
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+
+def run_stage(settings: StageSettings) -> Artifact:
+    """Run a stage in this process. It reuses a finished output, and resumes an unfinished one."""
+    job = Job.plan(settings)
+    if job.output.finished() is None:
+        execute(job)
+    return Artifact.open(job.output.location.uri)
+
+
+def execute(job: Job[StageSettings]) -> None:
+    """Do a job's work, alone or as one of torchrun's processes, of which the first publishes."""
+    name = job.settings.stage
+    is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
+    with job.output.claimed() if is_leader else contextlib.nullcontext():
+        started, folder = time.monotonic(), scratch_folder()
+        metrics = getattr(importlib.import_module(f"{__name__}.{name}"), name)(job, folder)
+        if is_leader:
+            metrics["seconds"] = time.monotonic() - started
+            job.output.publish(folder, metrics, keep_checkpoint=getattr(job.settings, "keep_checkpoint", False))

@@ -10,12 +10,14 @@ from filelock import FileLock
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.folder import Folder
+from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
 from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
 
 METRICS = "metrics.json"
 STEPS = "steps.jsonl"
+SAMPLES = "samples.jsonl"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Artifact:
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         """The records of a JSON Lines file, such as `steps.jsonl`."""
-        return [json.loads(line) for line in self.read(name).splitlines()]
+        return from_json_lines(self.read(name))
 
     def files(self, prefix: str) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest.files.items() if name.startswith(prefix)}

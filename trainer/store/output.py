@@ -1,7 +1,6 @@
 """An artifact in the making: who may write to it, and its checkpoints."""
 
-import json
-import math
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,25 +8,13 @@ from typing import Any
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
+from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
 
 # The manifest to be, without its files. It marks an unfinished output as ours, and says whose.
 STARTED = "started.json"
 CHECKPOINTS = "checkpoints"
-
-
-def to_json(value: object, indent: int | None = None) -> str:
-    """Strict JSON, in which a figure that is not finite is null."""
-
-    def finite(item: object) -> object:
-        if isinstance(item, Mapping):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)
 
 
 @dataclass(frozen=True)
@@ -50,16 +37,21 @@ class Output:
             )
         return None
 
-    def start(self) -> None:
-        """Claim the place, which also proves that it can be written, and clear what a dead run left half done."""
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Take the place, which also proves that it can be written, and clear what a dead run left half done.
+
+        Bad input leaves nothing behind, unless there is a checkpoint to resume from.
+        """
         self.location.write(STARTED, self.manifest.encode())
         self._delete_all_but(STARTED, *self._checkpoint_names())
-
-    def abandon(self) -> None:
-        """Leave nothing behind, unless there is a checkpoint to resume from."""
-        if not self._checkpoint_names() and self.location.read(MANIFEST) is None:
-            self._delete_all_but(STARTED)
-            self.location.delete([STARTED])
+        try:
+            yield
+        except InputError:
+            if not self._checkpoint_names() and self.location.read(MANIFEST) is None:
+                self._delete_all_but(STARTED)
+                self.location.delete([STARTED])
+            raise
 
     def publish(self, folder: Path, metrics: Mapping[str, Any], keep_checkpoint: bool = False) -> Artifact:
         (folder / METRICS).write_text(to_json(metrics, indent=2) + "\n")

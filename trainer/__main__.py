@@ -1,0 +1,22 @@
+"""What torchrun starts in each process: `python -m kfp_rlhf.trainer STAGE SETTINGS_AS_JSON`."""
+
+import json
+import sys
+
+from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.failure import recording_failure
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.stages import execute
+
+
+def main(stage: str, settings: str) -> None:
+    with recording_failure():
+        job = Job.plan(STAGES[stage].parse(json.loads(settings), where=stage))
+        if job.output.finished() is None:
+            execute(job)
+    if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

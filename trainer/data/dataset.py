@@ -1,0 +1,86 @@
+"""Rendered samples, kept on disk so that memory does not grow with the data."""
+
+import pickle
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from kfp_rlhf.trainer.data.records import Metrics, Record
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+T = TypeVar("T")
+
+_REMEDIES = {
+    "prompt_too_long": "a prompt that leaves no room for its reply; raise max_length",
+    "nothing_to_predict": "a single token and no prompt",
+    "identical_after_truncation": "two replies that are the same as far as they fit; raise max_length",
+}
+
+
+class Unusable(Exception):
+    """A row has nothing to learn from. The argument is the reason that it is counted under."""
+
+
+class Dataset(Generic[T]):
+    def __init__(self, name: str, records: Iterable[Record], render: Callable[[Record], T]) -> None:
+        self.name = name
+        self.dropped: Counter[str] = Counter()
+        # A private file of this process, so pickle reads only what it has just written.
+        self._path = scratch_folder() / "samples"
+        self._offsets = array("q")
+        with self._path.open("wb") as file:
+            for record in records:
+                try:
+                    sample = render(record)
+                except Unusable as reason:
+                    self.dropped[str(reason)] += 1
+                    continue
+                self._offsets.append(file.tell())
+                pickle.dump(sample, file)
+        if self.dropped:
+            say(f"Dropped from the {name}: {self._why_dropped()}.")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def require_rows(self) -> "Dataset[T]":
+        if not self:
+            why = self._why_dropped() or "the split left none on this side; add rows, or change heldout_fraction"
+            raise InputError(f"None of the {self.name} can be used: {why}.")
+        return self
+
+    def counts(self) -> Metrics:
+        return {"used": len(self), "dropped": dict(self.dropped)}
+
+    def take(self, indices: Iterable[int]) -> list[T]:
+        samples = []
+        with self._path.open("rb") as file:
+            for index in indices:
+                file.seek(self._offsets[index])
+                samples.append(pickle.load(file))
+        return samples
+
+    def blocks(self, size: int) -> Iterator[list[T]]:
+        """Every sample once, in order."""
+        return (self.take(range(start, min(start + size, len(self)))) for start in range(0, len(self), size))
+
+    def sample(self, size: int, seed: int) -> list[T]:
+        """At most `size` samples, drawn without replacement."""
+        return self.batch(1, size, seed)
+
+    def steps_per_epoch(self, size: int) -> int:
+        return -(-len(self) // size)
+
+    def batch(self, step: int, size: int, seed: int) -> list[T]:
+        """The samples of a step, counted from 1. The order needs no state: it comes from the seed and the epoch."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch(size))
+        order = np.random.default_rng([seed, epoch]).permutation(len(self))
+        return self.take(order[index * size : (index + 1) * size].tolist())
+
+    def _why_dropped(self) -> str:
+        return ", ".join(f"{count} with {_REMEDIES[reason]}" for reason, count in self.dropped.items())

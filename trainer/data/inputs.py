@@ -1,0 +1,79 @@
+"""What a stage's `data` setting names: a prepared artifact, or a raw file to prepare on the way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kfp_rlhf.trainer.config import PrepareSettings
+from kfp_rlhf.trainer.data.records import Record, Split
+from kfp_rlhf.trainer.data.sources import Source, open_source
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import local_path, locate, scheme
+from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+
+def find_prepared(uri: str) -> Artifact | None:
+    """The prepared artifact at `uri`, or None if that is the address of a raw file."""
+    is_folder = scheme(uri) in ("", "file") and local_path(uri).is_dir()
+    artifact = Artifact.find(locate(uri)) if is_folder or scheme(uri) == "s3" else None
+    if artifact is None and is_folder:
+        raise InputError(f"{uri} is a folder with no manifest.json. Give a file, or the output of `rlhf prepare`.")
+    if artifact and artifact.manifest.stage != "prepare":
+        raise InputError(f"{uri} is a {artifact.manifest.stage} artifact. Data is a file, or the output of `prepare`.")
+    return artifact
+
+
+class DataInput(ABC):
+    uri: str
+    content: str
+
+    @staticmethod
+    def find(uri: str, kinds: Sequence[str], heldout_fraction: float) -> "DataInput":
+        artifact = find_prepared(uri)
+        return PreparedData(artifact, kinds) if artifact else RawData(open_source(uri), heldout_fraction)
+
+    def records(self, kind: str, split: Split) -> Iterator[Record]:
+        import pyarrow.parquet  # Planning a job reads no rows, and stays quick without it.
+
+        for rows in pyarrow.parquet.ParquetFile(self._folder(kind) / f"{split}.parquet").iter_batches(1024):
+            yield from rows.to_pylist()
+
+    @abstractmethod
+    def _folder(self, kind: str) -> Path: ...
+
+
+class PreparedData(DataInput):
+    def __init__(self, artifact: Artifact, kinds: Sequence[str]) -> None:
+        for kind in kinds:
+            if not artifact.files(f"{kind}/"):
+                raise InputError(f"The prepared data at {artifact.uri} holds no {kind}. Prepare it with --{kind}.")
+        self.artifact = artifact
+        self.uri = artifact.uri
+        # Only the kinds that the stage reads, so that new preferences do not rerun SFT.
+        self.content = f"sha256:{digest([artifact.content(f'{kind}/') for kind in kinds])}"
+
+    def _folder(self, kind: str) -> Path:
+        return self.artifact.fetch(f"{kind}/")
+
+
+class RawData(DataInput):
+    def __init__(self, source: Source, heldout_fraction: float) -> None:
+        self.source = source
+        self.heldout_fraction = heldout_fraction
+        self.uri = source.uri
+        self.content = f"{source.content} prepare:{PrepareSettings.version}"
+        self._prepared: dict[str, Path] = {}
+
+    def _folder(self, kind: str) -> Path:
+        from kfp_rlhf.trainer.data.prepare import prepare_data
+
+        if kind not in self._prepared:
+            folder = scratch_folder()
+            counts = prepare_data({kind: [self.source]}, self.heldout_fraction, folder)[kind]
+            if counts["dropped"]:
+                say(f"Dropped from {self.uri}: " + ", ".join(f"{n} {why}" for why, n in counts["dropped"].items()))
+            self._prepared[kind] = folder / kind
+        return self._prepared[kind]

@@ -1,0 +1,46 @@
+"""Rendered rows. A sample's length is the number of tokens that a model must compute for it."""
+
+from dataclasses import dataclass
+
+from kfp_rlhf.trainer.data.records import Conversation
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sequence, and which of its tokens are predicted. The first never is."""
+
+    ids: list[int]
+    mask: list[bool]
+
+    @classmethod
+    def of(cls, prompt: list[int], reply: list[int]) -> "Example":
+        return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply))
+
+    @property
+    def targets(self) -> int:
+        return sum(self.mask)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Replies to one prompt, which a decoder computes once for all of them. In a pair, the chosen one is first."""
+
+    prompt: list[int]
+    replies: list[list[int]]
+
+    def __len__(self) -> int:
+        return len(self.prompt) + sum(map(len, self.replies))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A policy's ids for a prompt, and its text, for a judge whose tokens may differ."""
+
+    ids: list[int]
+    messages: Conversation
+
+    def __len__(self) -> int:
+        return len(self.ids)

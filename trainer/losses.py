@@ -1,0 +1,85 @@
+"""The losses and estimators, as pure functions of tensors. Each returns one value an item; callers normalise.
+
+Shapes: N predicted tokens, P pairs, L tokens of one reply, T tokens, E experts.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def pairwise_log_sig(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """The Bradley-Terry loss. [P], [P] -> [P]"""
+    return -F.logsigmoid(chosen - rejected)
+
+
+def pairwise_log_exp(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """The same function, written as log(1 + exp(rejected - chosen)). [P], [P] -> [P]"""
+    return F.softplus(rejected - chosen)
+
+
+PAIRWISE = {"log_sig": pairwise_log_sig, "log_exp": pairwise_log_exp}
+
+
+def smoothed_cross_entropy(logprobs: Tensor, mean_logprobs: Tensor, smoothing: float) -> Tensor:
+    """From the targets' log-probabilities and the mean over the vocabulary. [N], [N] -> [N]"""
+    return -(1 - smoothing) * logprobs - smoothing * mean_logprobs
+
+
+def token_rewards(score: float, logprobs: Tensor, reference_logprobs: Tensor, kl_coef: float) -> Tensor:
+    """The KL penalty at every action, and the reply's score at the last. [L], [L] -> [L]"""
+    rewards = -kl_coef * (logprobs - reference_logprobs)
+    rewards[-1] += score
+    return rewards
+
+
+def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
+    """Generalised advantage estimation. A value is read before its action, and is 0 after the end. [L], [L] -> [L]"""
+    errors = rewards + gamma * F.pad(values[1:], (0, 1)) - values
+    advantages, running = [], 0.0
+    for error in reversed(errors.tolist()):
+        running = error + gamma * lam * running
+        advantages.append(running)
+    return rewards.new_tensor(advantages[::-1])
+
+
+def whiten(values: Tensor) -> Tensor:
+    """Mean 0 and variance 1; all zeros for a single or a constant value. [N] -> [N]"""
+    variance, mean = torch.var_mean(values, correction=0)
+    return (values - mean) * torch.rsqrt(variance + 1e-8)
+
+
+def clipped_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float
+) -> tuple[Tensor, Tensor]:
+    """PPO's surrogate, and where the clip binds. [N], [N], [N] -> [N], [N]"""
+    ratio = (logprobs - old_logprobs).exp()
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - clip, 1 + clip)
+    return torch.maximum(unclipped, clipped), clipped > unclipped
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """Half the larger of the clipped and the unclipped squared error. [N], [N], [N] -> [N]"""
+    clipped = values.clamp(old_values - clip, old_values + clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+def expert_choices(router_logits: Tensor, top_k: int) -> Tensor:
+    """1 for each expert that a token visits. [..., T, E] -> [..., T, E]"""
+    return torch.zeros_like(router_logits).scatter(-1, router_logits.topk(top_k).indices, 1.0)
+
+
+def balance_loss(router_logits: Tensor, top_k: int) -> Tensor:
+    """E * sum(f * P) for one sequence, which is `top_k` at an even load. [layers, T, E] -> scalar
+
+    f is the share of tokens that chose an expert, and P its mean probability.
+    """
+    share = expert_choices(router_logits, top_k).mean(-2)
+    probability = router_logits.softmax(-1).mean(-2)
+    return router_logits.shape[-1] * (share * probability).sum(-1).mean()
+
+
+def router_z_loss(router_logits: Tensor) -> Tensor:
+    """logsumexp squared, averaged over the layers. [layers, T, E] -> [T]"""
+    return router_logits.logsumexp(-1).square().mean(0)

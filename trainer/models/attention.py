@@ -1,0 +1,73 @@
+"""Attention that stays inside a segment, plugged into transformers' own models through their attention interface."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+
+from kfp_rlhf.trainer.data.batch import Segment
+
+PACKED = "kfp_rlhf_packed"
+
+# Architectures that mix tokens only in plain causal attention, take positions from `position_ids`, and whose logits
+# are their head's output over `logits_scaling`. A test holds each to transformers' own forward pass.
+PACKED_MODEL_TYPES = frozenset(
+    {"gpt2", "gpt_neox", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "opt", "phi3"}
+    | {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
+)
+
+# (layer, query [B, H, T, D], key and value [B, Hkv, T, D], scale) -> [B, H, T, D]
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
+
+
+def attention_options(config: PreTrainedConfig) -> dict[str, str]:
+    """What `from_pretrained` needs to give this architecture packed attention, if it can take it."""
+    packs = config.model_type in PACKED_MODEL_TYPES and not getattr(config, "sliding_window", None)
+    return {"attn_implementation": PACKED} if packs else {}
+
+
+def within(segments: Sequence[Segment]) -> Attend:
+    """Causal attention for a packed batch. A segment sees itself and its prefix, and nothing else."""
+    lengths = [segment.length for segment in segments]
+
+    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
+        outputs = []
+        for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
+            visible = None
+            if segment.prefix is not None:
+                k, v = torch.cat([keys[segment.prefix], k], dim=2), torch.cat([values[segment.prefix], v], dim=2)
+                visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+            outputs.append(
+                F.scaled_dot_product_attention(
+                    q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
+                )
+            )
+        return torch.cat(outputs, dim=2)
+
+    return attend
+
+
+def _attention(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The caller of the model passes `attend`, and transformers hands it down to every layer."""
+    # A CPU's attention kernels are faster in fp32. Elsewhere the values have the type that is computed in.
+    dtype = torch.float32 if query.is_cpu else value.dtype
+    with torch.autocast(query.device.type, enabled=False):
+        output = attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scaling)
+    return output.transpose(1, 2).to(value.dtype, memory_format=torch.contiguous_format), None
+
+
+AttentionInterface.register(PACKED, _attention)

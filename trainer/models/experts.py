@@ -1,0 +1,83 @@
+"""Mixtures of experts: telling one, and turning a dense model into one ("sparse upcycling")."""
+
+import re
+from typing import Any, NamedTuple
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.attention import attention_options
+
+MIXTURES = ("granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
+# The mixture that has the same attention and norms as each dense architecture.
+UPCYCLED = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
+
+_MLP = re.compile(r"(.*\.mlp)\.gate_proj\.weight")
+_SHARED_WIDTH = 16
+
+
+class Routing(NamedTuple):
+    num_experts: int
+    top_k: int
+
+
+def plan_routing(config: PreTrainedConfig, num_experts: int | None, top_k: int | None) -> Routing:
+    """Check the settings against the model, before its weights load."""
+    if config.model_type in MIXTURES:
+        own = Routing(getattr(config, "num_local_experts", None) or config.num_experts, config.num_experts_per_tok)
+        for name, asked, has in zip(Routing._fields, (num_experts, top_k), own, strict=True):
+            if asked not in (None, has):
+                raise InputError(f"The model is a mixture of experts with {name} {has}, not {asked}. Leave it unset.")
+        return own
+    has_biases = config.model_type == "llama" and (config.attention_bias or config.mlp_bias)
+    if config.model_type not in UPCYCLED or has_biases:
+        raise InputError(
+            f"A {config.model_type} model{' with biases' if has_biases else ''} cannot become a mixture of experts. "
+            f"The moe stage takes {', '.join(MIXTURES)}, or a dense {', '.join(UPCYCLED)}."
+        )
+    routing = Routing(num_experts or 4, top_k or 2)
+    if routing.top_k > routing.num_experts:
+        raise InputError(f"top_k ({routing.top_k}) is more than num_experts ({routing.num_experts}). Lower it.")
+    return routing
+
+
+def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
+    """Copy each MLP into every expert. A token's weights over its experts sum to 1, so the logits do not change."""
+    config = _mixture_config(dense.config, routing)
+    weights, width = dense.state_dict(), config.hidden_size
+    for mlp in [match[1] for match in map(_MLP.fullmatch, list(weights)) if match]:
+        gate, up, down = (weights.pop(f"{mlp}.{name}_proj.weight") for name in ("gate", "up", "down"))
+        weights[f"{mlp}.experts.gate_up_proj"] = torch.cat([gate, up]).repeat(routing.num_experts, 1, 1)
+        weights[f"{mlp}.experts.down_proj"] = down.repeat(routing.num_experts, 1, 1)
+        # A random router sends the copies different tokens, which is what sets them apart.
+        weights[f"{mlp}.gate.weight"] = 0.02 * torch.randn(routing.num_experts, width)
+        if config.model_type == "qwen2_moe":  # It must have a shared expert. A narrow one starts out adding nothing.
+            weights[f"{mlp}.shared_expert.gate_proj.weight"] = 0.02 * torch.randn(_SHARED_WIDTH, width)
+            weights[f"{mlp}.shared_expert.up_proj.weight"] = 0.02 * torch.randn(_SHARED_WIDTH, width)
+            weights[f"{mlp}.shared_expert.down_proj.weight"] = torch.zeros(width, _SHARED_WIDTH)
+            weights[f"{mlp}.shared_expert_gate.weight"] = torch.zeros(1, width)
+    mixture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=weights, dtype=torch.float32, **attention_options(config)
+    )
+    mixture.generation_config = dense.generation_config
+    mixture.get_input_embeddings().padding_idx = None
+    return mixture
+
+
+def _mixture_config(dense: PreTrainedConfig, routing: Routing) -> PreTrainedConfig:
+    model_type = UPCYCLED[dense.model_type]
+    values: dict[str, Any] = {
+        name: value
+        for name, value in dense.to_dict().items()
+        if name not in ("model_type", "architectures", "transformers_version") and not name.startswith("_")
+    }
+    values["num_experts_per_tok"] = routing.top_k
+    if model_type == "mixtral":
+        values["num_local_experts"] = routing.num_experts
+    else:
+        values |= {"num_experts": routing.num_experts, "moe_intermediate_size": dense.intermediate_size}
+        values["norm_topk_prob"] = True
+    if model_type == "qwen2_moe":
+        values["shared_expert_intermediate_size"] = _SHARED_WIDTH
+    return CONFIG_MAPPING[model_type](**values)

@@ -1,0 +1,84 @@
+"""A causal language model: the thing that SFT trains, PPO's actor, and its reference."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
+
+from kfp_rlhf.trainer.data.batch import Batch
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.export import export, stop_at
+from kfp_rlhf.trainer.models.network import Network, router_logits
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+
+_LOGITS_AT_ONCE = 2**25
+
+
+class Predictions(NamedTuple):
+    """Of a batch's N targets. The [N, vocabulary] logits are never held whole."""
+
+    logprobs: Tensor  # [N]
+    mean_logprobs: Tensor  # [N], over the vocabulary, for label smoothing
+    log_normalisers: Tensor  # [N], the logits' logsumexp, for the z-loss
+    router_logits: Tensor | None  # [layers, T, E]
+
+
+def require_causal(pretrained: Pretrained) -> Pretrained:
+    config = pretrained.config
+    sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if pretrained.is_a("ForSequenceClassification"):
+        raise InputError(f"{pretrained.uri} is a reward model or a classifier, where a language model is needed.")
+    if sees_ahead or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{pretrained.uri} is a {config.model_type} model, which is not a causal language model.")
+    return pretrained
+
+
+class LanguageModel(Network):
+    @classmethod
+    def load(cls, pretrained: Pretrained) -> Self:
+        return cls(pretrained.load(AutoModelForCausalLM)[0])
+
+    def forward(self, batch: Batch, temperature: float = 1.0, **options: Any) -> Predictions:
+        before, targets = batch.targets - 1, batch.tokens[batch.targets]
+        with self.autocast():
+            if self.packed:
+                states, routers = self.hidden(batch, **options)
+                return Predictions(*self._score(self.logits, states[before], targets, temperature), routers)
+            # Other architectures scale, cap or transform their logits, each in its own way, so they compute them.
+            rows = batch.padded()
+            output = self.model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
+            logits = output.logits.flatten(0, 1)[rows.origin[before]]
+            return Predictions(
+                *self._score(Tensor.float, logits, targets, temperature), router_logits(output, rows.origin)
+            )
+
+    def logits(self, states: Tensor) -> Tensor:
+        """A packed architecture's logits, in fp32. [N, d] -> [N, V]"""
+        logits: Tensor = self.model.get_output_embeddings()(states).float()
+        scaling = getattr(self.model.config, "logits_scaling", 1.0)
+        return logits if scaling == 1 else logits / scaling
+
+    def export(self, pretrained: Pretrained, folder: Path) -> None:
+        model = self.merged()
+        stop_at(model, pretrained.renderer.stop_ids)
+        export(model, pretrained.tokenizer, folder)
+
+    def _score(
+        self, to_logits: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        def score(inputs: Tensor, targets: Tensor) -> Tensor:
+            logits = to_logits(inputs) if temperature == 1 else to_logits(inputs) / temperature
+            normalisers = logits.logsumexp(-1)
+            chosen = logits.gather(-1, targets[:, None])[:, 0]
+            return torch.stack([chosen - normalisers, logits.mean(-1) - normalisers, normalisers])
+
+        size = max(1, _LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
+        *earlier, last = zip(inputs.split(size), targets.split(size), strict=True)
+        # The backward pass starts with the last chunk, and recomputes the others one at a time.
+        chunks = [*(checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier), score(*last)]
+        logprobs, mean_logprobs, normalisers = torch.cat(chunks, dim=1)
+        return logprobs, mean_logprobs, normalisers

@@ -1,0 +1,99 @@
+"""What policies, reward models and critics share: a transformers model that takes packed batches."""
+
+import contextlib
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.data.batch import Batch
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.attention import PACKED, Attend, within
+from kfp_rlhf.trainer.models.lora import Adapter
+
+
+class Hidden(NamedTuple):
+    states: Tensor  # [T, d]
+    router_logits: Tensor | None  # [layers, T, E]
+
+
+class Network(nn.Module):
+    """Never leaves evaluation mode, so no architecture's dropout or router noise is ever on."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.packed: bool = model.config._attn_implementation == PACKED
+        self.compute_dtype = torch.float32  # The strategy's to set.
+        self.adapter: Adapter | None = None
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
+
+    def hidden(self, batch: Batch, **options: Any) -> Hidden:
+        """The last hidden state of every token, whether the architecture runs packed or padded."""
+        if self.packed:
+            output = self.body(batch.tokens[None], batch.positions[None], within(batch.segments), **options)
+            return Hidden(output.last_hidden_state[0], router_logits(output))
+        rows = batch.padded()
+        output = self.model.base_model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
+        return Hidden(output.last_hidden_state.flatten(0, 1)[rows.origin], router_logits(output, rows.origin))
+
+    def body(self, tokens: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
+        """A packed architecture's output for tokens [B, T], with the caller's attention."""
+        return self.model.base_model(tokens, position_ids=positions, attend=attend, use_cache=False, **options)
+
+    def make_trainable(
+        self, settings: TrainSettings, new_tokens: Collection[int] = (), adapter_only: bool = False
+    ) -> None:
+        if settings.lora_rank:
+            self.adapter = Adapter(self.model, settings.lora_rank, settings.lora_alpha, new_tokens)
+            if not adapter_only:
+                self.adapter.train_heads_and_routers()
+            self.eval()
+        if settings.gradient_checkpointing:
+            # Transformers' own switch works only in training mode.
+            for block in self.blocks():
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+    def freeze_bottom(self, ratio: float, embeddings: bool) -> None:
+        frozen = self.blocks()[: int(len(self.blocks()) * ratio)] if ratio else []
+        if frozen and embeddings:
+            frozen += [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
+        for module in frozen:
+            module.requires_grad_(False)
+
+    def blocks(self) -> list[nn.Module]:
+        depth = self.model.config.get_text_config().num_hidden_layers
+        for module in self.model.modules():
+            if isinstance(module, nn.ModuleList) and len(module) == depth:
+                return list(module)
+        raise InputError(f"A {self.model.config.model_type} model has no separate blocks to freeze or to recompute.")
+
+    @contextlib.contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        with self.adapter.disabled() if self.adapter else contextlib.nullcontext():
+            yield
+
+    def merged(self) -> PreTrainedModel:
+        """The plain transformers model, in fp32, with any adapter merged in. This ends training."""
+        self.model.float()
+        return self.adapter.merge() if self.adapter else self.model
+
+
+def router_logits(output: Any, origin: Tensor | None = None) -> Tensor | None:
+    """A mixture of experts' router logits, if they were asked for, without those of any padding."""
+    if not getattr(output, "router_logits", None):
+        return None
+    logits = torch.stack(output.router_logits).float()
+    return logits if origin is None else logits[:, origin]

@@ -1,0 +1,116 @@
+"""A model's small files: all that is needed to check the inputs and render the data, before any weights load."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.data.render import Renderer
+from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.models.attention import attention_options
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.models.vocabulary import add_tokens, initialise_embeddings
+from kfp_rlhf.trainer.report import say
+
+# We check what its loading reports would say, and show our own progress.
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class Pretrained:
+    def __init__(
+        self,
+        source: ModelSource,
+        max_length: int,
+        chat_template: str = "auto",
+        added_tokens: Sequence[str] = (),
+        fallback_template: str = templates.DEFAULT,
+    ) -> None:
+        self.uri = source.uri
+        self._address = {"pretrained_model_name_or_path": str(source.fetch()), "revision": source.revision}
+        with self._explained():
+            self.config = AutoConfig.from_pretrained(**self._address, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(**self._address, trust_remote_code=False)
+        if not hasattr(self.tokenizer, "backend_tokenizer") or self.tokenizer.vocab_size <= len(self._specials()):
+            raise InputError(f"{self.uri} has no usable tokenizer. Put its tokenizer.json beside the weights.")
+
+        self._choose_template(templates.read_template(chat_template), fallback_template)
+        self.new_tokens = add_tokens(self.tokenizer, added_tokens)
+        self.renderer = Renderer(self.tokenizer, self._listed_stop_ids(), self._fitting(max_length))
+
+    def is_a(self, suffix: str) -> bool:
+        """Whether its weights were saved from a class such as `...ForSequenceClassification`."""
+        return any(name.endswith(suffix) for name in self.config.architectures or ())
+
+    def shares_vocabulary(self, reader: "Pretrained") -> bool:
+        """Whether `reader` takes every id of this model, and means the same by it. It may have more of its own."""
+        ours, theirs = self.config.get_text_config().vocab_size, reader.config.get_text_config().vocab_size
+        return bool(ours <= theirs and self.tokenizer.get_vocab().items() <= reader.tokenizer.get_vocab().items())
+
+    def load(self, auto_class: Any, new_head: bool = False, **overrides: Any) -> tuple[PreTrainedModel, set[str]]:
+        """The model in fp32, and the names of the weights that the checkpoint lacked, which only a new head may."""
+        with self._explained():
+            model, report = auto_class.from_pretrained(
+                **self._address,
+                **attention_options(self.config),
+                **overrides,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        fresh = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        in_body = {name for name in fresh if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name}
+        if lacking := in_body if new_head else fresh:
+            raise InputError(f"{self.uri} has no weights of the right shape for {min(lacking)}, which it needs here.")
+        # With a padding index, the stop token's embedding would not learn wherever it doubles as the pad token.
+        model.get_input_embeddings().padding_idx = None
+        initialise_embeddings(model, self.new_tokens)
+        return model, fresh
+
+    def _specials(self) -> list[int]:
+        return list(self.tokenizer.all_special_ids)
+
+    def _choose_template(self, chosen: str | None, fallback: str) -> None:
+        tokenizer = self.tokenizer
+        tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
+        if tokenizer.eos_token is None:
+            raise InputError(f"The tokenizer of {self.uri} has no end token, so a reply could not stop.")
+        if chosen is None and tokenizer.chat_template:
+            return
+        template = fallback if chosen is None else chosen
+        first = tokenizer("a").input_ids[0]
+        if template in (templates.DEFAULT, templates.PLAIN) and first in set(self._specials()) - {
+            tokenizer.unk_token_id
+        }:
+            tokenizer.bos_token = tokenizer.convert_ids_to_tokens(first)
+            template = templates.BOS + template
+        tokenizer.chat_template = template
+
+    def _listed_stop_ids(self) -> list[int]:
+        listed = [getattr(self.config.get_text_config(), "eos_token_id", None)]
+        with contextlib.suppress(OSError, ValueError):
+            name, revision = self._address.values()
+            listed.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
+        ids = [id_ for entry in listed for id_ in (entry if isinstance(entry, list) else [entry])]
+        return [id_ for id_ in ids if id_ is not None and 0 <= id_ < len(self.tokenizer)]
+
+    def _fitting(self, max_length: int) -> int:
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or max_length
+        if "roberta" in self.config.model_type:  # Its positions start after the padding index.
+            positions -= 2
+        if positions < max_length:
+            say(f"{self.uri} takes at most {positions} tokens, which is below max_length.")
+        return int(min(positions, max_length))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(f"Cannot load {self.uri}: {first_line(error)}.") from None

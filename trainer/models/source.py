@@ -1,0 +1,87 @@
+"""What a model setting names: a hub model, a folder, an artifact or the built-in tiny model. Imports no torch."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import local_path, locate, public, scheme
+from kfp_rlhf.trainer.store.manifest import FileEntry, digest
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+TINY = "builtin://tiny-llama"
+_WEIGHTS = (".safetensors", ".bin")
+_MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    uri: str
+    content: str
+    fetch: Callable[[], Path | str]  # Gives what `from_pretrained` takes: a local folder, or a hub name.
+    revision: str | None = None
+
+    @staticmethod
+    def find(uri: str, setting: str = "model") -> "ModelSource":
+        try:
+            if uri == TINY:
+                return ModelSource(uri, "builtin:1", _build_tiny)
+            if scheme(uri) or local_path(uri).exists() or uri.startswith((".", "/", "~")) or uri.count("/") > 1:
+                return _stored(uri)
+            return _on_the_hub(uri)
+        except InputError as error:
+            raise InputError(f"Cannot use '{public(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
+
+
+def _build_tiny() -> Path:
+    from kfp_rlhf.trainer.models.tiny import build_tiny_llama
+
+    return build_tiny_llama(scratch_folder())
+
+
+def _stored(uri: str) -> ModelSource:
+    location = locate(uri)
+    if artifact := Artifact.find(location):
+        if not artifact.files("model/"):
+            raise InputError(f"It is a {artifact.manifest.stage} artifact, which holds no model.")
+        return ModelSource(artifact.uri, f"sha256:{artifact.content('model/')}", lambda: artifact.fetch("model/"))
+
+    config = location.read("config.json")
+    if config is None:
+        raise InputError(f"There is neither a finished artifact nor a model folder (config.json) at {location.uri}.")
+    _require_json(config)
+    names = [name for name in location.names() if "/" not in name and name.endswith(_MODEL_FILES)]
+    if not any(name.endswith(_WEIGHTS) for name in names):
+        raise InputError("Its folder holds no weights (model.safetensors).")
+    # A plain folder has no manifest, so one in a bucket must come down to be hashed.
+    scratch = scratch_folder()
+    paths = {name: path for name in names if (path := location.fetch(name, scratch))}
+    content = digest({f"model/{name}": FileEntry.of(path).sha256 for name, path in paths.items()})
+    return ModelSource(location.uri, f"sha256:{content}", lambda: paths["config.json"].parent)
+
+
+def _on_the_hub(name: str) -> ModelSource:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        # The cache files it under its commit, and answers when the hub is out of reach.
+        config = Path(hf_hub_download(name, "config.json"))
+    except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError, OSError) as error:
+        response: Any = getattr(error, "response", None)
+        if response is not None and (response.status_code >= 500 or response.status_code == 429):
+            raise RlhfError(f"The hub did not serve {name}: {first_line(error)}.") from None
+        raise InputError(
+            f"It is not a folder here, and the Hugging Face hub gave no such model ({type(error).__name__}). "
+            "Check the name and the network, and set HF_TOKEN for a private or gated model."
+        ) from None
+    return ModelSource(name, f"revision:{config.parent.name}", lambda: name, revision=config.parent.name)
+
+
+def _require_json(config: bytes) -> None:
+    try:
+        json.loads(config)
+    except ValueError as error:
+        raise InputError(f"Its config.json is not valid JSON: {first_line(error)}.") from None

@@ -1,0 +1,56 @@
+"""A value model: a decoder's body with a scalar head, read before every action."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
+
+from kfp_rlhf.trainer.data.batch import Batch
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.reward import Calibration
+
+
+def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
+    """A critic reads the policy's ids from left to right."""
+    return (
+        type(candidate.config) not in MODEL_FOR_MASKED_LM_MAPPING
+        and not candidate.config.is_encoder_decoder
+        and policy.shares_vocabulary(candidate)
+        and candidate.renderer.max_length >= policy.renderer.max_length
+    )
+
+
+class ValueModel(Network):
+    def __init__(self, body: PreTrainedModel, head: nn.Linear) -> None:
+        super().__init__(body)
+        self.head = head
+
+    @classmethod
+    @torch.no_grad()
+    def start_from(cls, pretrained: Pretrained) -> Self:
+        """From a reward model, its first values are the calibrated scores. From a language model they are 0."""
+        scores = pretrained.is_a("ForSequenceClassification")
+        model, _ = pretrained.load(AutoModelForSequenceClassification if scores else AutoModelForCausalLM)
+        weight = (model.score if scores else model.get_output_embeddings()).weight
+        head = nn.Linear(weight.shape[1], 1)
+        head.weight.zero_()
+        head.bias.zero_()
+        if scores:
+            calibration = Calibration.of(model.config)
+            head.weight.copy_((weight if len(weight) == 1 else weight.diff(dim=0)) / calibration.std)
+            head.bias.fill_(calibration(0.0))
+        return cls(model.base_model, head)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The value of the state before each of the batch's N targets. -> [N]"""
+        with self.autocast():
+            states = self.hidden(batch).states[batch.targets - 1]
+        values: Tensor = self.head(states.float())
+        return values[:, 0]

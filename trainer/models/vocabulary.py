@@ -1,0 +1,41 @@
+"""Adding tokens to a model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kfp_rlhf.trainer.report import say
+
+_PAD = "<|pad|>"
+
+
+def add_tokens(tokenizer: PreTrainedTokenizerBase, entries: Iterable[str]) -> dict[int, list[int]]:
+    """Add each `TOKEN=TEXT`. Returns, for each new id, the ids of the text that its embedding starts from."""
+    new = {}
+    for token, _, text in (entry.partition("=") for entry in entries):
+        if token in tokenizer.get_vocab():
+            say(f"The model has the token {token} already, and keeps its embedding.")
+            continue
+        origin = tokenizer(text, add_special_tokens=False).input_ids
+        # A token that the template writes marks turns, so data may not. Any other is there for data to use.
+        tokenizer.add_tokens([token], special_tokens=token in str(tokenizer.chat_template))
+        new[tokenizer.convert_tokens_to_ids(token)] = origin
+    return new
+
+
+@torch.no_grad()
+def initialise_embeddings(model: PreTrainedModel, new_tokens: Mapping[int, Sequence[int]]) -> None:
+    if new_tokens and max(new_tokens) >= model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(max(new_tokens) + 1, mean_resizing=False)
+    for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for id_, origin in new_tokens.items():
+            table.weight[id_] = table.weight[list(origin)].mean(0)
+
+
+def ensure_distinct_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> None:
+    """Transformers reads a decoder's score at the last token that is not the pad token. Ours is the stop token."""
+    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in stop_ids:
+        tokenizer.add_special_tokens({"pad_token": _PAD})
+        initialise_embeddings(model, {tokenizer.pad_token_id: stop_ids[:1]})
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id

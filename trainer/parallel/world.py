@@ -1,0 +1,52 @@
+"""The processes that share a piece of work."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def join(cls) -> Self:
+        """The group that torchrun started, or this process alone."""
+        cuda = torch.cuda.is_available()
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
+        if cuda:
+            torch.cuda.set_device(device)
+        if "LOCAL_RANK" not in os.environ or os.environ["WORLD_SIZE"] == "1":
+            return cls(0, 1, device)
+        if not dist.is_initialized():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+        return cls(dist.get_rank(), dist.get_world_size(), device)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def share(self, lengths: Sequence[int]) -> list[int]:
+        """This rank's part of some items, longest first. Dealing them in that order evens out the ranks' tokens."""
+        return sorted(range(len(lengths)), key=lambda index: -lengths[index])[self.rank :: self.size]
+
+    def collect(self, results: dict[int, T]) -> list[T]:
+        """All ranks' results for their shares, in the items' order."""
+        merged = {index: result for part in self.gather(results) for index, result in part.items()}
+        return [merged[index] for index in range(len(merged))]

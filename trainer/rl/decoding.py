@@ -1,0 +1,127 @@
+"""Token-by-token decoding with a KV cache, for packed architectures and for all others."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kfp_rlhf.trainer.data.batch import Batch, pack
+from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.models.attention import Attend, within
+from kfp_rlhf.trainer.models.language import LanguageModel
+
+
+class Decoder(ABC):
+    """B sequences that grow together. Prompts are aligned at their ends, so all rows write the same column."""
+
+    def __init__(self, model: LanguageModel, prompts: Sequence[list[int]], max_new_tokens: int) -> None:
+        self.model = model
+        self.prompts = prompts
+        self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)  # [B]
+        self.column = max(map(len, prompts))
+        columns = torch.arange(self.column + max_new_tokens, device=model.device)
+        self.visible = columns >= self.column - self.lengths[:, None]  # [B, capacity]
+
+    @staticmethod
+    def of(model: LanguageModel, prompts: Sequence[list[int]], max_new_tokens: int) -> "Decoder":
+        return (PackedDecoder if model.packed else PaddedDecoder)(model, prompts, max_new_tokens)
+
+    @abstractmethod
+    def prefill(self, micro_batch_tokens: int) -> Tensor:
+        """The logits of each row's first token. -> [B, V]"""
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """Append a token to each row, and give the logits of the next. [B] -> [B, V]"""
+        self.column += 1
+        logits = self._step(tokens[:, None], positions=self.lengths[:, None])
+        self.lengths = self.lengths + 1
+        return logits
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows only, in this order."""
+        self.lengths, self.visible = self.lengths[rows], self.visible[rows]
+
+    @abstractmethod
+    def _step(self, tokens: Tensor, positions: Tensor) -> Tensor: ...
+
+
+class PackedDecoder(Decoder):
+    """Reads the prompts without padding, into a cache that is allocated once."""
+
+    def prefill(self, micro_batch_tokens: int) -> Tensor:
+        self.cache: dict[nn.Module, Tensor] = {}  # For each attention layer, keys and values: [2, B, Hkv, capacity, D]
+        states, size = [], max(1, micro_batch_tokens // self.column)
+        for first in range(0, len(self.prompts), size):
+            batch = pack([Example.of(prompt, []) for prompt in self.prompts[first : first + size]], self.model.device)
+            output = self.model.body(batch.tokens[None], batch.positions[None], self._filling(batch, first))
+            states.append(output.last_hidden_state[0, batch.ends])
+        return self.model.logits(torch.cat(states))
+
+    def keep(self, rows: Tensor) -> None:
+        super().keep(rows)
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero()[:, 0]
+        for layer, cache in self.cache.items():
+            cache[:, moved] = cache[:, rows[moved]]
+            self.cache[layer] = cache[:, : len(rows)]
+
+    def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.model.logits(self.model.body(tokens, positions, self._attend).last_hidden_state[:, 0])
+
+    def _filling(self, batch: Batch, first_row: int) -> Attend:
+        lengths = self.lengths[first_row : first_row + len(batch.segments)]
+        rows = torch.repeat_interleave(lengths) + first_row
+        columns = self.column - self.lengths[rows] + batch.positions
+        attend_within = within(batch.segments)
+
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            if layer not in self.cache:
+                size, capacity = self.visible.shape
+                self.cache[layer] = key.new_zeros(2, size, key.shape[1], capacity, key.shape[3])
+            for cache, new in zip(self.cache[layer], (key, value), strict=True):
+                cache[rows, :, columns] = new[0].transpose(0, 1)
+            return attend_within(layer, query, key, value, scale)
+
+        return attend
+
+    def _attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        keys, values = self.cache[layer][:, :, :, : self.column]
+        keys[:, :, -1:], values[:, :, -1:] = key, value
+        # The query heads that share a key head stand in for positions, so the cache is never repeated.
+        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+        visible = self.visible[:, None, None, : self.column]
+        return F.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(query.shape)
+
+
+class PaddedDecoder(Decoder):
+    """The architecture's own cache, with the prompts padded on the left."""
+
+    def prefill(self, micro_batch_tokens: int) -> Tensor:
+        self.cache = None
+        self.accepted = inspect.signature(self.model.model.forward).parameters
+        rows = [[0] * (self.column - len(prompt)) + prompt for prompt in self.prompts]
+        self.tokens = torch.tensor(rows, device=self.model.device)
+        return self._logits()
+
+    def keep(self, rows: Tensor) -> None:
+        super().keep(rows)
+        self.tokens = self.tokens[rows]
+        if self.cache is not None:
+            self.cache.reorder_cache(rows)
+
+    def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        self.tokens = torch.cat([self.tokens, tokens], dim=1)
+        return self._logits()
+
+    def _logits(self) -> Tensor:
+        """Feeds the newest token, or all of them while there is no cache, which a few architectures never have."""
+        mask = self.visible[:, : self.column].long()
+        fed = slice(None) if self.cache is None else slice(-1, None)
+        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, fed], "logits_to_keep": 1, "cache": self.cache}
+        optional = {name: value for name, value in optional.items() if name in self.accepted}
+        output = self.model.model(self.tokens[:, fed], attention_mask=mask, use_cache=True, **optional)
+        self.cache = output.get("cache") if "cache" in optional else None
+        logits: Tensor = output.logits[:, -1]
+        return logits.float()

@@ -1,0 +1,38 @@
+"""The experience maker: from prompts to advantages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from kfp_rlhf.trainer import losses
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.rl.experience import Buffer, Experience
+from kfp_rlhf.trainer.rl.roles import Roles
+
+
+def make_experience(
+    roles: Roles, prompts: Sequence[Prompt], kl_coef: float, settings: PpoSettings, seed: Sequence[int]
+) -> Buffer:
+    replies = roles.actor.generate(prompts, seed)
+    examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
+    texts = [[roles.actor.text(reply)] for reply in replies]
+
+    scores = roles.reward_model.compare([prompt.messages for prompt in prompts], texts)
+    reference_logprobs = roles.reference.logprobs(examples)
+    all_values = roles.critic.values(examples)
+
+    episodes = []
+    for example, reply, [score], reference, values in zip(
+        examples, replies, scores, reference_logprobs, all_values, strict=True
+    ):
+        score -= 0.0 if reply.stopped else settings.no_stop_penalty
+        logprobs = torch.tensor(reply.logprobs)  # The sampler's own, so no second pass is needed.
+        rewards = losses.token_rewards(score, logprobs, reference, kl_coef)
+        advantages = losses.gae(rewards, values, settings.gamma, settings.gae_lambda)
+        episodes.append(Experience(example, reply, score, logprobs, reference, values, advantages + values, advantages))
+
+    advantages = torch.cat([episode.advantages for episode in episodes])
+    whitened = losses.whiten(advantages).split([example.targets for example in examples])
+    return Buffer([replace(episode, advantages=own) for episode, own in zip(episodes, whitened, strict=True)])

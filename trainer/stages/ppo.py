@@ -1,0 +1,75 @@
+"""PPO: sample replies, score them, and move the policy toward the better ones, but not far from where it began."""
+
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from kfp_rlhf.trainer.checkpoints import Stateful
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.data.render import Renderer
+from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.loop import Step, Task, train
+from kfp_rlhf.trainer.parallel import strategy_for
+from kfp_rlhf.trainer.rl.kl import KlController
+from kfp_rlhf.trainer.rl.roles import Cast, Roles
+from kfp_rlhf.trainer.rl.rollout import make_experience
+
+_SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
+
+
+def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
+    settings, strategy, cast = job.settings, strategy_for(job.settings), Cast.open(job)
+    prompts, pretraining = _data(job, cast.policy.renderer)
+
+    torch.manual_seed(settings.seed)
+    roles = Roles.together(cast, settings, strategy)
+    kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
+    updates_per_step = settings.ppo_epochs * -(-settings.rollout_size // settings.batch_size)
+
+    def iterate(step: Step[Prompt]) -> Metrics:
+        buffer = make_experience(roles, step.samples, kl.coef, settings, (settings.seed, _SAMPLING, step.number))
+
+        critic_lr = step.lr * (settings.critic_lr or settings.lr) / settings.lr
+        minibatches = buffer.minibatches(
+            settings.batch_size, settings.ppo_epochs, (settings.seed, _SHUFFLING, step.number)
+        )
+        updates = []
+        for update, minibatch in enumerate(minibatches, start=(step.number - 1) * updates_per_step + 1):
+            mix = pretraining.batch(update, settings.batch_size, settings.seed) if pretraining else []
+            updates.append(roles.actor.learn(minibatch, mix, step.lr) | roles.critic.learn(minibatch, critic_lr))
+
+        figures = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.figures()
+        figures["loss"] += figures["value_loss"]
+        figures["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
+        figures["kl_coef"] = kl.coef
+        kl.update(figures["kl"], replies=len(step.samples))
+        return figures
+
+    state: dict[str, Stateful] = {"actor": roles.actor.learner, "critic": roles.critic.learner, "kl": kl}
+    steps = train(job, Task(prompts, settings.rollout_size, iterate, state), strategy.world, folder)
+    roles.actor.export(folder / "model")
+    return {
+        "reward_before": steps[0]["reward"],
+        **{name: steps[-1][name] for name in ("reward", "kl", "stop_rate", "response_length")},
+        "steps": len(steps),
+        "critic_from": cast.critic.uri,
+        "rows": {"train": prompts.counts()},
+    }
+
+
+def _data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt], Dataset[Example] | None]:
+    """The prompts, and the conversations for the pretraining mix if it has any weight."""
+    reserve = job.settings.max_new_tokens
+    records = job.data.records("prompts", "train")
+    prompts = Dataset("training prompts", records, lambda row: renderer.prompt(row["prompt"], reserve)).require_rows()
+    if not job.settings.ptx_coef:
+        return prompts, None
+    records = job.data.records("instructions", "train")
+    conversations = Dataset(
+        "conversations for ptx_coef", records, lambda row: renderer.example(row["messages"], "last")
+    )
+    return prompts, conversations.require_rows()
