@@ -1,1 +1,45 @@
-"""x"""
+"""The `rlhf` command. Progress goes to standard error, and results to standard output."""
+
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from kfp_rlhf.pipelines.cli import models, recipes, stages
+from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+
+
+def build_app() -> App:
+    app = App(
+        name="rlhf",
+        help="Align a language model on your own feedback, on this machine or on Kubeflow.",
+        version=lambda: metadata.version("kfp-rlhf"),
+        help_format="plaintext",
+        default_parameter=Parameter(negative_iterable=(), negative_none=(), json_list=False),
+        result_action="return_value",
+    )
+    groups = {
+        "Recipes": {"run": recipes.run, "compile": recipes.compile_},
+        "Stages": {stage: stages.command(stage) for stage in STAGES},
+        "Using a model": {"generate": models.generate, "score": models.score},
+    }
+    for title, commands in groups.items():
+        group = Group.create_ordered(title)
+        for place, (name, command) in enumerate(commands.items()):
+            app.command(command, name=name, group=group, sort_key=place)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exits with 0 when done, with 2 when the user's input is wrong, and with 1 for anything else."""
+    try:
+        build_app()(sys.argv[1:] if arguments is None else list(arguments), exit_on_error=False, print_error=False)
+    except (CycloptsError, RlhfError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_code if isinstance(error, RlhfError) else InputError.exit_code
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        return 130
+    return 0

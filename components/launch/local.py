@@ -1,0 +1,55 @@
+"""Runs a stage on this machine: in this process, or in several under torchrun."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+
+from kfp_rlhf.components.launch.settings import LaunchSettings
+from kfp_rlhf.trainer.config import StageSettings
+from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.stages import execute
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+
+def describe(settings: StageSettings, launch: LaunchSettings) -> str:
+    return shlex.join(_command(settings, launch))
+
+
+def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
+    if launch.nproc == 1:
+        execute(job)
+        return
+    failure_file = scratch_folder() / "failure"
+    failure_file.touch()
+    threads = max(1, (os.cpu_count() or 1) // launch.nproc)
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ, FAILURE_FILE_VARIABLE: str(failure_file)}
+    with job.output.claimed():
+        code = _wait(subprocess.Popen(_command(job.settings, launch), env=environment))
+        if code:
+            raise read_failure(failure_file.read_text()) or RlhfError(
+                f"A process of {job.settings.stage} was killed, perhaps for lack of memory. The same command resumes."
+            )
+
+
+def _command(settings: StageSettings, launch: LaunchSettings) -> list[str]:
+    arguments = [settings.stage, settings.model_dump_json(exclude_unset=True)]
+    if launch.nproc == 1:
+        return [sys.executable, "-m", "kfp_rlhf.trainer", *arguments]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "kfp_rlhf.trainer.torchrun", f"--nproc-per-node={launch.nproc}", *rendezvous]
+    return [*torchrun, *arguments]
+
+
+def _wait(process: "subprocess.Popen[bytes]") -> int:
+    """Whatever ends this process ends the workers too, so that none trains on unseen."""
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        return process.wait()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        process.terminate()
+        process.wait()

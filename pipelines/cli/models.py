@@ -1,0 +1,42 @@
+"""`rlhf generate` and `rlhf score`. torch is imported only once it is needed."""
+
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from kfp_rlhf.pipelines.cli.flags import Json, with_flags
+from kfp_rlhf.pipelines.cli.results import print_json, printable
+from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.report import say
+
+
+@with_flags(GenerateSettings)
+def generate(
+    prompt: Annotated[str, Parameter(help="The user's turn, or the text to continue.")],
+    /,
+    *,
+    as_json: Json = False,
+    **values: Any,
+) -> None:
+    settings = GenerateSettings.parse(values, "rlhf generate")
+    from kfp_rlhf.trainer import inference
+
+    result = inference.generate(settings, prompt)
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(result["reply"]))
+
+
+@with_flags(ScoreSettings)
+def score(*, as_json: Json = False, **values: Any) -> None:
+    settings = ScoreSettings.parse(values, "rlhf score")
+    from kfp_rlhf.trainer import inference
+
+    result = inference.score(settings)
+    if as_json:
+        print_json(result)
+        return
+    for row in result.pop("rows"):
+        print(*(f"{value:.4f}" if isinstance(value, float) else value for value in row.values()), sep="\t")
+    say("  ".join(f"{name} {value:.4g}" for name, value in result.items() if isinstance(value, int | float)))

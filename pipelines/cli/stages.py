@@ -1,0 +1,30 @@
+"""`rlhf prepare`, `sft`, `reward`, `ppo`, `moe` and `evaluate`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from kfp_rlhf.components.launch import Request, all_settings, describe, launch
+from kfp_rlhf.pipelines.cli.flags import Config, Json, read_config, with_flags
+from kfp_rlhf.pipelines.cli.results import print_json, print_results
+
+DryRun = Annotated[bool, Parameter(negative=(), help="Print what would be started, and start nothing.")]
+
+
+def command(stage: str) -> Callable[..., None]:
+    @with_flags(all_settings(stage))
+    def run(*, config: Config = None, dry_run: DryRun = False, as_json: Json = False, **values: Any) -> None:
+        where = f"rlhf {stage} with {config}" if config else f"rlhf {stage}"
+        request = Request.parse(stage, read_config(config, all_settings(stage)) | values, where)
+        if dry_run:
+            print(describe(request))
+            return
+        artifact, reused = launch(request)
+        if as_json:
+            print_json({"uri": artifact.uri, "reused": reused, "metrics": artifact.metrics})
+        else:
+            print_results([(artifact, reused)])
+            print(f"Output: {artifact.uri}")
+
+    return run
