@@ -3,24 +3,134 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from importlib import metadata
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from kfp_rlhf.components.launch import shapes
 from kfp_rlhf.trainer.config import STAGES, Settings, StageSettings
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import public
+
+_VERSION = metadata.version("kfp-rlhf")
+TRAINER_IMAGE = f"kfp-rlhf-trainer:{_VERSION}"
+LAUNCHER_IMAGE = f"kfp-rlhf-launcher:{_VERSION}"
+STEP_ACCOUNT = "kfp-rlhf"  # The ServiceAccount in images/manifests.
+POD_NAME_VARIABLE = "KFP_POD_NAME"
+
+# For each setting that names a Secret: the Secret's keys, and the variable that each becomes.
+SECRET_KEYS = {
+    "s3_secret": {"AWS_ACCESS_KEY_ID": "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY": "AWS_SECRET_ACCESS_KEY"},
+    "hub_secret": {"HF_TOKEN": "HF_TOKEN"},
+}
+_CREDENTIALS = {"AWS_SECRET_ACCESS_KEY": "s3_secret", "AWS_SESSION_TOKEN": "s3_secret", "HF_TOKEN": "hub_secret"}
 
 
-class LaunchSettings(Settings):
+class PlacementSettings(Settings):
+    """What every stage takes, `prepare` too."""
+
+    launcher: Literal["local", "pytorchjob", "trainjob"] = "local"
+    """What runs the stage: this machine, a PyTorchJob, or a TrainJob of Kubeflow Trainer v2."""
+    image: shapes.Image = TRAINER_IMAGE
+    """The trainer's image."""
+    image_pull_secrets: shapes.Names = Field(default=[])
+    """Secrets that let the nodes pull the image."""
+    namespace: shapes.Name | None = None
+    """The job's namespace. By default that of the step's pod, or of the kubeconfig's context."""
+    service_account: shapes.Name | None = None
+    """The training pods' service account, for a cloud identity. It needs no rights in Kubernetes."""
+    cpu: shapes.Cores | None = None
+    """Cores that each pod requests, such as 4 or 500m."""
+    memory: shapes.Bytes | None = None
+    """Memory that each pod requests and is limited to, such as 32Gi."""
+    node_selector: shapes.Pairs = Field(default={})
+    """Labels that a node must have, as JSON or YAML: {LABEL: VALUE}."""
+    tolerations: shapes.Tolerations = Field(default=[])
+    """The pods' tolerations, as JSON or YAML: [{key: KEY, operator: Exists}]."""
+    priority_class: shapes.Name | None = None
+    """The pods' PriorityClass. A TrainJob takes it from its runtime."""
+    queue: shapes.Name | None = None
+    """The Kueue LocalQueue that the job waits in."""
+    volumes: shapes.Volumes = Field(default=[])
+    """Volumes to mount, as JSON or YAML: [{mountPath: /data, persistentVolumeClaim: {claimName: NAME}}]."""
+    env: shapes.Pairs = Field(default={})
+    """The pods' environment, as JSON or YAML: {NAME: VALUE}. Anyone who can read the job can read it."""
+    s3_secret: shapes.Name | None = None
+    """A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. With none, the pods' own identity is used."""
+    s3_endpoint: shapes.Endpoint | None = None
+    """The S3 server's address, as the pods see it. By default Amazon's."""
+    hub_secret: shapes.Name | None = None
+    """A Secret with the key HF_TOKEN, for private and gated models and data."""
+    deadline: int | None = Field(None, ge=1)
+    """Seconds that a job may run, not counting its time in a queue. A job that passes it is not restarted."""
+    start_timeout: int = Field(900, ge=1)
+    """Seconds for all pods to be scheduled, pull the image and start, not counting the time in a queue."""
+    grace_period: int = Field(30, ge=1)
+    """Seconds between SIGTERM and SIGKILL, for the pods and for torchrun's processes."""
+    max_restarts: int = Field(3, ge=0)
+    """How often a job that fails or loses a pod starts again from its last checkpoint. Bad input is never retried."""
+    runtime: shapes.Runtime = "torch-distributed"
+    """A TrainJob's ClusterTrainingRuntime, or TrainingRuntime/NAME for one in the namespace."""
+    pod_patch: shapes.Patch = Field(default={})
+    """Merged into each pod template, as JSON or YAML. Lists merge by name, and null removes a key."""
+    patch: shapes.Patch = Field(default={})
+    """Merged into the whole job last, in the same way as pod_patch."""
+
+    @model_validator(mode="after")
+    def _holds_no_credential(self) -> Self:
+        # Not a field's validator, whose error would quote the value.
+        for name in sorted(self.env.keys() & _CREDENTIALS):
+            raise ValueError(f"env sets {name}, which the job would show to all. Name a Secret in {_CREDENTIALS[name]}")
+        if self.s3_endpoint and public(self.s3_endpoint) != self.s3_endpoint:
+            raise ValueError("s3_endpoint holds credentials or a query. Give the address alone, and set s3_secret")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_the_launcher(self) -> Self:
+        if self.launcher == "trainjob" and self.priority_class:
+            raise ValueError("A TrainJob cannot set priority_class. Put it in a runtime, and name that in `runtime`")
+        return self
+
+    def variables(self) -> dict[str, str]:
+        """The pods' plain environment."""
+        return ({"AWS_ENDPOINT_URL": self.s3_endpoint} if self.s3_endpoint else {}) | dict(self.env)
+
+    def secrets(self) -> dict[str, dict[str, str]]:
+        """For each Secret in use: its keys, and the variable that each becomes."""
+        used: dict[str, dict[str, str]] = {}
+        for setting, keys in SECRET_KEYS.items():
+            if secret := getattr(self, setting):
+                used.setdefault(secret, {}).update(keys)
+        return used
+
+
+class LaunchSettings(PlacementSettings):
+    """What the stages that run a model take."""
+
+    nodes: int = Field(1, ge=1)
+    """Pods in the job."""
     nproc: int = Field(1, ge=1)
-    """Processes on a node, usually one for each GPU."""
+    """Processes on a node. Unless it is given, one for each of `gpus`."""
+    gpus: int = Field(0, ge=0)
+    """GPUs on a node."""
+    gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$")
+    """The name under which the nodes offer GPUs."""
+
+    @model_validator(mode="after")
+    def _one_process_a_gpu(self) -> Self:
+        if self.gpus and "nproc" not in self.model_fields_set:
+            self.__dict__["nproc"] = self.gpus  # It still counts as not given, so it follows a later `gpus`.
+        if 0 < self.gpus < self.nproc:
+            raise ValueError(f"nproc is {self.nproc} and gpus is {self.gpus}, but each process needs a GPU of its own")
+        return self
 
 
 @functools.cache
 def all_settings(stage: str) -> type[Settings]:
     """What a user can set for a stage, as one flat class: its flags, and the keys of its section in a recipe."""
-    own = STAGES[stage]
-    return own if stage == "prepare" else type(own.__name__, (LaunchSettings, own), {"__doc__": own.__doc__})
+    own, placement = STAGES[stage], PlacementSettings if stage == "prepare" else LaunchSettings
+    return type(own.__name__, (placement, own), {"__doc__": own.__doc__})
 
 
 @dataclass(frozen=True)
@@ -35,6 +145,6 @@ class Request:
         given = all_settings(stage).parse(values, where).model_dump(exclude_unset=True)
         placement = {name: given.pop(name) for name in LaunchSettings.model_fields if name in given}
         request = cls(STAGES[stage].parse(given, where), LaunchSettings.parse(placement, where))
-        if given.get("strategy") == "naive" and request.launch.nproc > 1:
+        if given.get("strategy") == "naive" and request.launch.nodes * request.launch.nproc > 1:
             raise InputError(f"{where}: the strategy `naive` runs one process. For more, use `ddp`.")
         return request

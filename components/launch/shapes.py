@@ -1,0 +1,80 @@
+"""The types of launch settings that Kubernetes gives a shape to. A structured one may also be JSON or YAML text."""
+
+import json
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, TypeAdapter, ValidationError
+
+from kfp_rlhf.trainer.config.files import parse_yaml
+from kfp_rlhf.trainer.errors import InputError
+
+Object = dict[str, Any]
+
+
+def _matching(pattern: str, advice: str) -> AfterValidator:
+    def validate(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(advice)
+        return value
+
+    return AfterValidator(validate)
+
+
+def _structured(shape: Any, example: str) -> AfterValidator:
+    """For a field of type Any, which the command line hands over as the text that was typed."""
+
+    def validate(value: Any) -> Any:
+        try:
+            return TypeAdapter(shape).validate_python(_parsed(value) if isinstance(value, str) else value)
+        except (ValidationError, InputError):
+            raise ValueError(f"it should look like {example}") from None
+
+    return AfterValidator(validate)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return parse_yaml(text, "the value")
+
+
+def _mounted(volume: Object) -> Object:
+    if not str(volume.get("mountPath")).startswith("/") or len(volume.keys() - MOUNT_KEYS - {"name"}) != 1:
+        raise ValueError("a volume has an absolute mountPath and one source")
+    return volume
+
+
+MOUNT_KEYS = {"mountPath", "subPath", "readOnly"}
+
+# YAML has already turned `1.10` into 1.1 and `on` into True, so of what is not text only whole numbers are safe.
+_Text = Annotated[str | StrictInt, AfterValidator(str)]
+_from_number = BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
+
+Name = Annotated[
+    str, _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
+]
+Names = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Image = Annotated[str, _matching(r"\S+", "it should name an image, as in REGISTRY/NAME:TAG")]
+Endpoint = Annotated[str, _matching(r"https?://\S+", "it should start with http:// or https://")]
+Runtime = Annotated[
+    str, _matching(r"((Cluster)?TrainingRuntime/)?[a-z0-9][a-z0-9.-]*", "it should be NAME or TrainingRuntime/NAME")
+]
+Cores = Annotated[str, _from_number, _matching(r"\d+m|\d+(\.\d+)?", "it should look like 4 or 500m")]
+Bytes = Annotated[str, _from_number, _matching(r"\d+(\.\d+)?[MGT]i?", "it should look like 32Gi or 512Mi")]
+Pairs = Annotated[
+    Any,
+    _structured(
+        dict[Annotated[str, Field(pattern=r"^[^=\s]+$")], _Text], "{NAME: text}, with quotes around `true` or `1.5`"
+    ),
+]
+Tolerations = Annotated[Any, _structured(list[Object], "[{key: nvidia.com/gpu, operator: Exists}]")]
+Volumes = Annotated[
+    Any,
+    _structured(
+        list[Annotated[Object, AfterValidator(_mounted)]],
+        "[{mountPath: /data, persistentVolumeClaim: {claimName: data}}]",
+    ),
+]
+Patch = Annotated[Any, _structured(Object, "{metadata: {labels: {team: nlp}}}")]
