@@ -1,3 +1,4 @@
+import functools
 import os
 import uuid
 from pathlib import Path
@@ -53,3 +54,54 @@ def s3(s3_server, monkeypatch):
 def place(request, tmp_path):
     """An empty place for artifacts, of each kind."""
     return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "place")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny random model of an architecture. Tests must not change it."""
+    from tests import tiny
+
+    return functools.cache(lambda architecture: tiny.build(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(params=["gpt2", "llama"])
+def base(request, tiny_model):
+    """Learned positions and rotary ones: the second hide faults that the first show."""
+    return tiny_model(request.param)
+
+
+@pytest.fixture(scope="session")
+def reward_model(tiny_model, tmp_path_factory):
+    """Gives the artifact of a reward model, trained from a model's folder to like "good" at the end of a reply."""
+    from tests import stages, tiny
+
+    @functools.cache
+    def train(model):
+        folder = tmp_path_factory.mktemp("reward")
+        data = tiny.write_rows(folder / "pairs.jsonl", tiny.pairs(64))
+        return stages.run("reward", folder / "out", model=model, data=data, lr=3e-3, max_steps=4)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def idle_expert_model(tmp_path_factory):
+    """A Mixtral whose last expert gets no token: one channel is always large, and that expert's router shuns it."""
+    from tests import oracle, tiny
+
+    folder = tiny.build(tmp_path_factory.mktemp("idle"), "mixtral")
+    model = oracle.causal(folder)
+    model.model.embed_tokens.weight.data[:, 0] = 5
+    for layer in model.model.layers:
+        layer.mlp.gate.weight.data[3, 0] = -5
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that needs the S3 server is slow, for the server takes long to start."""
+    for item in items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params
+        if "s3_server" in item.fixturenames or (parameters and parameters.get("place") == "s3"):
+            item.add_marker(pytest.mark.slow)

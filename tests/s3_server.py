@@ -47,7 +47,7 @@ class S3Server:
             aws_access_key_id=WRITER[0],
             aws_secret_access_key=WRITER[1],
             region_name="us-east-1",
-            config=Config(retries={"total_max_attempts": 1}, read_timeout=10),
+            config=Config(retries={"total_max_attempts": 1}, read_timeout=60),
         )
 
 

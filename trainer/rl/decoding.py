@@ -117,11 +117,18 @@ class PaddedDecoder(Decoder):
 
     def _logits(self) -> Tensor:
         """Feeds the newest token, or all of them while there is no cache, which a few architectures never have."""
-        mask = self.visible[:, : self.column].long()
-        fed = slice(None) if self.cache is None else slice(-1, None)
-        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, fed], "logits_to_keep": 1, "cache": self.cache}
-        optional = {name: value for name, value in optional.items() if name in self.accepted}
-        output = self.model.model(self.tokens[:, fed], attention_mask=mask, use_cache=True, **optional)
-        self.cache = output.get("cache") if "cache" in optional else None
+        model, mask, first = self.model.model, self.visible[:, : self.column].long(), self.cache is None
+        optional = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
+        inputs = model.prepare_inputs_for_generation(
+            self.tokens,
+            next_sequence_length=None if first else 1,
+            is_first_iteration=first,
+            attention_mask=mask,
+            cache=self.cache,
+            use_cache=True,
+            **{name: value for name, value in optional.items() if name in self.accepted},
+        )
+        output = model(**inputs)
+        self.cache = output.get("cache")
         logits: Tensor = output.logits[:, -1]
         return logits.float()

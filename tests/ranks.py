@@ -1,0 +1,53 @@
+"""Runs many stages in one torchrun launch, since starting the processes takes longer than the training.
+
+torchrun --nproc-per-node N -m tests.ranks CASES.json
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.parallel import World
+from kfp_rlhf.trainer.rl import roles, sampler
+from kfp_rlhf.trainer.stages import execute
+from tests.stages import settings_of
+
+
+def launch(folder, processes, cases):
+    """Each case is a stage and its settings, and writes `folder / name`. Returns what each rank did in PPO."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    options = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", "-m", __name__]
+    subprocess.run([*command, folder / "cases.json"], check=True, timeout=600, cwd=Path(__file__).parents[1])
+    return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
+
+
+def main(path):
+    World.join()
+    seen = {}
+    decode, joined = sampler.Sampler._decode, roles._joined
+
+    def spy_on_generation(self, prompts, streams):
+        seen[name]["generated"].append(prompts)
+        return decode(self, prompts, streams)
+
+    def spy_on_learning(episodes, field, device):
+        if field == "advantages":
+            seen[name]["learned"].append([episode.example.ids for episode in episodes])
+        return joined(episodes, field, device)
+
+    sampler.Sampler._decode, roles._joined = spy_on_generation, spy_on_learning
+    for name, (stage, values) in json.loads(path.read_text()).items():
+        seen[name] = {"generated": [], "learned": []}
+        execute(Job.plan(settings_of(stage, output=path.parent / name, **values)))
+    (path.parent / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

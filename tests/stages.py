@@ -1,0 +1,46 @@
+"""Running stages from tests."""
+
+import torch
+
+from kfp_rlhf.trainer.config import STAGES, PpoSettings
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.parallel import strategy_for
+from kfp_rlhf.trainer.stages import run_stage
+from tests import oracle
+
+
+def settings_of(stage, **values):
+    defaults = {} if stage == "prepare" else {"precision": "fp32"}
+    values = {name: str(value) if hasattr(value, "__fspath__") else value for name, value in values.items()}
+    return STAGES[stage].parse(defaults | values, "test")
+
+
+def run(stage, output, **values):
+    return run_stage(settings_of(stage, output=output, **values))
+
+
+def model_of(artifact):
+    return str(artifact.fetch("model/"))
+
+
+def curve(artifact, name="loss"):
+    return [step[name] for step in artifact.rows("steps.jsonl")]
+
+
+def opened(folder, max_length=128, **options):
+    return Pretrained(ModelSource.find(str(folder)), max_length, **options)
+
+
+def loose_settings(**values) -> PpoSettings:
+    """For the parts that read no inputs."""
+    return settings_of("ppo", **{"model": "-", "reward_model": "-", "data": "-", "output": "-"} | values)
+
+
+def strategy(**values):
+    return strategy_for(loose_settings(**values))
+
+
+def assert_same_weights(one, other, tolerance):
+    ours, theirs = oracle.weights(model_of(one)), oracle.weights(model_of(other))
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)

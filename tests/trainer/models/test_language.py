@@ -1,0 +1,103 @@
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification
+
+from kfp_rlhf.trainer.data.batch import pack
+from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.models import language
+from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
+from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
+from tests import oracle, tiny
+from tests.stages import loose_settings, opened
+
+PADDED = ["bloom", "gemma2", "mamba"]
+
+
+def examples(*lengths, seed=0):
+    draw = random.Random(seed)
+    ids = [[draw.randrange(100) for _ in range(length)] for length in lengths]
+    return [Example(each, [False, *(draw.random() < 0.6 for _ in each[2:]), True]) for each in ids]
+
+
+def gradients(model):
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+@pytest.mark.invariant(7)
+@pytest.mark.parametrize("architecture", [*sorted(PACKED_MODEL_TYPES), *PADDED])
+def test_a_batch_gives_the_log_probabilities_and_gradients_of_single_sequences(tiny_model, architecture):
+    model, plain = LanguageModel.load(opened(tiny_model(architecture))), oracle.causal(tiny_model(architecture))
+    assert model.packed == (architecture not in PADDED)
+    batch = examples(9, 2, 17, 5)
+
+    ours = model(pack(batch), temperature=0.7).logprobs
+    theirs = torch.cat([oracle.logprobs(plain, example.ids, example.mask, temperature=0.7) for example in batch])
+    assert_close(ours, theirs, atol=1e-5, rtol=0)
+    ours.mean().backward()
+    theirs.mean().backward()
+    assert_close(gradients(model.model), gradients(plain), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.invariant(7)
+def test_packed_and_padded_batches_agree(base):
+    packed, padded = LanguageModel.load(opened(base)), LanguageModel(oracle.causal(base))
+    assert (packed.packed, padded.packed) == (True, False)
+    batch = pack(examples(9, 2, 17, 5))
+    assert_close(packed(batch)[:3], padded(batch)[:3], atol=1e-5, rtol=0)
+
+
+@pytest.mark.invariant(7)
+def test_changing_a_sequence_leaves_its_neighbours_alone(base):
+    model, (before, middle, after) = LanguageModel.load(opened(base)), examples(6, 7, 8)
+    one = model(pack([before, middle, after])).logprobs
+    other = model(pack([before, Example(middle.ids[::-1], middle.mask), after])).logprobs
+    changed = (one != other).tolist()
+    assert changed == [False] * before.targets + [True] * middle.targets + [False] * after.targets
+
+
+def test_a_sliding_window_is_honoured(tmp_path):
+    folder = tiny.build(tmp_path, "mistral", sliding_window=4)
+    [example] = examples(20)
+    ours = LanguageModel.load(opened(folder))(pack([example])).logprobs
+    assert_close(ours, oracle.logprobs(oracle.causal(folder), example.ids, example.mask), atol=1e-5, rtol=0)
+
+
+def test_chunks_and_gradient_checkpointing_change_nothing(base, monkeypatch):
+    whole, saving = LanguageModel.load(opened(base)), LanguageModel.load(opened(base))
+    batch = pack(examples(9, 17))
+    expected = whole(batch).logprobs
+
+    saving.make_trainable(loose_settings(gradient_checkpointing=True))
+    monkeypatch.setattr(language, "_LOGITS_AT_ONCE", 1000)
+    projected, attended = [], []
+    saving.model.get_output_embeddings().register_forward_hook(lambda _, args, out: projected.append(out.numel()))
+    next(saving.blocks()[0].children()).register_forward_pre_hook(lambda *_: attended.append(1))
+    found = saving(batch).logprobs
+    expected.sum().backward()
+    found.sum().backward()
+
+    assert_close(found, expected)
+    assert_close(gradients(saving), gradients(whole), atol=1e-5, rtol=1e-4)
+    assert max(projected) <= 1000
+    assert len(attended) == 2  # Once forward, and once again for the backward pass.
+
+
+def test_what_is_not_a_causal_model_is_refused(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="bert model, which is not a causal language model"):
+        require_causal(opened(tiny_model("bert")))
+    with pytest.raises(InputError, match="is a reward model or a classifier"):
+        require_causal(opened(tiny.build(tmp_path, "gpt2", auto_class=AutoModelForSequenceClassification)))
+
+
+@pytest.mark.invariant(37)
+def test_a_model_with_a_weight_that_is_not_finite_is_not_exported(tiny_model, tmp_path):
+    pretrained = opened(tiny_model("llama"))
+    model = LanguageModel.load(pretrained)
+    model.model.model.norm.weight.data[3] = float("nan")
+    with pytest.raises(RlhfError, match=r"model\.norm\.weight not finite"):
+        model.export(pretrained, tmp_path / "model")
+    assert not (tmp_path / "model").exists()

@@ -1,0 +1,124 @@
+import statistics
+
+import pytest
+import torch
+
+from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.inference import generate, score
+from kfp_rlhf.trainer.stages.evaluate import verdict
+from tests import oracle, tiny
+from tests.stages import model_of, opened, run
+
+PROMPTS = [{"prompt": f"{number} hello"} for number in range(30)]
+
+
+@pytest.fixture(scope="module")
+def models(tiny_model, tmp_path_factory):
+    """One model that says "good", one that says "bad cat", and a judge that knows which is better."""
+    folder, base = tmp_path_factory.mktemp("models"), tiny_model("gpt2")
+
+    def train(stage, name, **columns):
+        data = tiny.write_rows(folder / f"{name}.jsonl", [row | columns for row in PROMPTS])
+        return run(stage, folder / name, model=base, data=data, lr=1e-2, max_steps=40, lr_schedule="constant").uri
+
+    return {
+        "good": train("sft", "good", completion="good"),
+        "bad": train("sft", "bad", completion="bad cat"),
+        "judge": train("reward", "judge", chosen="good", rejected="bad cat"),
+    }
+
+
+@pytest.fixture
+def evaluate(models, tmp_path):
+    def compare(model, baseline, **values):
+        inputs = {
+            "model": models.get(model, model),
+            "baseline": models.get(baseline, baseline),
+            "judge": models["judge"],
+        }
+        data = tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS)
+        return run(
+            "evaluate", tmp_path / "out", **inputs | {"data": data, "max_new_tokens": 6, "temperature": 0.2} | values
+        )
+
+    return compare
+
+
+def test_a_better_candidate_passes_and_its_replies_stand_beside_the_baselines(evaluate):
+    result = evaluate("good", "bad")
+    metrics, samples = result.metrics, result.rows("samples.jsonl")
+    assert (metrics["win_rate"], metrics["prompts"], metrics["passed"], metrics["reasons"]) == (1, 30, True, [])
+    assert [(row["prompt"], row["candidate"], row["baseline"]) for row in samples] == [
+        (tiny.turns(row["prompt"]), "good", "bad cat") for row in PROMPTS
+    ]
+    for side, length in (("candidate", 2), ("baseline", 3)):
+        mean = statistics.fmean(row[f"{side}_score"] for row in samples)
+        assert metrics[side] == {"score": pytest.approx(mean), "response_length": length, "stop_rate": 1}
+
+
+def test_a_worse_candidate_fails_with_the_reason(evaluate):
+    metrics = evaluate("bad", "good", max_prompts=10).metrics
+    assert (metrics["win_rate"], metrics["prompts"], metrics["passed"]) == (0, 10, False)
+    assert metrics["reasons"] == ["The win rate's interval starts at 0.000, which is not above 0.5."]
+
+
+def test_a_model_ties_with_itself(evaluate, base):
+    metrics = evaluate(base, base, temperature=1).metrics
+    assert (metrics["win_rate"], metrics["ties"], metrics["passed"]) == (0.5, 30, False)
+    assert metrics["kl"] == pytest.approx(0, abs=1e-4)
+
+
+def test_the_kl_is_the_candidates_mean_log_ratio(evaluate, models):
+    candidate, baseline = (oracle.causal(f"{models[name]}/model") for name in ("good", "bad"))
+    renderer = opened(models["good"]).renderer
+    examples = [renderer.example(tiny.turns(row["prompt"], "good")) for row in PROMPTS]
+    ratios = [
+        (oracle.logprobs(candidate, e.ids, e.mask, 0.2) - oracle.logprobs(baseline, e.ids, e.mask, 0.2)).sum()
+        for e in examples
+    ]
+    assert evaluate("good", "bad").metrics["kl"] == pytest.approx(torch.stack(ratios).mean().item(), rel=1e-4)
+
+
+def test_models_with_different_tokenizers_are_compared_by_text_and_have_no_kl(evaluate, tiny_model):
+    metrics = evaluate("good", tiny_model("llama")).metrics
+    assert (metrics["kl"], metrics["prompts"]) == (None, 30)
+
+
+def test_prepared_data_gives_only_its_held_out_prompts(evaluate, tmp_path):
+    sources = {"prompts": PROMPTS[:25], "heldout_prompts": PROMPTS[25:]}
+    data = run("prepare", tmp_path / "data", **{k: tiny.write_rows(tmp_path / k, v) for k, v in sources.items()}).uri
+    rows = evaluate("good", "bad", data=data).rows("samples.jsonl")
+    assert [row["prompt"][0]["content"] for row in rows] == [row["prompt"] for row in PROMPTS[25:]]
+
+
+def test_a_score_that_is_not_finite_fails():
+    assert verdict([1.0] * 99 + [float("nan")], 0.5)["reasons"] == ["The judge gave scores that are not finite."]
+
+
+def test_generate_gives_a_reply_that_depends_on_the_seed(models, tiny_model):
+    assert generate(GenerateSettings(model=models["bad"], temperature=0.2), "7 hello") == {
+        "reply": "bad cat",
+        "tokens": 3,
+        "stopped": True,
+    }
+    replies = [generate(GenerateSettings(model=tiny_model("llama"), seed=seed), "hello") for seed in (0, 0, 1)]
+    assert replies[0] == replies[1] != replies[2]
+
+
+def test_score_keeps_every_row_in_order_and_says_why_one_has_no_score(models, tmp_path):
+    rows = [{"prompt": "1 hello", "completion": text} for text in ("bad cat", "", "good", "good")]
+    result = score(ScoreSettings(model=models["judge"], data=tiny.write_rows(tmp_path / "rows.jsonl", rows)))
+    bad, empty, good, again = result["rows"]
+    assert bad["score"] < 0 < good["score"] == pytest.approx(again["score"], abs=1e-3)
+    assert empty["dropped"] == "empty_reply"
+    assert empty["row"].endswith("rows.jsonl, line 2")
+    with pytest.raises(InputError, match="prompts with no replies"):
+        score(ScoreSettings(model=models["judge"], data=tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS)))
+
+
+def test_score_on_prepared_data_gives_the_stages_held_out_accuracy(tiny_model, tmp_path):
+    data = run("prepare", tmp_path / "data", preferences=tiny.write_rows(tmp_path / "a", tiny.pairs(200))).uri
+    trained = run("reward", tmp_path / "out", model=tiny_model("gpt2"), data=data, max_steps=1)
+    result = score(ScoreSettings(model=model_of(trained), data=data, precision="fp32"))
+    assert 0 < result["accuracy"] == trained.metrics["heldout_accuracy"] < 1

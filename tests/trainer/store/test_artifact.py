@@ -1,0 +1,86 @@
+import hashlib
+import json
+
+import pytest
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.bucket import Bucket
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import Manifest
+from kfp_rlhf.trainer.store.output import Output
+
+MANIFEST = Manifest(stage="sft", stage_version=1, fingerprint="abc", settings={}, inputs={})
+
+
+@pytest.fixture
+def publish(place, tmp_path):
+    def write():
+        folder = tmp_path / "made"
+        (folder / "model").mkdir(parents=True)
+        (folder / "model" / "weights").write_bytes(place.encode())
+        return Output(locate(place), MANIFEST).publish(folder, {"loss": 1.5, "broken": float("nan")})
+
+    return write
+
+
+def test_an_artifact_holds_its_files_and_their_hashes(publish, place):
+    publish()
+    artifact = Artifact.open(place)
+    assert (artifact.fetch("model/") / "weights").read_text() == place
+    assert artifact.metrics == {"loss": 1.5, "broken": None}
+    manifest = json.loads(locate(place).read("manifest.json"))
+    assert manifest["format_version"] == 1
+    assert manifest["files"]["model/weights"] == {
+        "size": len(place),
+        "sha256": hashlib.sha256(place.encode()).hexdigest(),
+    }
+
+
+def test_an_upload_that_breaks_off_leaves_no_artifact(publish, place, monkeypatch):
+    kind, real = type(locate(place)), type(locate(place)).upload
+    monkeypatch.setattr(kind, "upload", lambda self, name, path: 1 / 0 if "weights" in name else real(self, name, path))
+    with pytest.raises(ZeroDivisionError):
+        publish()
+    assert locate(place).names() == ["metrics.json"]
+    with pytest.raises(InputError, match="no finished artifact"):
+        Artifact.open(place)
+
+
+def test_a_damaged_or_missing_file_is_named(publish, place):
+    artifact = publish()
+    locate(place).write("model/weights", b"x" * len(place))
+    with pytest.raises(InputError, match="model/weights does not match its SHA-256"):
+        artifact.fetch("model/")
+    locate(place).delete(["model/weights"])
+    with pytest.raises(InputError, match="model/weights is missing"):
+        artifact.fetch("model/")
+
+
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+def test_a_machine_downloads_a_file_once(publish, monkeypatch):
+    artifact = publish()
+    folder = artifact.fetch("model/")
+    monkeypatch.setattr(Bucket, "fetch", lambda *_: pytest.fail("It was downloaded again."))
+    assert artifact.fetch("model/") == folder
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format version 2, and this release reads up to 1"),
+        ({"files": {"../secret": {"size": 1, "sha256": ""}}}, "outside the artifact's folder"),
+        ({"files": {"/etc/secret": {"size": 1, "sha256": ""}}}, "outside the artifact's folder"),
+        ({"format_version": None}, "is damaged"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(tmp_path, change, message):
+    (tmp_path / "manifest.json").write_text(json.dumps(MANIFEST.model_dump() | change))
+    with pytest.raises(InputError, match=message):
+        Artifact.open(tmp_path)
+
+
+def test_a_place_with_someones_files_is_not_an_output(place):
+    locate(place).write("model/mine.txt", b"precious")
+    with pytest.raises(InputError, match=r"holds files that no stage wrote, such as model/mine\.txt"):
+        Output(locate(place), MANIFEST).finished()

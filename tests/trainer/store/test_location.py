@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.store.location import locate, public
+from tests.s3_server import READER, free_ports
+
+
+def test_files_are_written_listed_read_and_deleted(place):
+    location = locate(place)
+    assert (location.names(), location.read("a")) == ([], None)
+    for name in ("b/c d+é", "a", "bb"):
+        location.write(name, name.encode())
+    assert location.names() == ["a", "b/c d+é", "bb"]
+    assert (location / "b").names() == ["c d+é"]
+    assert locate(f"{place}/b/").read("c d+é") == "b/c d+é".encode()
+    location.delete(["a", "b/c d+é", "absent"])
+    assert location.names() == ["bb"]
+
+
+def test_a_file_of_many_parts_comes_back_whole(place, tmp_path):
+    content = os.urandom(20 * 2**20)
+    (tmp_path / "big").write_bytes(content)
+    locate(place).upload("big", tmp_path / "big")
+    assert locate(place).fetch("big", tmp_path / "down").read_bytes() == content
+    assert locate(place).fetch("absent", tmp_path / "down") is None
+
+
+def test_a_file_uri_is_its_path(tmp_path):
+    assert locate((tmp_path / "a b").as_uri()).uri == str(tmp_path / "a b")
+
+
+@pytest.mark.parametrize(
+    ("keys", "bucket", "message"),
+    [
+        (("writer", "wrong-secret"), "tests", r"refused \(SignatureDoesNotMatch\)"),
+        (READER, "tests", r"refused \(AccessDenied\)"),
+        (READER, "absent", "there is no bucket 'absent'|refused"),
+        (("", ""), "tests", "no S3 credentials were found"),
+    ],
+)
+def test_a_bucket_that_refuses_is_the_users_to_mend(s3_server, monkeypatch, tmp_path, keys, bucket, message):
+    for name, value in s3_server.environment(keys).items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "file").write_text("x")
+    for attempt in (lambda place: place.write("a", b""), lambda place: place.upload("a", tmp_path / "file")):
+        with pytest.raises(InputError, match=f"s3://{bucket}/x/a: .*({message})") as raised:
+            attempt(locate(f"s3://{bucket}/x"))
+        assert "-secret" not in str(raised.value)
+
+
+def test_a_missing_bucket_is_named(s3):
+    with pytest.raises(InputError, match="there is no bucket 'absent'"):
+        locate("s3://absent/x").read("manifest.json")
+
+
+def test_a_server_that_is_away_is_not_the_users_fault(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with pytest.raises(RlhfError, match="Check the server") as raised:
+        locate(s3).read("a")
+    assert raised.value.exit_code == 1
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=r"Cannot write .*file/out/a"):
+        locate(str(tmp_path / "file" / "out")).write("a", b"")
+
+
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("https://me:p@ss@host/a.csv?signature=1", "https://***@host/a.csv?***"),
+        ("hf://org/name?split=train", "hf://org/name?split=train"),
+        ("/data/me@home?.csv", "/data/me@home?.csv"),
+    ],
+)
+def test_credentials_are_masked(uri, shown):
+    assert public(uri) == shown
+
+
+def test_the_scratch_folder_of_a_killed_process_is_cleared_and_a_live_ones_is_not():
+    from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+    program = (
+        "import os; from kfp_rlhf.trainer.store.scratch import *; print(scratch_folder(), flush=True); os._exit(9)"
+    )
+    ours = scratch_folder()
+    first = Path(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.strip())
+    assert first.is_dir()
+    subprocess.run([sys.executable, "-c", program], capture_output=True)
+    assert (first.exists(), ours.exists()) == (False, True)
