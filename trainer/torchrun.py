@@ -10,18 +10,33 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.failure import record_failure, recording_failure
+
 
 def main(arguments: list[str]) -> None:
     *options, stage, settings = arguments
     logging.disable(logging.ERROR)
     # torchrun would read `$$` and `${local_rank}` in an argument as its own macros.
     settings = settings.replace("$", "\\u0024")
-    try:
-        run.run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
-    except ChildFailedError:
-        sys.exit(1)
-    except SignalException as signal:
-        sys.exit(128 + signal.sigval)
+    with recording_failure():
+        try:
+            run.run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
+        except ChildFailedError as error:
+            record_failure(_unexplained(stage, error))
+            sys.exit(1)
+        except SignalException as signal:
+            sys.exit(128 + signal.sigval)
+
+
+def _unexplained(stage: str, error: ChildFailedError) -> RlhfError:
+    """What is known of a worker that could not say why it failed."""
+    worker = error.get_first_failure()[1]
+    if worker.signal_name() == "SIGKILL":
+        how = "was killed, perhaps for lack of memory"
+    else:
+        how = f"was ended by {worker.signal_name()}" if worker.exitcode < 0 else f"exited with {worker.exitcode}"
+    return RlhfError(f"A process of {stage} {how}. The same command resumes.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Runs a stage somewhere and waits for its artifact. The command line and the components both come through here."""
 
+from types import ModuleType
 from typing import NamedTuple
 
-from kfp_rlhf.components.launch import local
+from kfp_rlhf.components.launch import cluster, local
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request, all_settings
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.report import say
@@ -22,13 +23,17 @@ def launch(request: Request, under_root: bool = False) -> Launched:
         say(f"{stage}: reusing {uri}")
         return Launched(artifact, reused=True)
     say(f"{stage}: writing {uri}")
-    local.run(job, request.launch)
+    _launcher(request).run(job, request.launch)
     return Launched(Artifact.open(uri), reused=False)
 
 
 def describe(request: Request) -> str:
     """What `launch` would start."""
-    return local.describe(request.settings, request.launch)
+    return str(_launcher(request).describe(request.settings, request.launch))
+
+
+def _launcher(request: Request) -> ModuleType:
+    return local if request.launch.launcher == "local" else cluster
 
 
 __all__ = ["LaunchSettings", "Launched", "Request", "all_settings", "describe", "launch"]

@@ -8,7 +8,7 @@ import sys
 
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.trainer.config import StageSettings
-from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.stages import execute
@@ -16,10 +16,12 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
 def describe(settings: StageSettings, launch: LaunchSettings) -> str:
+    _require_one_node(launch)
     return shlex.join(_command(settings, launch))
 
 
 def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
+    _require_one_node(launch)
     if launch.nproc == 1:
         execute(job)
         return
@@ -33,6 +35,14 @@ def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
             raise read_failure(failure_file.read_text()) or RlhfError(
                 f"A process of {job.settings.stage} was killed, perhaps for lack of memory. The same command resumes."
             )
+
+
+def _require_one_node(launch: LaunchSettings) -> None:
+    if launch.nodes > 1:
+        raise InputError(
+            f"nodes is {launch.nodes}, but the local launcher has one machine. "
+            "Set nproc for more processes here, or launcher to pytorchjob or trainjob."
+        )
 
 
 def _command(settings: StageSettings, launch: LaunchSettings) -> list[str]:

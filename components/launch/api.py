@@ -1,0 +1,163 @@
+"""The Kubernetes API, as plain dictionaries. A call outlasts a short outage."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.report import say
+
+OUTAGE_SECONDS = 600
+FIRST_CONTACT_SECONDS = 15  # A server that has never answered is more likely the wrong one than down.
+_WARM_UP_SECONDS = 10
+_TIMEOUTS = (5, 30)  # To connect, and to read.
+_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class Resource(NamedTuple):
+    api_version: str
+    plural: str
+    namespaced: bool = True
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+
+PODS = Resource("v1", "pods")
+EVENTS = Resource("v1", "events")
+WORKFLOWS = Resource("argoproj.io/v1alpha1", "workflows")
+
+
+class Refused(InputError):
+    """The server understood a request, and said no."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        remedies = {
+            401: " Log in to the cluster again.",
+            403: " Apply images/manifests in the namespace, and run as its service account.",
+        }
+        super().__init__(f"Kubernetes refused: {reason.rstrip('.')}.{remedies.get(status, '')}")
+        self.status, self.reason = status, reason
+
+
+class Api:
+    """Connects as the kubeconfig's user, or else as the pod's service account."""
+
+    def __init__(self, namespace: str | None = None) -> None:
+        self._client, self.home = _connect()
+        self.namespace = namespace or self.home
+        self.patient = True
+        self._has_answered = False
+
+    def get(self, resource: Resource, name: str, namespace: str | None = None) -> Object | None:
+        try:
+            return dict(json.loads(self.call("GET", f"{self._path(resource, namespace)}/{name}")))
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def find(self, resource: Resource, **selectors: str) -> list[Object]:
+        return list(json.loads(self.call("GET", self._path(resource), **selectors))["items"])
+
+    def create(self, resource: Resource, body: Object) -> Object:
+        # Without strict validation, the server drops a misspelt field in silence.
+        return dict(json.loads(self.call("POST", self._path(resource), body, fieldValidation="Strict")))
+
+    def delete(self, resource: Resource, name: str) -> None:
+        try:
+            self.call("DELETE", f"{self._path(resource)}/{name}", propagationPolicy="Background")
+        except Refused as error:
+            if error.status != 404:
+                raise
+
+    def log(self, pod: str, **options: str) -> str | None:
+        """None when there is no log to be had: the node may be gone, which is no reason to wait."""
+        try:
+            return self._send("GET", f"{self._path(PODS)}/{pod}/log", None, options).decode(errors="replace")
+        except (Refused, ConnectionError):
+            return None
+
+    def call(self, method: str, path: str, body: Object | None = None, **query: str) -> bytes:
+        began, last_down = time.monotonic(), None
+        while True:
+            try:
+                return self._send(method, path, body, query)
+            except Refused as error:
+                # A server that has just come back refuses for a moment, until it has read its roles and CRDs.
+                warming_up = last_down is not None and time.monotonic() - last_down < _WARM_UP_SECONDS
+                if not (warming_up and error.status in (401, 403)):
+                    raise
+            except ConnectionError as error:
+                patience = OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
+                if not self.patient or time.monotonic() - began > patience:
+                    host = self._client.configuration.host
+                    raise RlhfError(f"Cannot reach Kubernetes at {host}: {error}. Check it and KUBECONFIG.") from None
+                if last_down is None:
+                    say(f"Kubernetes does not answer. Trying again for up to {patience} s.")
+                last_down = time.monotonic()
+            time.sleep(min(5, 0.5 + (time.monotonic() - began) / 4))
+
+    def _send(self, method: str, path: str, body: Object | None, query: dict[str, str]) -> bytes:
+        from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError
+
+        try:
+            content: bytes = self._client.call_api(
+                path,
+                method,
+                query_params=list(query.items()),
+                header_params={"Content-Type": "application/json"},
+                body=body,
+                auth_settings=["BearerToken"],
+                _return_http_data_only=True,
+                _preload_content=False,
+                _request_timeout=_TIMEOUTS,
+            ).data
+        except ApiException as error:
+            if not 400 <= error.status < 500 or error.status in (408, 429):
+                raise ConnectionError(_reason(error)) from None
+            self._has_answered = True
+            raise Refused(error.status, _reason(error)) from None
+        except (HTTPError, OSError) as error:
+            raise ConnectionError(first_line(error)) from None
+        self._has_answered = True
+        return content
+
+    def _path(self, resource: Resource, namespace: str | None = None) -> str:
+        scope = f"/namespaces/{namespace or self.namespace}" if resource.namespaced else ""
+        return f"/{'apis' if resource.group else 'api'}/{resource.api_version}{scope}/{resource.plural}"
+
+
+def _connect() -> tuple[Any, str]:
+    """A client, and the namespace that its user is at home in."""
+    from kubernetes import client, config  # It takes a second to import.
+
+    configuration = client.Configuration()
+    path = os.environ.get("KUBECONFIG")
+    try:
+        if not path and "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(configuration)
+            namespace = _POD_NAMESPACE.read_text().strip()
+        else:
+            path = path or "~/.kube/config"
+            config.load_kube_config(path, client_configuration=configuration)
+            namespace = config.list_kube_config_contexts(path)[1]["context"].get("namespace", "default")
+    except Exception as error:  # A malformed file raises whatever the loader trips over.
+        raise InputError(
+            f"Cannot use {path or 'the service account of this pod'} to reach a cluster: {first_line(error)}. "
+            "Set KUBECONFIG to a kubeconfig file."
+        ) from None
+    configuration.retries = False
+    return client.ApiClient(configuration), namespace
+
+
+def _reason(error: Any) -> str:
+    try:
+        return str(json.loads(error.body)["message"])
+    except (ValueError, TypeError, KeyError):
+        return str(error.reason)

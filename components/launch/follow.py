@@ -1,0 +1,157 @@
+"""Follows one job to its end. It polls, so an outage leaves nothing to repair."""
+
+import time
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from kfp_rlhf.components.launch import diagnosis
+from kfp_rlhf.components.launch.api import EVENTS, PODS, Api
+from kfp_rlhf.components.launch.diagnosis import Cause, Fault, condition
+from kfp_rlhf.components.launch.kind import JobKind
+from kfp_rlhf.components.launch.logs import LogStream, last_lines
+from kfp_rlhf.components.launch.owner import Owner
+from kfp_rlhf.components.launch.settings import LaunchSettings
+from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.trainer.report import say
+
+POLL_SECONDS = 1.0
+# A failure can be reported before its cause is, so the other pods get a moment to tell theirs.
+SETTLE_SECONDS = 5.0
+
+
+class End(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()  # Another attempt may do better.
+    NOT_STARTED = auto()  # The operator gave up on the start, before the user's time for it was over.
+    BAD_INPUT = auto()
+    HOPELESS = auto()
+    CANCELLED = auto()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    end: End
+    text: str = ""
+
+
+@dataclass
+class Start:
+    """The wait for all pods to run, which may span several jobs."""
+
+    since: float = field(default_factory=time.monotonic)
+    obstacle: str | None = None
+
+
+class Follower:
+    def __init__(self, api: Api, kind: JobKind, launch: LaunchSettings, owner: Owner, job: Object) -> None:
+        self.api, self.kind, self.launch, self.owner = api, kind, launch, owner
+        self.name, self.uid = job["metadata"]["name"], job["metadata"]["uid"]
+        self.title = f"{kind.name} {self.name}"
+        self.log = LogStream(api, kind.container)
+        self.known: dict[str, Object] = {}  # Each pod as it was last seen, by UID.
+        self.dismissed: set[str] = set()  # Pods that a queue took back.
+        self.faults: dict[str, Fault] = {}
+        self.running = False
+        self.status = ""
+
+    def follow(self, start: Start) -> Outcome:
+        failing_since = None
+        while True:
+            # In this order: whatever has removed a pod, such as a queue, then shows in the job.
+            pods, job = self._pods(), self._job()
+            self._stream(pods)
+            if self.owner.is_terminating():
+                return Outcome(End.CANCELLED, "The run was cancelled.")
+            if job is None:
+                return Outcome(End.HOPELESS, f"{self.title} was deleted. The same command resumes.")
+            if condition(job, self.kind.success):
+                self._stream(self._pods())
+                return Outcome(End.SUCCEEDED)
+
+            failed = condition(job, "Failed")
+            if not failed and self.kind.is_suspended(job):
+                self._dismiss(pods)
+                self._queue(start)
+                failing_since = None
+            elif self._note_faults(pods, job_failed=bool(failed or self.faults)) or failed:
+                failing_since = failing_since or time.monotonic()
+                ended = failed and not any(pod["status"].get("phase") == "Running" for pod in pods)
+                if ended or time.monotonic() - failing_since >= SETTLE_SECONDS:
+                    return self._failure(failed)
+            elif any(map(diagnosis.is_gated, pods)):
+                self._queue(start)
+            elif stuck := self._await_start(job, pods, start):
+                return stuck
+            time.sleep(POLL_SECONDS)
+
+    def _pods(self) -> list[Object]:
+        pods = self.api.find(PODS, labelSelector=f"{self.kind.job_label}={self.name}")
+        return [pod for pod in pods if pod["metadata"]["uid"] not in self.dismissed]
+
+    def _job(self) -> Object | None:
+        # A list, since a server that is starting up may answer a plain `get` with Not Found.
+        for job in self.api.find(self.kind.resource, fieldSelector=f"metadata.name={self.name}"):
+            if job["metadata"]["uid"] == self.uid and "deletionTimestamp" not in job["metadata"]:
+                return job
+        return None
+
+    def _stream(self, pods: list[Object]) -> None:
+        for pod in pods:
+            if self.kind.leader_label in pod["metadata"]["labels"].items() and pod["status"]["phase"] != "Pending":
+                self.log.advance(pod["metadata"]["name"])
+
+    def _dismiss(self, pods: list[Object]) -> None:
+        self.dismissed |= {*self.known, *(pod["metadata"]["uid"] for pod in pods)}
+        self.known, self.faults, self.running = {}, {}, False
+
+    def _queue(self, start: Start) -> None:
+        start.since, start.obstacle = time.monotonic(), None
+        self._tell(f"{self.title} is waiting in its queue.")
+
+    def _note_faults(self, pods: list[Object], job_failed: bool) -> bool:
+        """A pod's first fault stands, unless it later owns up to bad input."""
+        present = {pod["metadata"]["uid"]: pod for pod in pods}
+        self.known |= present
+        for uid, pod in self.known.items():
+            fault = diagnosis.fault(pod, gone=uid not in present, job_failed=job_failed)
+            if fault and (uid not in self.faults or fault.cause is Cause.INPUT):
+                self.faults[uid] = fault
+        return bool(self.faults)
+
+    def _failure(self, failed: Object | None) -> Outcome:
+        self._stream(pods := self._pods())
+        self._note_faults(pods, job_failed=True)
+        said = diagnosis.explain(failed or {})
+        if "deadline" in said.lower():
+            return Outcome(End.HOPELESS, f"{self.title} passed its deadline ({said}). The same command resumes.")
+        if not self.faults:
+            return Outcome(End.FAILED, f"{self.title} failed ({said}).")
+        fault = min(self.faults.values())
+        if fault.cause is Cause.INPUT:
+            return Outcome(End.BAD_INPUT, fault.text)
+        end = End.NOT_STARTED if fault.cause is Cause.IMPATIENCE else End.FAILED
+        return Outcome(end, fault.text + last_lines(self.api, fault, self.kind.container))
+
+    def _await_start(self, job: Object, pods: list[Object], start: Start) -> Outcome | None:
+        self.running = self.running or sum(map(diagnosis.has_started, pods)) >= self.kind.nodes(job)
+        if self.running:
+            self._tell(f"{self.title} is running.")
+            return None
+        obstacle = next(filter(None, map(diagnosis.obstacle, pods)), None)
+        obstacle = obstacle or diagnosis.warning(job, self.api.find(EVENTS, fieldSelector="type=Warning"))
+        if obstacle:
+            start.obstacle = obstacle
+            self._tell(obstacle)
+        if time.monotonic() - start.since < self.launch.start_timeout:
+            return None
+        silence = "Its pods are still being set up." if pods else f"It has no pods. Is {self.kind.operator} running?"
+        return Outcome(
+            End.HOPELESS,
+            f"{self.title} did not start in {self.launch.start_timeout} s. {start.obstacle or silence} "
+            "If it only needs longer, raise start_timeout.",
+        )
+
+    def _tell(self, status: str) -> None:
+        if status != self.status:
+            self.status = status
+            say(status)

@@ -1,0 +1,119 @@
+"""From a request to a job's manifest. It needs no cluster and reads no input."""
+
+from kfp_rlhf.components.launch.kind import JobKind
+from kfp_rlhf.components.launch.merge import merged
+from kfp_rlhf.components.launch.pytorchjob import PYTORCHJOB
+from kfp_rlhf.components.launch.settings import LaunchSettings, Request
+from kfp_rlhf.components.launch.shapes import MOUNT_KEYS, Object
+from kfp_rlhf.components.launch.trainjob import TRAINJOB
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import digest
+
+KINDS: dict[str, JobKind] = {"pytorchjob": PYTORCHJOB, "trainjob": TRAINJOB}
+
+# Every job and pod that writes to one output has the same value here, by which a launcher finds them again.
+OUTPUT_LABEL = "kfp-rlhf/output"
+ATTEMPT_LABEL = "kfp-rlhf/attempt"
+_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+_SHARED_MEMORY = {"name": "shared-memory", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory"}}
+# What the `restricted` level asks. It is on the container because the operator's own init container runs as root.
+_RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+def output_id(request: Request) -> str:
+    return digest(locate(request.settings.output).uri)[:12]
+
+
+def build(request: Request, attempt: int = 1) -> Object:
+    """Each attempt has a name of its own, so that a pod stuck on a lost node does not block its successor."""
+    launch, stage, kind = request.launch, request.settings.stage, KINDS[request.launch.launcher]
+    labels = {"app.kubernetes.io/name": "kfp-rlhf", "kfp-rlhf/stage": stage, OUTPUT_LABEL: output_id(request)}
+    template = merged(_template(request, kind, labels), launch.pod_patch)
+    _require_container(template, kind)
+    metadata = {
+        "name": f"rlhf-{stage}-{output_id(request)}-{attempt}",
+        "namespace": launch.namespace,
+        "labels": _given(labels | {ATTEMPT_LABEL: str(attempt), _QUEUE_LABEL: launch.queue}),
+    }
+    job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": _given(metadata)}
+    return dict(merged(job | {"spec": kind.spec(template, launch)}, launch.patch))
+
+
+def _template(request: Request, kind: JobKind, labels: dict[str, str]) -> Object:
+    launch = request.launch
+    volumes = [{"name": f"volume-{index}"} | volume for index, volume in enumerate(launch.volumes)]
+    if all(volume["mountPath"] != _SHARED_MEMORY["mountPath"] for volume in volumes):
+        volumes.append(_SHARED_MEMORY)
+    container = {
+        "name": kind.container,
+        "image": launch.image,
+        "command": ["python", "-m", "kfp_rlhf.trainer.torchrun"],
+        "args": _arguments(request),
+        "env": _environment(launch),
+        "resources": _resources(launch),
+        "volumeMounts": [{key: each[key] for key in each if key in (*MOUNT_KEYS, "name")} for each in volumes],
+        "securityContext": _RESTRICTED,
+    }
+    spec = {
+        "containers": [_given(container)],
+        "volumes": [{key: each[key] for key in each if key not in MOUNT_KEYS} for each in volumes],
+        "imagePullSecrets": [{"name": name} for name in launch.image_pull_secrets],
+        "serviceAccountName": launch.service_account,
+        "nodeSelector": launch.node_selector,
+        "tolerations": launch.tolerations,
+        "priorityClassName": launch.priority_class,
+        "terminationGracePeriodSeconds": launch.grace_period,
+    }
+    # A sidecar would keep the pod running for ever. Istio reads the label, and its older releases the annotation.
+    no_sidecar = {"sidecar.istio.io/inject": "false"}
+    return {"metadata": {"labels": labels | no_sidecar, "annotations": no_sidecar}, "spec": _given(spec)}
+
+
+def _arguments(request: Request) -> list[str]:
+    """The operator gives torchrun the nodes, the processes and the master's address, as PET_* variables."""
+    launch, settings = request.launch, request.settings
+    return [
+        f"--shutdown-timeout={launch.grace_period}",
+        f"--rdzv-conf=timeout={launch.start_timeout + 60}",  # The launcher gives up first, since it knows why.
+        settings.stage,
+        settings.model_dump_json(exclude_unset=True).replace("$", "\\u0024"),  # Kubernetes would expand `$(NAME)`.
+    ]
+
+
+def _environment(launch: LaunchSettings) -> list[Object]:
+    plain = {FAILURE_FILE_VARIABLE: "/dev/termination-log"}
+    if launch.cpu:  # torch would start a thread for each of the node's cores.
+        cores = float(launch.cpu[:-1]) / 1000 if launch.cpu.endswith("m") else float(launch.cpu)
+        plain["OMP_NUM_THREADS"] = str(max(1, int(cores / launch.nproc)))
+    values: Object = {name: {"value": text.replace("$", "$$")} for name, text in (plain | launch.variables()).items()}
+    for secret, keys in launch.secrets().items():
+        values |= {name: {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}} for key, name in keys.items()}
+    return [{"name": name, **value} for name, value in values.items()]
+
+
+def _resources(launch: LaunchSettings) -> Object:
+    """There is no limit on the CPU, which would only throttle."""
+    limits = _given({"memory": launch.memory, launch.gpu_resource: launch.gpus and str(launch.gpus)})
+    return _given({"requests": _given({"cpu": launch.cpu}) | limits, "limits": limits})
+
+
+def _require_container(template: Object, kind: JobKind) -> None:
+    match template:
+        case {"spec": {"containers": [{"name": kind.container}, *others]}}:
+            if all("image" in other for other in others):
+                return
+    raise InputError(
+        f"pod_patch removes the trainer's container, or adds one with no image. In a {kind.name} the trainer's is "
+        f"called `{kind.container}`, as in {{spec: {{containers: [{{name: {kind.container}, ...}}]}}}}."
+    )
+
+
+def _given(values: Object) -> Object:
+    return {key: value for key, value in values.items() if value}

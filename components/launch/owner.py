@@ -1,0 +1,58 @@
+"""Whose a job is: the Argo Workflow that this step belongs to, under KFP or not, or else a person's command.
+
+Cancelling a run and losing the step's pod both arrive as SIGTERM. Only the Workflow can tell them apart.
+"""
+
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Self
+
+from kfp_rlhf.components.launch.api import PODS, WORKFLOWS, Api
+from kfp_rlhf.components.launch.merge import merged
+from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
+from kfp_rlhf.components.launch.shapes import Object
+
+_OWNER = "kfp-rlhf/owner"
+
+
+@dataclass(frozen=True)
+class Owner:
+    api: Api
+    workflow: Object | None  # A reference to it.
+
+    @classmethod
+    def find(cls, api: Api) -> Self:
+        name = os.environ.get(POD_NAME_VARIABLE)
+        pod = api.get(PODS, name, api.home) if name else None
+        for reference in pod["metadata"].get("ownerReferences", []) if pod else []:
+            if reference["kind"] == "Workflow":
+                # Without blockOwnerDeletion, which would take rights on the Workflow's finalizers.
+                return cls(api, {key: reference[key] for key in ("apiVersion", "kind", "name", "uid")})
+        return cls(api, None)
+
+    def claim(self, job: Object) -> Object:
+        # The garbage collector deletes at once a job whose owner is in another namespace.
+        references = [self.workflow] if self.workflow and self.api.namespace == self.api.home else None
+        return dict(merged(job, {"metadata": {"annotations": {_OWNER: self._id}, "ownerReferences": references}}))
+
+    def owns(self, job: Object) -> bool:
+        return bool(job["metadata"].get("annotations", {}).get(_OWNER) == self._id)
+
+    def is_terminating(self) -> bool:
+        if self.workflow is None:
+            return False
+        workflow = self.api.get(WORKFLOWS, self.workflow["name"], self.api.home)
+        if workflow is None or workflow["metadata"]["uid"] != self._id or "deletionTimestamp" in workflow["metadata"]:
+            return True
+        # Argo terminates a run by `shutdown`, and KFP by a deadline of zero.
+        deadline, started = workflow["spec"].get("activeDeadlineSeconds"), workflow.get("status", {}).get("startedAt")
+        if deadline and started:
+            overdue = datetime.now(UTC) >= datetime.fromisoformat(started) + timedelta(seconds=deadline)
+        else:
+            overdue = deadline == 0
+        return overdue or bool(workflow["spec"].get("shutdown"))
+
+    @property
+    def _id(self) -> str:
+        return str(self.workflow["uid"]) if self.workflow else "command"

@@ -1,0 +1,39 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: kfp-rlhf
+rules:
+  # The launcher creates, follows and deletes jobs.
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs]
+    verbs: [create, list, delete]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs]
+    verbs: [create, list, delete]
+  # It shows their logs, and says why a pod failed or does not start.
+  - apiGroups: [""]
+    resources: [pods, events]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  # It finds its own pod's Workflow, to tell a cancelled run from a lost pod. KFP's driver reads both as well.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+  - apiGroups: [argoproj.io]
+    resources: [workflows]
+    verbs: [get]
+  # Argo's executor reports a step's result.
+  - apiGroups: [argoproj.io]
+    resources: [workflowtaskresults]
+    verbs: [create, patch]
+  # KFP reads where its own artifacts go, and the keys to that store. Add the Secret's name if yours differs.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kfp-launcher]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [mlpipeline-minio-artifact]
+    verbs: [get]

@@ -1,0 +1,169 @@
+"""Stands in for training-operator 1.9, for Trainer 2.3 with JobSet, and for Kueue, by the rules in their sources."""
+
+import copy
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+
+import yaml
+
+from tests.cluster.client import API_VERSIONS, ApiError
+from tests.cluster.kubelet import now
+
+SHIPPED_INIT_CONTAINER = (Path(__file__).parents[2] / "images/operator/initContainer.yaml").read_text()
+STOCK_INIT_CONTAINER = "[{name: init-pytorch, image: '{{.InitContainerImage}}'}]"  # It has no security context.
+_PREFIX = "training.kubeflow.org"
+
+
+class Operator:
+    def __init__(self, admin):
+        self.admin = admin
+        self.seen = {}  # Every job that there has been, as it was created, by UID.
+        self.init_container = SHIPPED_INIT_CONTAINER
+        self.is_running = True
+
+    def suspend(self, job, suspend=True):
+        """What Kueue does to hold a job back or take its quota away, and with False, to admit it."""
+        spec = {"suspend": suspend} if job["kind"] == "TrainJob" else {"runPolicy": {"suspend": suspend}}
+        self.admin.patch(job["kind"], job["metadata"]["name"], {"spec": spec})
+
+    def step(self):
+        for job in [*self.admin.list("PyTorchJob"), *self.admin.list("TrainJob")] if self.is_running else []:
+            is_new = job["metadata"]["uid"] not in self.seen
+            if is_new and "kueue.x-k8s.io/queue-name" in job["metadata"].get("labels", {}):
+                self.suspend(job)
+            else:
+                self._reconcile(job)
+            self.seen.setdefault(job["metadata"]["uid"], job)
+
+    def _reconcile(self, job):
+        is_v2 = job["kind"] == "TrainJob"
+        policy = job["spec"] if is_v2 else job["spec"].get("runPolicy", {})
+        wanted = _trainjob_pods(job, self.admin) if is_v2 else _pytorchjob_pods(job, self.init_container)
+        owned = [pod for pod in self.admin.list("Pod") if _owner(job) in pod["metadata"].get("ownerReferences", [])]
+        phases = {pod["metadata"]["name"]: pod["status"]["phase"] for pod in owned}
+        age = datetime.now(UTC) - datetime.fromisoformat(job["metadata"]["creationTimestamp"])
+
+        if {each["type"] for each in job.get("status", {}).get("conditions", [])} & {"Succeeded", "Complete", "Failed"}:
+            if is_v2 or policy.get("cleanPodPolicy") == "Running":
+                self._delete(name for name, phase in phases.items() if phase in ("Pending", "Running"))
+        elif policy.get("suspend"):
+            self._delete(phases)
+        elif age.total_seconds() > policy.get("activeDeadlineSeconds", float("inf")):
+            self._delete(phases)
+            reason = "DeadlineExceeded" if is_v2 else "PyTorchJobFailed"
+            self._conclude(job, "Failed", reason, "the job was active longer than its deadline")
+        elif all(phases.get(name) == "Succeeded" for name in (wanted if is_v2 else list(wanted)[:1])):
+            self._conclude(job, "Complete" if is_v2 else "Succeeded", "Finished", "the job has finished")
+        elif "Failed" in phases.values() and not is_v2:
+            self._conclude(job, "Failed", "PyTorchJobFailed", "1 replica(s) failed")
+        else:
+            for name in [name for name in wanted if name not in phases]:
+                self._create(job, name, wanted[name])
+
+    def _create(self, job, name, template):
+        metadata = template["metadata"] | {"name": name, "ownerReferences": [_owner(job)]}
+        try:
+            self.admin.create({"kind": "Pod", "metadata": metadata, "spec": template["spec"]})
+        except ApiError as error:
+            about = _owner(job) | {"namespace": self.admin.namespace}
+            warning = {"type": "Warning", "reason": "FailedCreatePod", "message": f"Error creating: {error}"}
+            event = {"metadata": {"name": about["uid"]}, "involvedObject": about, "lastTimestamp": now()}
+            self.admin.create({"kind": "Event", **event, **warning})
+
+    def _delete(self, names):
+        for name in names:
+            self.admin.delete("Pod", name)
+
+    def _conclude(self, job, kind, reason, message):
+        done = {"type": kind, "status": "True", "reason": reason, "message": message, "lastTransitionTime": now()}
+        # The end is not always the last entry.
+        conditions = [done, done | {"type": "Suspended", "status": "False", "reason": "Resumed", "message": "resumed"}]
+        self.admin.patch(job["kind"], job["metadata"]["name"], {"status": {"conditions": conditions}}, "status")
+
+
+def _owner(job):
+    return {"apiVersion": API_VERSIONS[job["kind"]], "kind": job["kind"]} | {
+        key: job["metadata"][key] for key in ("name", "uid")
+    }
+
+
+def _pytorchjob_pods(job, init_container):
+    """Each pod's template by its name, the master's first. The assertions are the admission webhook's."""
+    name, roles = job["metadata"]["name"], job["spec"]["pytorchReplicaSpecs"]
+    assert re.fullmatch(r"[a-z]([a-z0-9-]{0,51}[a-z0-9])?", name), "the name must leave room for a Service's suffix"
+    assert set(roles) <= {"Master", "Worker"}
+    assert roles["Master"]["replicas"] == 1
+    assert all(role["replicas"] >= 1 and role["restartPolicy"] == "Never" for role in roles.values())
+    places = [(role, index) for role in sorted(roles) for index in range(roles[role]["replicas"])]
+    master, nproc, pods = f"{name}-master-0", job["spec"].get("nprocPerNode", "auto"), {}
+    for rank, (role, index) in enumerate(places):
+        template = copy.deepcopy(roles[role]["template"])
+        containers = template["spec"]["containers"]
+        assert "pytorch" in [container["name"] for container in containers]
+        assert all(container.get("image") for container in containers)
+        labels = {"job-name": name, "replica-type": role.lower(), "replica-index": str(index)}
+        _label(template, {f"{_PREFIX}/{key}": value for key, value in labels.items()})
+        variables = {
+            **{"PYTHONUNBUFFERED": 1, "MASTER_ADDR": master, "MASTER_PORT": 23456, "RANK": rank},
+            "WORLD_SIZE": len(places) * (int(nproc) if nproc.isdigit() else 1),
+            **_torchrun(master, 23456, len(places), nproc, rank),
+        }
+        for container in containers:
+            _set_variables(container, variables)
+        template["spec"]["restartPolicy"] = "Never"
+        if role == "Worker":
+            values = {"InitContainerImage": "alpine:3.10", "MaxTries": "100", "MasterAddr": master}
+            text = re.sub(r"\{\{\.(\w+)\}\}", lambda match, values=values: values[match[1]], init_container)
+            template["spec"].setdefault("initContainers", []).extend(yaml.safe_load(text))
+        pods[f"{name}-{role.lower()}-{index}"] = template
+    return pods
+
+
+def _trainjob_pods(job, admin):
+    """The runtime's template, with the patches and `trainer` applied. The assertions are the admission webhook's."""
+    name, trainer, reference = job["metadata"]["name"], job["spec"]["trainer"], job["spec"]["runtimeRef"]
+    runtime = admin.get(reference["kind"], reference["name"])
+    assert runtime, "the runtime must exist"
+    assert not [entry for entry in trainer.get("env", []) if entry["name"].startswith("PET_")]
+    base = _node_template(runtime["spec"])
+    container = base["spec"]["containers"][0]
+    for patch in job["spec"].get("runtimePatches", []):
+        assert re.fullmatch(r"[a-z0-9.-]+/\S+", patch["manager"]), "a manager is a domain-prefixed path"
+        changes = copy.deepcopy(_node_template(patch["trainingRuntimeSpec"]))
+        for each in changes["spec"].pop("containers", []):
+            assert each["name"] == "node"
+            assert "env" not in each
+            container |= each
+        base = {part: base.get(part, {}) | changes.get(part, {}) for part in ("metadata", "spec")}
+    container |= {key: trainer[key] for key in ("image", "command", "args", "env") if key in trainer}
+    container["resources"] = trainer.get("resourcesPerNode", {})
+    base["spec"].setdefault("restartPolicy", "OnFailure")  # JobSet's default.
+    pods, nodes = {}, trainer["numNodes"]
+    for index in range(nodes):
+        template = pods[f"{name}-node-0-{index}"] = copy.deepcopy(base)
+        _label(
+            template, {"jobset.sigs.k8s.io/jobset-name": name, "batch.kubernetes.io/job-completion-index": str(index)}
+        )
+        variables = _torchrun(f"{name}-node-0-0.{name}", 29500, nodes, trainer["numProcPerNode"], index)
+        _set_variables(template["spec"]["containers"][0], variables)
+    return pods
+
+
+def _node_template(spec):
+    (node,) = spec["template"]["spec"]["replicatedJobs"]
+    assert node["name"] == "node"
+    return node["template"]["spec"]["template"]
+
+
+def _torchrun(master, port, nodes, nproc, rank):
+    values = {"MASTER_ADDR": master, "MASTER_PORT": port, "NNODES": nodes, "NPROC_PER_NODE": nproc, "NODE_RANK": rank}
+    return {f"PET_{name}": value for name, value in values.items()}
+
+
+def _label(template, labels):
+    template.setdefault("metadata", {}).setdefault("labels", {}).update(labels)
+
+
+def _set_variables(container, variables):
+    container.setdefault("env", []).extend({"name": name, "value": str(value)} for name, value in variables.items())
