@@ -1,0 +1,131 @@
+"""`rlhf schedule` and its subcommands. The KFP SDK is imported only once it is needed."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+
+from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
+from kfp_rlhf.pipelines.cli import results
+from kfp_rlhf.pipelines.cli.flags import Json
+from kfp_rlhf.pipelines.cli.kubeflow import NO_FLAGS, Connection, Experiment, Root, ServiceAccount, load_for_cluster
+from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
+from kfp_rlhf.pipelines.cron import Cron
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import locate
+
+if TYPE_CHECKING:
+    from kfp_rlhf.pipelines.schedules import Schedule, Schedules
+
+app = App(name="schedule", help="Run a recipe's pipeline on a schedule, or list, pause, resume and delete schedules.")
+
+Name = Annotated[str, Parameter(help="The schedule's name, which is its recipe's.")]
+
+
+@app.default
+def apply(
+    recipe: RecipeName,
+    /,
+    *,
+    cron: Annotated[str, Parameter(help='When to run, in UTC: five fields such as "0 3 * * 1", or @weekly.')],
+    root: Root,
+    overrides: Overrides = None,
+    experiment: Experiment = None,
+    service_account: ServiceAccount = STEP_ACCOUNT,
+    target: Annotated[Literal["kfp", "argo"], Parameter(help="A recurring run, or a CronWorkflow in a file.")] = "kfp",
+    output: Annotated[Path | None, Parameter(help="The YAML file to write, for --target argo.")] = None,
+    connection: Connection = NO_FLAGS,
+    as_json: Json = False,
+) -> None:
+    """Create or update a recipe's schedule."""
+    when = Cron.parse(cron)
+    if (target == "argo") != (output is not None):
+        raise InputError("--target argo and --output FILE go together. Give both, or neither for Kubeflow Pipelines.")
+    if output and (experiment or connection.namespace or service_account != STEP_ACCOUNT):
+        raise InputError("--experiment, --namespace and --service-account are for --target kfp. Leave them out.")
+    loaded = load_for_cluster(recipe, overrides, root)
+    if output:
+        from kfp_rlhf.pipelines.argo import cron_workflow
+
+        results.write_output(output, cron_workflow(loaded, locate(root).uri, when.fields))
+        result = {"name": loaded.name, "cron": when.fields, "next": _times(when), "output": str(output)}
+        _print(result, f"Wrote {output}", as_json)
+    else:
+        from kfp_rlhf.pipelines import kubeflow
+
+        schedules = _schedules(connection)
+        version = kubeflow.upload(schedules.server, loaded, locate(root).uri)
+        fields = kubeflow.run_fields(schedules.server, version, experiment, service_account)
+        schedule, change = schedules.apply(loaded.name, when, fields)
+        result = _described(schedules, schedule) | {"change": change, "version": version.version}
+        _print(result, f"Schedule {loaded.name} {change}: {result['url']}", as_json)
+
+
+@app.command(name="list")
+def list_(*, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
+    """List the schedules that this command made."""
+    schedules = _schedules(connection)
+    rows = [_described(schedules, schedule) for schedule in sorted(schedules.all(), key=lambda each: each.name)]
+    if as_json:
+        results.print_json(rows)
+        return
+    table = [("NAME", "CRON", "NEXT")]
+    table += [(row["name"], row["cron"], "paused" if row["paused"] else row["next"][0]) for row in rows]
+    name_width, cron_width = (max(len(line[column]) for line in table) for column in (0, 1))
+    for name, cron, due in table:
+        print(results.printable(f"{name:<{name_width}}  {cron:<{cron_width}}  {due}"))
+
+
+@app.command
+def pause(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
+    """Start no more runs until the schedule is resumed. A run in progress goes on."""
+    schedules = _schedules(connection)
+    result = _described(schedules, schedules.pause(name))
+    _print(result, f"Schedule {name}: {result['url']}", as_json)
+
+
+@app.command
+def resume(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
+    """Let a paused schedule start runs again, from its next time on."""
+    schedules = _schedules(connection)
+    result = _described(schedules, schedules.resume(name))
+    _print(result, f"Schedule {name} resumed: {result['url']}", as_json)
+
+
+@app.command
+def delete(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
+    """Delete a schedule. Its pipeline and its runs stay."""
+    _schedules(connection).delete(name)
+    _print({"name": name, "change": "deleted"}, f"Schedule {name} deleted.", as_json)
+
+
+def _schedules(connection: Connection) -> "Schedules":
+    from kfp_rlhf.pipelines.schedules import Schedules
+
+    return Schedules(connection.open())
+
+
+def _described(schedules: "Schedules", schedule: "Schedule") -> dict[str, Any]:
+    return {
+        "name": schedule.name,
+        "id": schedule.id,
+        "cron": schedule.cron.fields,
+        "paused": not schedule.enabled,
+        "next": _times(schedule.cron) if schedule.enabled else [],
+        "url": schedules.server.link(f"recurringrun/details/{schedule.id}"),
+    }
+
+
+def _times(cron: Cron) -> list[str]:
+    return [f"{time:%Y-%m-%dT%H:%M:%SZ}" for time in cron.next_times()]
+
+
+def _print(result: dict[str, Any], headline: str, as_json: bool) -> None:
+    if as_json:
+        results.print_json(result)
+        return
+    print(headline)
+    if result.get("paused"):
+        print(f"It is paused. To start it again: rlhf schedule resume {result['name']}")
+    elif "next" in result:
+        print("Next runs, in UTC:", *result["next"], sep="\n  ")
