@@ -2,10 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program) 2>/dev/null)))
 # The real servers that the tests run against, from conda-forge.
-TOOLS := seaweedfs
+TOOLS := seaweedfs minio-server etcd kubernetes-server kustomize
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup quickstart test test-fast lint format generated tools
+ENGINE ?= $(if $(shell command -v docker 2>/dev/null),docker,buildah)
+DEVICE ?= cuda
+VERSION := $(shell sed -n 's/^version = //p' setup.cfg)
+TRAINER_IMAGE ?= kfp-rlhf-trainer:$(VERSION)
+LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
+
+.PHONY: setup quickstart test test-fast lint format generated tools images check-images
 
 setup: .venv/installed
 
@@ -30,7 +36,7 @@ lint: setup
 	mkdir -p .mypy && ln -sfn .. .mypy/kfp_rlhf
 	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases \
 		-p kfp_rlhf.trainer -p kfp_rlhf.components -p kfp_rlhf.pipelines
-	$(BIN)/mypy examples
+	$(BIN)/mypy examples images
 
 format: setup
 	$(BIN)/ruff check --fix-only .
@@ -39,6 +45,16 @@ format: setup
 # The files that are made from the source and committed. A test holds that they are fresh.
 generated: setup
 	$(BIN)/python -m kfp_rlhf.pipelines.generated
+	$(BIN)/python images/lock.py
+
+# BUILD_FLAGS goes to the engine, as in BUILD_FLAGS='--build-arg PIP_INDEX_URL=...'.
+images:
+	$(ENGINE) build $(BUILD_FLAGS) --file images/launcher.Dockerfile --tag $(LAUNCHER_IMAGE) .
+	$(ENGINE) build $(BUILD_FLAGS) --file Dockerfile --build-arg DEVICE=$(DEVICE) --tag $(TRAINER_IMAGE) .
+
+# Runs the images that `make images` built. It needs a container engine, so it is no part of `make test`.
+check-images:
+	images/check.sh $(ENGINE) $(TRAINER_IMAGE) $(LAUNCHER_IMAGE)
 
 tools: .tools/installed
 

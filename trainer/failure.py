@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from kfp_rlhf.trainer.errors import RlhfError, error_for, first_line
+from kfp_rlhf.trainer.errors import InputError, RlhfError, error_for, first_line
 
 FAILURE_FILE_VARIABLE = "RLHF_FAILURE_FILE"
 _MOST_BYTES = 3000  # Kubernetes cuts a termination message at 4,096 bytes, or fewer in a pod of many containers.
@@ -30,17 +30,23 @@ def recording_failure() -> Iterator[None]:
         sys.exit(error.exit_code)
 
 
-def record_failure(error: RlhfError) -> bool:
-    """The first failure is the cause and is kept. Later ones are its consequences. False if no launcher listens."""
+def record_failure(error: RlhfError, came_first: bool = False) -> bool:
+    """Keeps the first failure: later ones are its consequences. Gives False when no launcher listens.
+
+    `came_first` is for a failure that is noticed only after its consequences. Bad input is the cause in any case.
+    """
     if not (path := os.environ.get(FAILURE_FILE_VARIABLE)):
         return False
     message = str(error)
     while len(json.dumps(message)) > _MOST_BYTES:
         part = len(message) // 3  # The cause comes first in a message, and the remedy last.
         message = f"{message[:part]} ... {message[-part:]}"
-    with Path(path).open("a") as file:
+    with Path(path).open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        if os.fstat(file.fileno()).st_size == 0:
+        file.seek(0)
+        earlier = read_failure(file.read())
+        if earlier is None or (came_first and not isinstance(earlier, InputError)):
+            file.truncate(0)
             file.write(json.dumps({"exit_code": error.exit_code, "message": message}) + "\n")
     return True
 

@@ -23,20 +23,22 @@ def main(arguments: list[str]) -> None:
         try:
             run.run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
         except ChildFailedError as error:
-            record_failure(_unexplained(stage, error))
+            _record_death(stage, error)
             sys.exit(1)
         except SignalException as signal:
             sys.exit(128 + signal.sigval)
 
 
-def _unexplained(stage: str, error: ChildFailedError) -> RlhfError:
-    """What is known of a worker that could not say why it failed."""
-    worker = error.get_first_failure()[1]
+def _record_death(stage: str, error: ChildFailedError) -> None:
+    """A worker that a signal ended could not say so, and its peers say only that they lost it."""
+    # Within a second, the order is not known. torchrun itself sends SIGTERM to those that are left.
+    worker = min(error.failures.values(), key=lambda w: (w.timestamp, w.signal_name() == "SIGTERM", w.exitcode))
     if worker.signal_name() == "SIGKILL":
         how = "was killed, perhaps for lack of memory"
     else:
         how = f"was ended by {worker.signal_name()}" if worker.exitcode < 0 else f"exited with {worker.exitcode}"
-    return RlhfError(f"A process of {stage} {how}. The same command resumes.")
+    came_first = worker.exitcode < 0 and worker.signal_name() != "SIGTERM"
+    record_failure(RlhfError(f"A process of {stage} {how}. The same command resumes."), came_first)
 
 
 if __name__ == "__main__":

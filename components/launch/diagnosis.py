@@ -1,5 +1,6 @@
 """Reads in a job's and its pods' status what has gone wrong."""
 
+import re
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
@@ -7,6 +8,8 @@ from kfp_rlhf.components.launch.pytorchjob import WAIT_FOR_MASTER
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.failure import read_failure
+
+_PEER_ERROR = re.compile(r"^Dist\w+Error|Connection (closed|reset) by peer|NCCL")
 
 
 class Cause(IntEnum):
@@ -16,6 +19,7 @@ class Cause(IntEnum):
     LOST = auto()
     KILLED = auto()
     ERROR = auto()
+    PEER = auto()  # An error that tells only of a broken connection to another process.
     IMPATIENCE = auto()  # A worker stopped waiting for a master that has not started.
     CLEARED = auto()  # The pod was deleted when the job had failed already, as the operator does to survivors.
 
@@ -70,7 +74,8 @@ def _crash(pod: str, container: Object) -> Fault | None:
     elif ended.get("reason") == "OOMKilled":
         cause, text = Cause.KILLED, f"Pod {pod} ran out of memory (OOMKilled). Raise memory, or use a smaller model."
     elif recorded:
-        cause, text = Cause.ERROR, f"Pod {pod} failed: {str(recorded).rstrip('.')}."
+        cause = Cause.PEER if _PEER_ERROR.search(str(recorded)) else Cause.ERROR
+        text = f"Pod {pod} failed: {str(recorded).rstrip('.')}."
     else:
         cause = Cause.IMPATIENCE if container["name"] == WAIT_FOR_MASTER else Cause.ERROR
         text = f"Pod {pod} failed: {container['name']} exited with {ended['exitCode']} ({explain(ended)})."

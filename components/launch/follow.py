@@ -77,7 +77,7 @@ class Follower:
                 failing_since = failing_since or time.monotonic()
                 ended = failed and not any(pod["status"].get("phase") == "Running" for pod in pods)
                 if ended or time.monotonic() - failing_since >= SETTLE_SECONDS:
-                    return self._failure(failed)
+                    return self._failure(failed, start)
             elif any(map(diagnosis.is_gated, pods)):
                 self._queue(start)
             elif stuck := self._await_start(job, pods, start):
@@ -118,7 +118,7 @@ class Follower:
                 self.faults[uid] = fault
         return bool(self.faults)
 
-    def _failure(self, failed: Object | None) -> Outcome:
+    def _failure(self, failed: Object | None, start: Start) -> Outcome:
         self._stream(pods := self._pods())
         self._note_faults(pods, job_failed=True)
         said = diagnosis.explain(failed or {})
@@ -129,8 +129,10 @@ class Follower:
         fault = min(self.faults.values())
         if fault.cause is Cause.INPUT:
             return Outcome(End.BAD_INPUT, fault.text)
-        end = End.NOT_STARTED if fault.cause is Cause.IMPATIENCE else End.FAILED
-        return Outcome(end, fault.text + last_lines(self.api, fault, self.kind.container))
+        if fault.cause is Cause.IMPATIENCE:
+            again = Outcome(End.NOT_STARTED, "The workers stopped waiting for the master. Creating the job again.")
+            return self._overdue(start, fault.text) or again
+        return Outcome(End.FAILED, fault.text + last_lines(self.api, fault, self.kind.container))
 
     def _await_start(self, job: Object, pods: list[Object], start: Start) -> Outcome | None:
         self.running = self.running or sum(map(diagnosis.has_started, pods)) >= self.kind.nodes(job)
@@ -142,12 +144,15 @@ class Follower:
         if obstacle:
             start.obstacle = obstacle
             self._tell(obstacle)
+        silence = "Its pods are still being set up." if pods else f"It has no pods. Is {self.kind.operator} running?"
+        return self._overdue(start, silence)
+
+    def _overdue(self, start: Start, otherwise: str) -> Outcome | None:
         if time.monotonic() - start.since < self.launch.start_timeout:
             return None
-        silence = "Its pods are still being set up." if pods else f"It has no pods. Is {self.kind.operator} running?"
         return Outcome(
             End.HOPELESS,
-            f"{self.title} did not start in {self.launch.start_timeout} s. {start.obstacle or silence} "
+            f"{self.title} did not start in {self.launch.start_timeout} s. {start.obstacle or otherwise} "
             "If it only needs longer, raise start_timeout.",
         )
 

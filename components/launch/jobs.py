@@ -1,0 +1,111 @@
+"""The jobs that write one output. At most one runs at a time, whichever launcher made it."""
+
+import time
+from collections.abc import Callable
+
+from kfp_rlhf.components.launch import follow, manifest
+from kfp_rlhf.components.launch.api import PODS, Api, Refused
+from kfp_rlhf.components.launch.checks import not_installed
+from kfp_rlhf.components.launch.diagnosis import condition
+from kfp_rlhf.components.launch.manifest import ATTEMPT_LABEL, KINDS, OUTPUT_LABEL
+from kfp_rlhf.components.launch.merge import merged
+from kfp_rlhf.components.launch.owner import Owner
+from kfp_rlhf.components.launch.settings import Request
+from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.report import say
+
+CLEARING_SECONDS = 30  # For a job that has ended to go, and for its pods beyond their grace period.
+_FINGERPRINT = "kfp-rlhf/fingerprint"
+_RESTARTS = "kfp-rlhf/restarts"
+
+
+class Jobs:
+    def __init__(self, api: Api, owner: Owner, request: Request, fingerprint: str) -> None:
+        self.api, self.owner, self.request, self.fingerprint = api, owner, request, fingerprint
+        self.kind = KINDS[request.launch.launcher]
+        self.own: str | None = None  # The name of the current job, unless it is another run's.
+        self.restarts = 0  # Kept in the job, so that it outlives the launcher.
+        self._attempt = 0
+        self._selector = f"{OUTPUT_LABEL}={manifest.output_id(request)}"
+
+    def next(self) -> Object:
+        """The job to follow: the one that is there, or else a new one."""
+        job = None
+        while job is None:
+            # Two jobs must not write checkpoints at once. But a pod on a lost node never goes.
+            _wait(self._is_settled, self.request.launch.grace_period + CLEARING_SECONDS)
+            job = self._adopt() or self._create()
+        self._attempt = int(job["metadata"]["labels"][ATTEMPT_LABEL])
+        return job
+
+    def delete_own(self) -> None:
+        if self.own:
+            self.api.delete(self.kind.resource, self.own)
+            self.own = None
+
+    def await_removal(self, job: Object) -> bool:
+        """Gives another run's launcher time to say why its job failed. False if the job stays, and has not ended."""
+        selector = f"metadata.name={job['metadata']['name']}"
+        _wait(lambda: not self.api.find(self.kind.resource, fieldSelector=selector), CLEARING_SECONDS)
+        return all(map(self._has_ended, self.api.find(self.kind.resource, fieldSelector=selector)))
+
+    def _is_settled(self) -> bool:
+        return bool(self._current()) or not self.api.find(PODS, labelSelector=self._selector)
+
+    def _current(self) -> Object | None:
+        """Clears away the jobs that have ended, except a failure of our own, which has its reason still to give."""
+        try:
+            jobs = self.api.find(self.kind.resource, labelSelector=self._selector)
+        except Refused as error:
+            raise InputError(not_installed(self.kind)) if error.status == 404 else error from None
+        for job in (job for job in jobs if "deletionTimestamp" not in job["metadata"]):
+            is_our_failure = condition(job, "Failed") and self.owner.owns(job) and self._is_same_work(job)
+            if is_our_failure or not self._has_ended(job):
+                return job
+            self.api.delete(self.kind.resource, job["metadata"]["name"])
+        return None
+
+    def _adopt(self) -> Object | None:
+        if not (job := self._current()):
+            return None
+        name = job["metadata"]["name"]
+        if not self._is_same_work(job):
+            raise InputError(
+                f"{self.kind.name} {name} is writing to {self.request.settings.output} with other settings or inputs. "
+                "Choose another output, or delete that job."
+            )
+        if self.owner.owns(job):
+            self.own, self.restarts = name, int(job["metadata"]["annotations"][_RESTARTS])
+        say(f"Following {self.kind.name} {name}, started {'earlier' if self.own else 'by another run'}.")
+        return job
+
+    def _create(self) -> Object | None:
+        """None when the name is taken: by another launcher, or by a request of ours whose answer was lost."""
+        self._attempt += 1
+        notes = {"metadata": {"annotations": {_FINGERPRINT: self.fingerprint, _RESTARTS: str(self.restarts)}}}
+        job = self.owner.claim(merged(manifest.build(self.request, self._attempt), notes))
+        self.own = job["metadata"]["name"]  # Before the request, whose answer a signal may cut off.
+        try:
+            job = self.api.create(self.kind.resource, job)
+        except Refused as error:
+            self.own = None
+            if error.status in (400, 422):
+                raise InputError(f"{error} Check the launch settings; --dry-run prints the job.") from None
+            if error.status != 409:
+                raise
+            return None
+        say(f"Created {self.kind.name} {self.own} in the namespace {self.api.namespace}.")
+        return job
+
+    def _has_ended(self, job: Object) -> bool:
+        return bool(condition(job, self.kind.success) or condition(job, "Failed"))
+
+    def _is_same_work(self, job: Object) -> bool:
+        return bool(job["metadata"].get("annotations", {}).get(_FINGERPRINT) == self.fingerprint)
+
+
+def _wait(is_done: Callable[[], bool], seconds: float) -> None:
+    limit = time.monotonic() + seconds
+    while not is_done() and time.monotonic() < limit:
+        time.sleep(follow.POLL_SECONDS)

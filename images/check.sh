@@ -1,0 +1,44 @@
+#!/bin/sh
+# Runs both images as their own user, and holds them to what docs/images.md says. `make check-images` calls it.
+set -eu
+engine=$1 trainer=$2 launcher=$3
+
+inside() {
+    image=$1
+    shift
+    if [ "$(basename "$engine")" != buildah ]; then
+        # shellcheck disable=SC2086
+        "$engine" run --rm --network none ${RUN_FLAGS:-} "$image" "$@"
+        return
+    fi
+    # shellcheck disable=SC2086
+    container=$("$engine" from --pull=never ${RUN_FLAGS:-} "$image")
+    status=0
+    "$engine" run "$container" -- "$@" || status=$?
+    "$engine" rm "$container" >/dev/null
+    return $status
+}
+
+echo "The launcher: not root, no torch, under 400 MB, and able to plan a job."
+inside "$launcher" sh -euc '
+    [ "$(id -u)" != 0 ]
+    python3 -c "import importlib.util as u; assert not u.find_spec(\"torch\")"
+    python3 -c "import kfp.dsl.executor_main, kubernetes, kfp_rlhf.components.step"
+    python3 -c "
+from kfp_rlhf.components.launch import Request
+from kfp_rlhf.trainer.job import Job
+values = dict(model=\"builtin://tiny-llama\", data=\"builtin://smoke/instructions.jsonl\", output=\"out\")
+Job.plan(Request.parse(\"sft\", values, \"check\").settings)"
+    rlhf sft --model org/model --data s3://b/data --output s3://b/out --launcher pytorchjob --dry-run | grep "^kind:"
+    megabytes=$(du --summarize --one-file-system --apparent-size --block-size=MB / 2>/dev/null | tr -dc 0-9)
+    echo "$megabytes MB"
+    [ "$megabytes" -lt 400 ]'
+
+echo "The trainer: not root, and able to run a stage by a pod's command."
+inside "$trainer" sh -euc '
+    [ "$(id -u)" != 0 ]
+    export PET_NNODES=1 PET_NPROC_PER_NODE=2 PET_NODE_RANK=0 PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT=23456
+    export GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
+    python -m kfp_rlhf.trainer.torchrun sft \
+        "{\"model\": \"builtin://tiny-llama\", \"data\": \"builtin://smoke/instructions.jsonl\", \"max_steps\": 3, \"output\": \"out\"}"
+    cat out/metrics.json'

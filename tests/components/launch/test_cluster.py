@@ -1,0 +1,61 @@
+"""Jobs whose pods run their real commands."""
+
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kfp_rlhf.components.launch import Request, launch
+from kfp_rlhf.trainer.data.sources import BUILTIN
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import locate
+from tests.cluster.client import eventually
+from tests.cluster.play import SFT
+
+pytestmark = pytest.mark.slow
+AWKWARD = """$(HOME) $$ ${local_rank} {{x}} "it's" python3.11 é"""
+
+
+def test_a_preempted_worker_restarts_two_nodes_from_the_checkpoint_in_s3_and_no_secret_shows(cluster, s3, said):
+    values = SFT | {"output": s3, "max_steps": 60, "batch_size": 4, "save_interval": 2, **cluster.s3_secret()}
+    request = Request.parse("sft", values | {"launcher": "pytorchjob", "nodes": 2, "max_restarts": 1}, "test")
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(launch, request)
+        checkpoints = locate(s3) / "checkpoints"
+        eventually(lambda: run.done() or any("manifest" in name for name in checkpoints.names()), "a checkpoint", 180)
+        next(pod for pod in cluster.pods if "worker" in pod.name).preempt()
+        artifact = run.result(180).artifact
+
+    steps = [json.loads(line)["step"] for line in locate(s3).read("steps.jsonl").splitlines()]
+    assert steps == list(range(1, 61))
+    assert len(cluster.jobs) == 2
+    assert "sft 1/60" in cluster.pods[0].log
+    assert "sft 1/60" not in cluster.pods[2].log
+    assert "sft 60/60" in cluster.pods[2].log
+    shown = [json.dumps(cluster.jobs), *said, *(pod.log for pod in cluster.pods), repr(artifact.manifest)]
+    assert os.environ["AWS_SECRET_ACCESS_KEY"] not in "".join(shown)
+
+
+def test_a_trainjob_runs_prepare_on_a_volume_and_awkward_text_reaches_it_unchanged(cluster, tmp_path):
+    source, output = tmp_path / f"{AWKWARD}.jsonl", tmp_path / AWKWARD
+    shutil.copy(BUILTIN / "smoke" / "instructions.jsonl", source)
+    volume = {"mountPath": str(tmp_path), "persistentVolumeClaim": {"claimName": "work"}}
+    values = {"instructions": str(source), "output": str(output), "volumes": [volume]}
+    environment = {"HOME": str(tmp_path / "home"), "NOTE": AWKWARD}
+
+    artifact = launch(Request.parse("prepare", values | {"launcher": "trainjob", "env": environment}, "test")).artifact
+
+    assert artifact.manifest.settings["instructions"] == [str(source)]
+    assert artifact.metrics["instructions"]["read"] == 200
+    assert cluster.pods[0].environment["NOTE"] == AWKWARD
+
+
+def test_a_mistake_in_the_data_comes_back_through_torchrun_as_bad_input_and_is_not_retried(cluster, s3):
+    locate(s3).write("rows.jsonl", b'{"colour": "red"}\n')
+    values = {"instructions": f"{s3}/rows.jsonl", "output": f"{s3}/out", "launcher": "pytorchjob"}
+    with pytest.raises(InputError, match=r"(?s)rows\.jsonl.*\(In pod rlhf-prepare-\w+-1-master-0\.\)"):
+        launch(Request.parse("prepare", values | cluster.s3_secret(), "test"))
+    assert len(cluster.jobs) == 1
+    assert cluster.live_jobs() == []
