@@ -1,4 +1,7 @@
-"""The Kubernetes API, as plain dictionaries. A call outlasts a short outage."""
+"""The Kubernetes API, as plain dictionaries. A call outlasts a short outage.
+
+The `kubernetes` package is slow to load, so it is imported only once a cluster is used.
+"""
 
 import json
 import os
@@ -62,7 +65,7 @@ class Api:
             return None
 
     def find(self, resource: Resource, **selectors: str) -> list[Object]:
-        return list(json.loads(self.call("GET", self._path(resource), **selectors))["items"])
+        return list(json.loads(self.call("GET", self._path(resource), None, **selectors))["items"])
 
     def create(self, resource: Resource, body: Object) -> Object:
         # Without strict validation, the server drops a misspelt field in silence.
@@ -103,7 +106,7 @@ class Api:
             time.sleep(min(5, 0.5 + (time.monotonic() - began) / 4))
 
     def _send(self, method: str, path: str, body: Object | None, query: dict[str, str]) -> bytes:
-        from kubernetes.client import ApiException
+        from kubernetes.client import ApiException  # type: ignore[import-untyped]
         from urllib3.exceptions import HTTPError
 
         try:
@@ -135,7 +138,7 @@ class Api:
 
 def _connect() -> tuple[Any, str]:
     """A client, and the namespace that its user is at home in."""
-    from kubernetes import client, config  # It takes a second to import.
+    from kubernetes import client, config  # type: ignore[import-untyped]
 
     configuration = client.Configuration()
     path = os.environ.get("KUBECONFIG")

@@ -51,7 +51,8 @@ def _is_path(request: Request, name: str, uri: str) -> bool:
     if scheme(uri):
         return scheme(uri) == "file"
     if name in request.settings.marked(Use.MODEL):
-        return uri.startswith((".", "/", "~")) or uri.count("/") > 1 or local_path(uri).exists()
+        # Otherwise it is a name on the hub. A judge may be FILE.py:NAME.
+        return uri.startswith((".", "/", "~")) or uri.count("/") > 1 or ".py:" in uri or local_path(uri).exists()
     return name not in request.settings.marked(Use.TEMPLATE) or uri not in templates.NAMED
 
 

@@ -9,13 +9,12 @@ _GROUPS = {
     "apps/v1": ["Deployment"],
     "apiextensions.k8s.io/v1": ["CustomResourceDefinition"],
     "rbac.authorization.k8s.io/v1": ["Role", "RoleBinding"],
-    "scheduling.k8s.io/v1": ["PriorityClass"],
     "kubeflow.org/v1": ["PyTorchJob"],
     "trainer.kubeflow.org/v1alpha1": ["TrainJob", "TrainingRuntime", "ClusterTrainingRuntime"],
     "argoproj.io/v1alpha1": ["Workflow", "WorkflowTemplate", "CronWorkflow"],
 }
 API_VERSIONS = {kind: version for version, kinds in _GROUPS.items() for kind in kinds}
-CLUSTER_WIDE = {"Namespace", "Node", "CustomResourceDefinition", "ClusterTrainingRuntime", "PriorityClass"}
+CLUSTER_WIDE = {"Namespace", "Node", "CustomResourceDefinition", "ClusterTrainingRuntime"}
 
 
 class ApiError(Exception):
@@ -25,7 +24,7 @@ class ApiError(Exception):
 
 
 def plural(kind):
-    return kind.lower() + ("es" if kind.endswith("s") else "s")
+    return f"{kind.lower()}s"
 
 
 def eventually(probe, what, seconds=60):

@@ -19,7 +19,7 @@ AWKWARD = """$(HOME) $$ ${local_rank} {{x}} "it's" python3.11 é"""
 
 
 def test_a_preempted_worker_restarts_two_nodes_from_the_checkpoint_in_s3_and_no_secret_shows(cluster, s3, said):
-    values = SFT | {"output": s3, "max_steps": 60, "batch_size": 4, "save_interval": 2, **cluster.s3_secret()}
+    values = SFT | {"output": s3, "max_steps": 60, "batch_size": 4, "save_interval": 5, **cluster.s3_secret()}
     request = Request.parse("sft", values | {"launcher": "pytorchjob", "nodes": 2, "max_restarts": 1}, "test")
     with ThreadPoolExecutor() as pool:
         run = pool.submit(launch, request)

@@ -1,6 +1,5 @@
 """What can be held of the images and manifests without a container engine. `make check-images` runs the images."""
 
-import json
 import runpy
 import subprocess
 import sys
@@ -11,7 +10,6 @@ import yaml
 from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
 from tests.cluster.client import ApiError
 from tests.cluster.fixtures import MANIFESTS, ROOT
-from tests.cluster.play import SFT
 from tests.s3_server import find_program
 
 LOCK = runpy.run_path(str(ROOT / "images" / "lock.py"))
@@ -23,14 +21,13 @@ def test_the_locked_requirements_are_fresh():
 
 
 @pytest.mark.slow
-def test_a_step_plans_and_follows_a_job_without_the_packages_that_the_launcher_image_lacks(play, cluster):
-    values = {name: play.values[name] for name in ("launcher", "volumes")}
+def test_a_step_plans_and_follows_a_job_without_the_packages_that_the_launcher_image_lacks(play):
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({sorted(LOCK["TRAINER_ONLY"])}))
-import kfp.dsl.executor_main
-from kfp_rlhf.components.step import run_step
-run_step("sft", {str(play.folder)!r}, {json.dumps(values)!r}, kfp.dsl.Metrics(), **{SFT})
+import kfp.dsl.executor_main, kfp_rlhf.components.step, kfp_rlhf.pipelines.cli
+from kfp_rlhf.components.launch import Request, launch
+launch(Request.parse("sft", {play.values}, "test"), under_root=True)
 """
     with subprocess.Popen([sys.executable, "-c", code]) as step:
         try:
@@ -58,3 +55,17 @@ def test_the_role_reads_what_kfp_needs_and_no_other_secret_and_makes_no_pod(clus
         step.call("GET", step.path("Secret", "other"))
     with pytest.raises(ApiError, match="cannot create resource"):
         step.create({"kind": "Pod", "metadata": {"name": "any"}})
+
+
+@pytest.mark.slow
+def test_the_operators_patch_mounts_the_template_in_the_operators_own_container(cluster):
+    labels = {"app": "operator"}
+    pod = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "training-operator", "image": "any"}]}}
+    spec = {"selector": {"matchLabels": labels}, "template": pod}
+    cluster.admin.create({"kind": "Deployment", "metadata": {"name": "training-operator"}, "spec": spec})
+    patch = yaml.safe_load((ROOT / "images" / "operator" / "patch.yaml").read_text())
+
+    patched = cluster.admin.patch("Deployment", "training-operator", patch, style="strategic-merge")
+
+    (container,) = patched["spec"]["template"]["spec"]["containers"]
+    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/etc/config"]

@@ -8,7 +8,7 @@ import pytest
 from kfp_rlhf.components.launch import jobs
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from tests.cluster.client import eventually
-from tests.cluster.fixtures import UPSTREAM
+from tests.cluster.fixtures import UPSTREAM, Cluster
 from tests.cluster.play import failure
 
 pytestmark = pytest.mark.slow
@@ -64,9 +64,8 @@ def test_a_failure_while_the_launcher_was_away_still_gives_its_reason(play, clus
 
 def test_sigterm_in_a_terminating_workflow_deletes_the_job(play, cluster):
     step = play.launch_process(cluster.step_pod(cluster.workflow("run")))
-    play.running()[0].print("under way")
-    next(line for line in step.stderr if "is running" in line)  # It now sleeps, so the signal comes before it looks.
-    step.send_signal(signal.SIGSTOP)
+    play.running()
+    step.send_signal(signal.SIGSTOP)  # So that the signal reaches it before it has looked at the Workflow.
     cluster.admin.patch("Workflow", "run", {"spec": {"activeDeadlineSeconds": 0}})
     step.terminate()
     step.send_signal(signal.SIGCONT)
@@ -108,8 +107,8 @@ def test_the_workflow_owns_the_job_so_it_goes_with_the_workflow_and_not_with_the
     eventually(lambda: not cluster.live_jobs(), "the garbage collector")
 
 
-def test_a_job_in_another_namespace_has_no_owner_that_would_get_it_collected(play, cluster, in_step, monkeypatch):
-    home = type(cluster)(cluster.admin, play.folder)
+def test_a_job_in_another_namespace_has_no_owner_that_would_get_it_collected(play, cluster, monkeypatch):
+    home = Cluster(cluster.admin, play.folder)
     monkeypatch.setenv("KFP_POD_NAME", home.step_pod()["KFP_POD_NAME"])
     monkeypatch.setenv("KUBECONFIG", str(home.kubeconfig_of()))
     play.launch(namespace=cluster.namespace)

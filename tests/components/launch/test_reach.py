@@ -13,7 +13,7 @@ def request(**values):
 
 
 @pytest.mark.parametrize("name", ["output", "model", "data", "chat_template"])
-@pytest.mark.parametrize("path", ["/elsewhere/x", "/database/x", "/data/../x", "./x"])
+@pytest.mark.parametrize("path", ["/elsewhere/x", "/database/x", "/data/../x", "./x", "judge.py:score"])
 def test_a_path_outside_every_volume_is_refused(name, path):
     with pytest.raises(InputError, match=f"{name} is the local path /.*s3://"):
         require_reachable(request(volumes=[CLAIM], **{name: path}))
