@@ -1,9 +1,9 @@
 """Runs a stage somewhere and waits for its artifact. The command line and the components both come through here."""
 
+import importlib
 from types import ModuleType
 from typing import NamedTuple
 
-from kfp_rlhf.components.launch import cluster, local
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request, all_settings
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.report import say
@@ -33,7 +33,8 @@ def describe(request: Request) -> str:
 
 
 def _launcher(request: Request) -> ModuleType:
-    return local if request.launch.launcher == "local" else cluster
+    """Imported on demand, which keeps `rlhf --help` quick."""
+    return importlib.import_module(f"{__name__}.{'local' if request.launch.launcher == 'local' else 'cluster'}")
 
 
 __all__ = ["LaunchSettings", "Launched", "Request", "all_settings", "describe", "launch"]

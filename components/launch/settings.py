@@ -36,31 +36,31 @@ class PlacementSettings(Settings):
     """The trainer's image."""
     image_pull_secrets: shapes.Names = Field(default=[])
     """Secrets that let the nodes pull the image."""
-    namespace: shapes.Name | None = None
+    namespace: shapes.Name = None
     """The job's namespace. By default that of the step's pod, or of the kubeconfig's context."""
-    service_account: shapes.Name | None = None
+    service_account: shapes.Name = None
     """The training pods' service account, for a cloud identity. It needs no rights in Kubernetes."""
-    cpu: shapes.Cores | None = None
+    cpu: shapes.Cores = None
     """Cores that each pod requests, such as 4 or 500m."""
-    memory: shapes.Bytes | None = None
+    memory: shapes.Bytes = None
     """Memory that each pod requests and is limited to, such as 32Gi."""
     node_selector: shapes.Pairs = Field(default={})
     """Labels that a node must have, as JSON or YAML: {LABEL: VALUE}."""
     tolerations: shapes.Tolerations = Field(default=[])
     """The pods' tolerations, as JSON or YAML: [{key: KEY, operator: Exists}]."""
-    priority_class: shapes.Name | None = None
+    priority_class: shapes.Name = None
     """The pods' PriorityClass. A TrainJob takes it from its runtime."""
-    queue: shapes.Name | None = None
+    queue: shapes.Name = None
     """The Kueue LocalQueue that the job waits in."""
     volumes: shapes.Volumes = Field(default=[])
     """Volumes to mount, as JSON or YAML: [{mountPath: /data, persistentVolumeClaim: {claimName: NAME}}]."""
     env: shapes.Pairs = Field(default={})
     """The pods' environment, as JSON or YAML: {NAME: VALUE}. Anyone who can read the job can read it."""
-    s3_secret: shapes.Name | None = None
+    s3_secret: shapes.Name = None
     """A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. With none, the pods' own identity is used."""
-    s3_endpoint: shapes.Endpoint | None = None
+    s3_endpoint: shapes.Endpoint = None
     """The S3 server's address, as the pods see it. By default Amazon's."""
-    hub_secret: shapes.Name | None = None
+    hub_secret: shapes.Name = None
     """A Secret with the key HF_TOKEN, for private and gated models and data."""
     deadline: int | None = Field(None, ge=1)
     """Seconds that a job may run, not counting its time in a queue. A job that passes it is not restarted."""

@@ -13,8 +13,11 @@ Object = dict[str, Any]
 
 
 def _matching(pattern: str, advice: str) -> AfterValidator:
-    def validate(value: str) -> str:
-        if not re.fullmatch(pattern, value):
+    """For a text, a list of texts or None. On a type inside a list or a union, the flag parser would run it first."""
+
+    def validate(value: Any) -> Any:
+        texts = [value] if isinstance(value, str) else value or []
+        if not all(re.fullmatch(pattern, text) for text in texts):
             raise ValueError(advice)
         return value
 
@@ -51,18 +54,18 @@ MOUNT_KEYS = {"mountPath", "subPath", "readOnly"}
 # YAML has already turned `1.10` into 1.1 and `on` into True, so of what is not text only whole numbers are safe.
 _Text = Annotated[str | StrictInt, AfterValidator(str)]
 _from_number = BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
+_from_one = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_named = _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
 
-Name = Annotated[
-    str, _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
-]
-Names = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Name = Annotated[str | None, _named]
+Names = Annotated[list[str], _from_one, _named]
 Image = Annotated[str, _matching(r"\S+", "it should name an image, as in REGISTRY/NAME:TAG")]
-Endpoint = Annotated[str, _matching(r"https?://\S+", "it should start with http:// or https://")]
+Endpoint = Annotated[str | None, _matching(r"https?://\S+", "it should start with http:// or https://")]
 Runtime = Annotated[
     str, _matching(r"((Cluster)?TrainingRuntime/)?[a-z0-9][a-z0-9.-]*", "it should be NAME or TrainingRuntime/NAME")
 ]
-Cores = Annotated[str, _from_number, _matching(r"\d+m|\d+(\.\d+)?", "it should look like 4 or 500m")]
-Bytes = Annotated[str, _from_number, _matching(r"\d+(\.\d+)?[MGT]i?", "it should look like 32Gi or 512Mi")]
+Cores = Annotated[str | None, _from_number, _matching(r"\d+m|\d+(\.\d+)?", "it should look like 4 or 500m")]
+Bytes = Annotated[str | None, _from_number, _matching(r"\d+(\.\d+)?[MGT]i?", "it should look like 32Gi or 512Mi")]
 Pairs = Annotated[
     Any,
     _structured(

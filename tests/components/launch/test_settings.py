@@ -43,6 +43,7 @@ def test_a_structured_setting_is_json_yaml_or_the_thing_itself(given):
         ({"memory": 32}, "should look like 32Gi"),
         ({"cpu": "many"}, "should look like 4 or 500m"),
         ({"namespace": "My Team"}, "lower-case letters"),
+        ({"image_pull_secrets": ["fine", "Not_Fine"]}, "lower-case letters"),
         ({"gpus": 2, "nproc": 4}, "each process needs a GPU"),
         ({"launcher": "trainjob", "priority_class": "low"}, "Put it in a runtime"),
         ({"nodes": 2, "strategy": "naive"}, "`naive` runs one process"),
