@@ -1,7 +1,49 @@
-"""A stage's figures in one line."""
+"""A stage's figures in words: one line, or Markdown for the KFP UI."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from kfp_rlhf.trainer.config import KINDS
 from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.store.artifact import Artifact
+
+T = TypeVar("T")
+
+SAME_JUDGE = (
+    "The judge is the reward model that PPO optimised, so a win may come from its blind spots. "
+    "An independent judge (evaluate.judge) is stronger evidence."
+)
+
+
+def stage_summary(artifact: Artifact, reused: bool) -> str:
+    stage, metrics = artifact.manifest.stage, artifact.metrics
+    figures = [(name, value) for name, value in metrics.items() if isinstance(value, int | float)]
+    sentences = [
+        headline(stage, metrics),
+        *metrics.get("reasons", []),
+        f"{'Reused' if reused else 'Wrote'} {artifact.uri}",
+    ]
+    return "\n\n".join([f"# {stage}", *map(markdown, sentences), table(["Figure", "Value"], figures)]) + "\n"
+
+
+def markdown(text: str) -> str:
+    """Text that stays text, on one line."""
+    return re.sub(r"[\\`*_\[\]<>|#~&!$]", lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([markdown(figure(cell)) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def figure(value: object) -> str:
+    return "\N{EN DASH}" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def spread(rows: Sequence[T], count: int) -> list[T]:
+    """A few rows at even distances, and so not picked for how good they look."""
+    return list(rows[:: max(1, len(rows) // count)][:count])
 
 
 def headline(stage: str, metrics: Metrics) -> str:
@@ -41,6 +83,8 @@ def _experts(metrics: Metrics) -> str:
 
 
 def _wins(metrics: Metrics) -> str:
+    if not metrics["prompts"]:
+        return "nothing held out; not passed"
     wins = _share(metrics["win_rate"], metrics["win_rate_interval"])
     return f"win rate {wins} on {metrics['prompts']} prompts; {'passed' if metrics['passed'] else 'not passed'}"
 

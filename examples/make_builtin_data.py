@@ -70,7 +70,7 @@ BRUSH_OFFS = ["No idea.", "Read the website.", "Not my job.", "Ask someone else.
 
 
 def quickstart() -> dict[str, list[dict[str, str]]]:
-    """The desk's logs are of mixed quality, so SFT learns the bad replies too. The preferences tell PPO which to drop."""
+    """The desk's logs are of mixed quality, so SFT learns the bad replies too. Preferences tell them apart."""
     draw = random.Random(0)
     asked = [(hello + question, fact) for fact, ways in FACTS.items() for question in ways for hello in GREETINGS]
     draw.shuffle(asked)

@@ -1,56 +1,73 @@
-"""A recipe as a Kubeflow pipeline. The recipe's values are the defaults of the pipeline's parameters."""
+"""A recipe's graph as a Kubeflow pipeline. The recipe's values are the defaults of its parameters."""
 
+import contextlib
 import inspect
-import json
-import re
 from pathlib import Path
 from typing import Any
 
-from kfp import compiler, dsl
+from kfp import compiler, dsl, kubernetes
 
-from kfp_rlhf.components.stages import COMPONENTS
+from kfp_rlhf.components.step import YES
+from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Graph, Parameter, RunId, Task, build_graph
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.recipe_file import BASE
 
 
 def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None) -> None:
-    def graph(*values: Any) -> None:
-        given = dict(zip(parameters, values, strict=True))
-        outputs = {BASE: given.get("model")}
-        for stage, step in recipe.steps.items():
-            inputs = {name: outputs.get(value, value) for name, value in step.inputs.items()}
-            sources = {kind: given[kind] for kind in recipe.data if stage == "prepare"}
-            task = COMPONENTS[stage](root=given["root"], settings=given[f"{stage}_settings"], **inputs, **sources)
-            # KFP's cache cannot see new bytes behind an old URI. Fingerprints can, and a stage reuses its own output.
-            task.set_caching_options(False)
-            outputs[stage] = task.outputs["Output"]
+    """The stages run as PyTorchJobs, unless the recipe's `cluster` names another launcher."""
+    graph = build_graph(recipe.on(None), root)
 
-    parameters = _parameters(recipe, root)
-    graph.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-    description = f"kfp-rlhf: {', '.join(recipe.steps)}"
-    compiler.Compiler().compile(dsl.pipeline(graph, name=recipe.name, description=description), str(path))
+    def pipeline(*values: Any) -> None:
+        builder = _Builder(graph, dict(zip(graph.parameters, values, strict=True)))
+        with dsl.ExitHandler(builder.add(graph.last), name="run"), contextlib.ExitStack() as scopes:
+            previous, entered = None, 0
+            for task in graph.tasks:
+                for condition in task.conditions[entered:]:
+                    scopes.enter_context(dsl.If(builder.value(condition) == YES, name=f"{condition.task} says yes"))
+                added, entered = builder.add(task), len(task.conditions)
+                previous = added.after(previous) if previous else added
 
-
-def settings_json(settings: dict[str, Any]) -> str:
-    """JSON whose strings hold nothing that KFP, Argo or Kubernetes would take for a placeholder."""
-
-    def defuse(string: re.Match[str]) -> str:
-        return re.sub(r"[${\[]", lambda character: f"\\u{ord(character[0]):04x}", string[0])
-
-    return re.sub(r'"(?:[^"\\]|\\.)*"', defuse, json.dumps(settings))
+    # KFP reads the parameters from a function's signature, and their descriptions from its docstring.
+    pipeline.__signature__ = inspect.Signature(list(map(_declared, graph.parameters.values())))  # type: ignore[attr-defined]
+    described = "".join(f"    {each.name}: {each.description}\n" for each in graph.parameters.values())
+    pipeline.__doc__ = f"kfp-rlhf: {', '.join(recipe.steps)}.\n\nArgs:\n{described}"
+    compiler.Compiler().compile(dsl.pipeline(pipeline, name=graph.name), str(path))
 
 
-def _parameters(recipe: Recipe, root: str | None) -> dict[str, inspect.Parameter]:
-    defaults: dict[str, Any] = {"root": root or inspect.Parameter.empty}
-    defaults |= {"model": recipe.model} if recipe.model else {}
-    defaults |= recipe.data
-    defaults |= {f"{stage}_settings": settings_json(step.settings) for stage, step in recipe.steps.items()}
-    return {
-        name: inspect.Parameter(
-            name,
-            inspect.Parameter.POSITIONAL_OR_KEYWORD,
-            default=default,
-            annotation=list[str] if isinstance(default, list) else str,
-        )
-        for name, default in defaults.items()
-    }
+def _declared(parameter: Parameter) -> inspect.Parameter:
+    default = parameter.default
+    return inspect.Parameter(
+        parameter.name,
+        inspect.Parameter.POSITIONAL_OR_KEYWORD,
+        default=inspect.Parameter.empty if default is None else default,
+        annotation=list[str] if isinstance(default, list) else int if isinstance(default, int) else str,
+    )
+
+
+class _Builder:
+    def __init__(self, graph: Graph, parameters: dict[str, Any]) -> None:
+        self.cluster, self.parameters = graph.cluster, parameters
+        self.tasks: dict[str, dsl.PipelineTask] = {}
+
+    def value(self, argument: object) -> Any:
+        if isinstance(argument, Parameter):
+            return self.parameters[argument.name]
+        if isinstance(argument, From):
+            return self.tasks[argument.task].outputs[argument.output]
+        return dsl.PIPELINE_JOB_ID_PLACEHOLDER if isinstance(argument, RunId) else argument
+
+    def add(self, task: Task) -> dsl.PipelineTask:
+        added = ALL_COMPONENTS[task.component](**{name: self.value(each) for name, each in task.arguments.items()})
+        added.set_display_name(task.name).set_container_image(self.parameters["launcher_image"])
+        # KFP's cache cannot see new bytes behind an old URI. Fingerprints can, and a stage reuses its own output.
+        added.set_caching_options(False)
+        for name, value in self.cluster.variables().items():
+            added.set_env_variable(name, value.replace("$", "$$"))
+        for secret, keys in task.secrets.items():
+            kubernetes.use_secret_as_env(added, secret, keys)
+        if self.cluster.image_pull_secrets:
+            kubernetes.set_image_pull_secrets(added, self.cluster.image_pull_secrets)
+        for volume in self.cluster.volumes:
+            if claim := volume.get("persistentVolumeClaim"):
+                kubernetes.mount_pvc(added, claim["claimName"], volume["mountPath"], volume.get("subPath", ""))
+        self.tasks[task.name] = added
+        return added

@@ -7,61 +7,48 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from filelock import FileLock, Timeout
 from kfp import components, local
 
 from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
-from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer import report
-from kfp_rlhf.trainer.errors import RlhfError, error_for
+from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store.runs import Result
+from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
 
 
-class StageResult(NamedTuple):
-    uri: str
-    reused: bool
-
-
-@dataclass
-class Run:
-    stages: dict[str, StageResult] = field(default_factory=dict)  # Those that finished.
-    failure: RlhfError | None = None
-
-
-def run_locally(recipe: Recipe, root: str) -> Run:
-    root = locate(root).uri
-    preflight(recipe, root)
-    scratch = scratch_folder()
+def run_locally(recipe: Recipe, root: str) -> Result:
+    """The steps run here, each in a process of its own. The recipe's launcher says where their stages do."""
+    root, scratch = locate(root).uri, scratch_folder()
     compile_pipeline(recipe, scratch / "pipeline.yaml", root)
     pipeline = components.load_component_from_file(str(scratch / "pipeline.yaml"))
     local.init(local.SubprocessRunner(use_venv=False), str(scratch / "kfp"), workspace_root=str(scratch / "workspace"))
 
-    reader = _StepOutput()
-    try:
-        # KFP warns that the components' image is not a plain Python one, which no subprocess uses.
-        with _relaying(), contextlib.redirect_stdout(reader), warnings.catch_warnings(action="ignore"):
+    output = _StepOutput()
+    # KFP warns that the components' image is not a plain Python one, though a subprocess uses none. It raises a
+    # RuntimeError for a failed step, of which the last step has more to say.
+    with _alone(root), _relaying(), contextlib.closing(output), contextlib.redirect_stdout(output):
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
             pipeline()
-    except RuntimeError:
-        waiting = [stage for stage in recipe.steps if stage not in reader.run.stages]
-        reader.run.failure = reader.run.failure or RlhfError(
-            "\n".join([f"The run died before {waiting[0]} finished. The same command resumes it.", *reader.tail])
-        )
-    finally:
-        reader.close()
-    reader.run.stages = {stage: reader.run.stages[stage] for stage in recipe.steps if stage in reader.run.stages}
-    return reader.run
+        if output.result is None or (output.result.outcome == "failed" and not output.explained):
+            report.show({"event": "say", "text": "\n".join(output.crash or output.tail)})
+    if output.result is None:
+        raise RlhfError("The run's last step died, so it has no outcome. The same command resumes it.")
+    return output.result
 
 
 class _StepOutput(io.TextIOBase):
-    """Takes all that KFP prints. It shows the steps' own events, and keeps the end of the rest in case one dies."""
+    """Takes all that KFP prints. It shows the steps' own events, and keeps the end of the rest in case one crashes."""
 
     def __init__(self) -> None:
-        self.run = Run()
+        self.result: Result | None = None
+        self.explained = False
         self.tail: collections.deque[str] = collections.deque(maxlen=40)
+        self.crash: list[str] = []
         self._unfinished = ""
         self._bars: set[str] = set()
 
@@ -70,6 +57,10 @@ class _StepOutput(io.TextIOBase):
         for line in filter(str.strip, lines):
             if line.lstrip().startswith(report.RELAY_PREFIX):
                 self._take(json.loads(line.lstrip().removeprefix(report.RELAY_PREFIX)))
+            elif " - INFO - Executing task" in line:
+                self.tail.clear()
+            elif " - ERROR - " in line:
+                self.crash = self.crash or list(self.tail)
             else:
                 self.tail.append(line)
         return len(text)
@@ -79,15 +70,25 @@ class _StepOutput(io.TextIOBase):
             report.show({"event": "close", "label": self._bars.pop()})
 
     def _take(self, event: report.Event) -> None:
-        if event["event"] == "finished":
-            self.run.stages[event["stage"]] = StageResult(event["uri"], event["reused"])
-            self.tail.clear()
+        if event["event"] == "ended":
+            self.result = Result.model_validate(event["result"])
         elif event["event"] == "failed":
-            self.run.failure = error_for(event["exit_code"], event["message"])
+            self.explained = True
         else:
             if event["event"] == "progress":
                 self._bars.add(event["label"])
             report.show(event)
+
+
+@contextlib.contextmanager
+def _alone(root: str) -> Iterator[None]:
+    """Under the system's cron, a slow run must not meet the next."""
+    try:
+        lock = FileLock(cache_folder() / "locks" / digest(root), timeout=0).acquire()
+    except Timeout:
+        raise RlhfError(f"Another `rlhf run` on this machine is still working under {root}.") from None
+    with lock:
+        yield
 
 
 @contextlib.contextmanager

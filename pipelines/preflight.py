@@ -1,38 +1,69 @@
-"""Finds the mistakes that a later stage would meet, before an earlier one spends hours."""
+"""Finds every input from outside a recipe, so that a later stage's mistake shows before an earlier one spends hours."""
 
+import functools
 import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from kfp_rlhf.components.launch import Request
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.config import Use
+from kfp_rlhf.pipelines.wiring import PRODUCTION
+from kfp_rlhf.trainer.config import STAGES, PrepareSettings, StageSettings, Use
 from kfp_rlhf.trainer.data.inputs import DataInput
+from kfp_rlhf.trainer.data.snapshot import open_sources
+from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.templates import read_template
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import digest
 
 
-def preflight(recipe: Recipe, root: str) -> None:
-    """The root can be written, every outside input exists, and each stage will have the kind of data that it reads."""
-    probe = f"probe-{uuid.uuid4().hex}"
-    locate(root).write(probe, b"")
-    locate(root).delete([probe])
+@dataclass(frozen=True)
+class Found:
+    sources: dict[str, list[Source]]  # Of `prepare`, by setting.
+    reads: list[str]  # The addresses of the models and the prepared data.
+    key: str  # Equal for two runs that would do the same, whatever is in production.
 
-    models = set()
-    for stage in recipe.steps:
-        settings = Request.parse(stage, recipe.values(stage, {}) | {"output": root}, stage).settings
-        values = settings.model_dump()
-        for name in settings.marked(Use.TEMPLATE):
-            read_template(values[name])
-        for name in settings.marked(Use.MODEL):
-            if values[name] and values[name] not in (*recipe.steps, *models):
-                models.add(values[name])
-                ModelSource.find(values[name], name)
-        for name in settings.marked(Use.DATA):
-            if values[name] != "prepare":
-                DataInput.find(values[name], settings.kinds(), values["heldout_fraction"])
-            elif lacking := [kind for kind in settings.kinds() if kind != "prompts" and not recipe.data[kind]]:
-                raise InputError(
-                    f"{stage} reads {lacking[0]}, and the recipe has none. Set data.{lacking[0]}, "
-                    f"or leave the stage out with `{stage}: false`."
-                )
+
+def preflight(recipe: Recipe, root: str) -> Found:
+    location, probe = locate(root), f"probe-{uuid.uuid4().hex}"
+    location.write(probe, b"")
+    location.delete([probe])
+
+    requests = recipe.requests(root)
+    prepare = requests["prepare"].settings.model_dump() if "prepare" in requests else {}
+    sources = {name: open_sources(prepare[name]) for name in PrepareSettings.marked(Use.SOURCES) if prepare.get(name)}
+    find_model = functools.cache(ModelSource.find)
+    reads: list[str] = []
+
+    def contents(settings: StageSettings) -> Iterator[tuple[str, object]]:
+        """Each setting that counts, with an input's content in place of its address."""
+        for name, value in settings.model_dump(mode="json").items():
+            if name in settings.marked(Use.SOURCES):
+                value = [source.content for source in sources.get(name, [])]
+            elif name in settings.marked(Use.TEMPLATE):
+                value = read_template(value)
+            elif name in settings.marked(Use.MODEL, Use.DATA) and value not in (None, PRODUCTION, *recipe.steps):
+                is_data = name in settings.marked(Use.DATA)
+                found = DataInput.find(value, settings.kinds(), 0) if is_data else find_model(value, name)
+                reads.append(found.uri)
+                value = found.content
+            elif value == "prepare" and name in settings.marked(Use.DATA):
+                _require_kinds(settings, sources)
+            if name not in settings.marked(Use.PLACEMENT):
+                yield name, value
+
+    work = {name: dict(contents(request.settings)) for name, request in requests.items()}
+    base = recipe.model and find_model(recipe.model, "model").content
+    versions = {stage: settings.version for stage, settings in STAGES.items()}
+    return Found(sources, reads, digest([work, base, versions, list(recipe.steps), recipe.settings.get("reward_gate")]))
+
+
+def _require_kinds(settings: StageSettings, sources: dict[str, list[Source]]) -> None:
+    for kind in settings.kinds():
+        # Prompts can come from the other kinds, and an evaluation reads only held-out rows.
+        if kind not in ("prompts", *sources) and not (settings.stage == "evaluate" and f"heldout_{kind}" in sources):
+            raise InputError(
+                f"{settings.stage} reads {kind}, and the recipe has none. Set data.{kind}, or leave the stage out "
+                f"with `{settings.stage}: false`."
+            )

@@ -1,19 +1,24 @@
-"""A recipe: which stages run, what each reads, and with which settings."""
+"""A recipe: which steps run, what each reads, and with which settings."""
 
-import graphlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from pydantic import Field
 
-from kfp_rlhf.components.launch import Request
-from kfp_rlhf.pipelines.recipe_file import BASE, read_recipe
-from kfp_rlhf.trainer.config import KINDS, STAGES, Settings, Use
-from kfp_rlhf.trainer.config.base import Uri
+from kfp_rlhf.components.launch import LaunchSettings, Request, all_settings
+from kfp_rlhf.components.launch.reach import for_pods, require_reachable
+from kfp_rlhf.components.launch.settings import LAUNCHER_IMAGE
+from kfp_rlhf.components.launch.shapes import Image
+from kfp_rlhf.pipelines import wiring
+from kfp_rlhf.pipelines.notify import NotifySettings
+from kfp_rlhf.pipelines.recipe_file import read_recipe
+from kfp_rlhf.trainer.config import KINDS, STAGES, RewardGateSettings, Settings, Use
+from kfp_rlhf.trainer.config.base import Uri, with_underscores
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import public
 
-_POLICIES = ("sft", "ppo", "moe")
+Section = dict[str, Any]
 
 
 class _Head(Settings):
@@ -21,10 +26,11 @@ class _Head(Settings):
     model: Uri | None = None
 
 
-@dataclass(frozen=True)
-class Step:
-    inputs: dict[str, str]  # Its models and its data: each BASE, the name of another stage, or a URI.
-    settings: dict[str, Any]  # The rest of its section.
+class ClusterSettings(LaunchSettings):
+    """Where the stages run. All but `launcher_image` are also flags, and keys of a stage's own section."""
+
+    launcher_image: Image = LAUNCHER_IMAGE
+    """The image of the pipeline's own steps."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,10 @@ class Recipe:
     name: str
     model: str | None
     data: dict[str, list[str]]  # The sources of each kind.
-    steps: dict[str, Step]  # Each after the ones that it reads.
+    steps: dict[str, wiring.Step]  # By name, each after the ones that it reads.
+    settings: dict[str, Section]  # Of each stage and of the reward gate, without their inputs.
+    cluster: Section  # Where the stages run, unless their own sections say otherwise.
+    notify: Section
 
     @classmethod
     def load(cls, name_or_path: str, overrides: Sequence[str] = ()) -> Self:
@@ -40,79 +49,104 @@ class Recipe:
         where = f"Recipe {name_or_path}"
         values = read_recipe(name_or_path, overrides)
         head = _Head.parse({key: values[key] for key in _Head.model_fields if key in values}, where)
-        sections = {stage: values[stage] for stage in STAGES if stage in values}
-        if "data" in values:
-            if not any(values["data"].values()):
+        left_out = {key for key, value in values.items() if value is False}
+        sections = {key: dict(value) for key, value in values.items() if isinstance(value, dict)}
+        if "data" in sections:
+            if not any(sections["data"].values()):
                 raise InputError(f"{where} needs data. Say where it is, as in: --set data.preferences=FILE")
-            sections = {"prepare": {}} | sections
-            sections["prepare"] = sections["prepare"] | values["data"]
-        if not sections:
-            raise InputError(f"{where} has nothing to run. Give it `data`, and a section for each stage that you want.")
+            sections["prepare"] = sections.get("prepare", {}) | sections["data"]
 
-        available = {*sections, BASE} if head.model else {*sections}
-        defaults = _default_inputs(sections, available)
-        steps = {stage: _step(stage, defaults[stage] | sections[stage], available, where) for stage in sections}
-        data = {kind: steps["prepare"].settings.pop(kind, []) for kind in KINDS} if "prepare" in steps else {}
-        return cls(head.name, head.model, data, {stage: steps[stage] for stage in _in_order(steps, where)})
+        given = {stage: _take_inputs(stage, sections[stage], where) for stage in STAGES if stage in sections}
+        steps = wiring.connect(given, has_base=head.model is not None, left_out=left_out, where=where)
+        sources = sections.get("prepare", {})
+        data = {kind: _listed(sources.pop(kind, [])) for kind in KINDS} if "prepare" in steps else {}
+        settings = {step.kind: sections.get(step.kind, {}) for step in steps.values() if step.kind != "promote"}
+        recipe = cls(
+            head.name, head.model, data, steps, settings, sections.get("cluster", {}), sections.get("notify", {})
+        )
+        recipe.check(where)
+        return recipe
 
-    def result(self) -> str | None:
-        """The stage whose model the run is for: the one that is evaluated, or else the last policy."""
-        policies = [stage for stage in self.steps if stage in _POLICIES]
-        evaluated = self.steps["evaluate"].inputs["model"] if "evaluate" in self.steps else None
-        return evaluated if evaluated in policies else next(reversed(policies), None)
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**{**values, "steps": {name: wiring.Step(**step) for name, step in values["steps"].items()}})
 
-    def values(self, stage: str, outputs: Mapping[str, str]) -> dict[str, Any]:
-        """All of a stage's settings but `output`, given the URIs of the stages before it."""
-        step, known = self.steps[stage], {BASE: self.model, **outputs}
-        sources = self.data if stage == "prepare" else {}
-        return step.settings | sources | {name: known.get(value, value) for name, value in step.inputs.items()}
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def check(self, where: str) -> None:
+        ClusterSettings.parse(self.cluster, f"{where}, cluster")
+        NotifySettings.parse(self.notify, f"{where}, notify")
+        RewardGateSettings.parse(self.settings.get("reward_gate", {}), f"{where}, reward_gate")
+        self.requests("unknown", where)
+
+    def requests(self, root: str, where: str = "The recipe") -> dict[str, Request]:
+        """What each stage would be asked. Inputs that other steps give stand as those steps' names."""
+        requests = {}
+        for name, step in self.steps.items():
+            if step.kind in STAGES:
+                inputs = {key: self.model if value == wiring.BASE else value for key, value in step.inputs.items()}
+                values = self.section(step.kind) | (self.data if name == "prepare" else inputs) | {"output": root}
+                requests[name] = Request.parse(step.kind, values, f"{where}, {step.kind}")
+        return requests
+
+    def section(self, kind: str) -> Section:
+        """A step's settings, over as much of `cluster` as it takes."""
+        taken = all_settings(kind).model_fields if kind in STAGES else ()
+        return {name: value for name, value in self.cluster.items() if name in taken} | self.settings[kind]
+
+    def on(self, launcher: str | None) -> Self:
+        """The recipe for a launcher: by default its own, or else a PyTorchJob. `local` drops what is for a cluster."""
+        if launcher != "local":
+            chosen = launcher or self.cluster.get("launcher", "pytorchjob")
+            return replace(self, cluster=self.cluster | {"launcher": chosen})
+        placement = LaunchSettings.model_fields.keys() - {"nproc"}
+        settings = {kind: {k: v for k, v in own.items() if k not in placement} for kind, own in self.settings.items()}
+        return replace(self, settings=settings, cluster={"launcher": "local"})
+
+    def overridden(self, settings: Mapping[str, Section], **changes: Any) -> Self:
+        """The recipe with a run's parameters applied."""
+        merged = dict(self.settings)
+        for kind in merged.keys() & settings.keys():
+            override = with_underscores(settings[kind], f"{kind}_settings")
+            fixed = ("output", *STAGES[kind].marked(Use.MODEL, Use.DATA), *KINDS) if kind in STAGES else ()
+            for name in override.keys() & fixed:
+                raise InputError(f"{kind}_settings cannot change {name}. Use the run's parameters, or the recipe.")
+            merged[kind] = merged[kind] | override
+        recipe = replace(self, settings=merged, **changes)
+        recipe.check("The run's parameters")
+        return recipe
+
+    def require_remote(self, root: str | None) -> None:
+        """Refuse what a cluster could not reach."""
+        self.require_no_credentials()
+        for request in self.on(None).requests(root or "s3://given/later").values():
+            require_reachable(_without_step_names(request, self.steps))
+
+    def require_no_credentials(self) -> None:
+        """Compiled YAML is there for all to read."""
+        for request in self.requests("s3://given/later").values():
+            for_pods(request)
+        webhook = self.notify.get("webhook")
+        if webhook and public(webhook) != webhook:
+            raise InputError("notify.webhook holds credentials or a query. Put it in a Secret, and set notify.secret.")
 
 
-def _default_inputs(sections: Mapping[str, Mapping[str, Any]], available: set[str]) -> dict[str, dict[str, str]]:
-    """Each stage starts from the latest policy before it. MoE comes last, unless PPO starts from it."""
-
-    def first(**candidates: Sequence[str]) -> dict[str, str]:
-        found = {name: [each for each in options if each in available] for name, options in candidates.items()}
-        return {name: options[0] for name, options in found.items() if options}
-
-    moe_first = sections.get("ppo", {}).get("model") == "moe"
-    start, data = ("sft", BASE), ("prepare",)
-    return {
-        "prepare": {},
-        "sft": first(model=[BASE], data=data),
-        "reward": first(model=start, data=data),
-        "ppo": first(model=start, reward_model=["reward"], data=data),
-        "moe": first(model=start if moe_first else ("ppo", *start), data=data),
-        "evaluate": first(
-            model=["ppo"] if moe_first else _POLICIES[::-1], baseline=[BASE], judge=["reward"], data=data
-        ),
-    }
-
-
-def _step(stage: str, section: Mapping[str, Any], available: set[str], where: str) -> Step:
-    where = f"{where}, {stage}"
+def _take_inputs(stage: str, section: Section, where: str) -> dict[str, str]:
     if "output" in section:
-        raise InputError(f"{where}: a recipe does not set `output`. Every stage writes under the run's root.")
-    request = Request.parse(stage, {**section, "output": "unknown"}, where)
-    settings = request.settings.model_dump(exclude_unset=True, exclude={"output"})
-    names = STAGES[stage].marked(Use.MODEL, Use.DATA)
-    inputs = {name: value for name in names if (value := settings.pop(name, None))}
+        raise InputError(f"{where}, {stage}: a recipe does not set `output`. Every stage writes under the run's root.")
+    inputs = {name: section.pop(name) for name in STAGES[stage].marked(Use.MODEL, Use.DATA) if name in section}
     for name, value in inputs.items():
-        if value in (BASE, *STAGES) and value not in available:
-            raise InputError(f"{where}: {name} is '{value}', which the recipe does not have.")
-        if value in available and (value == "prepare") != (name == "data"):
-            raise InputError(f"{where}: {name} cannot be '{value}'. Only `prepare` gives data, and it gives no model.")
-    return Step(inputs, settings | request.launch.model_dump(exclude_unset=True))
+        if not isinstance(value, str | None):
+            raise InputError(f"{where}, {stage}: '{name}' is {value!r}, but it should be one name or address.")
+    return {name: value for name, value in inputs.items() if value is not None}
 
 
-def _in_order(steps: Mapping[str, Step], where: str) -> list[str]:
-    """The usual order of the stages, except that each comes after those that it reads."""
-    reads = {stage: {value for value in step.inputs.values() if value in steps} for stage, step in steps.items()}
-    try:
-        graphlib.TopologicalSorter(reads).prepare()
-    except graphlib.CycleError as error:
-        raise InputError(f"{where}: its stages wait for each other: {' -> '.join(error.args[1])}.") from None
-    order: list[str] = []
-    while len(order) < len(steps):
-        order.append(next(stage for stage in steps if stage not in order and reads[stage] <= set(order)))
-    return order
+def _listed(sources: Any) -> Any:
+    return [sources] if isinstance(sources, str) else sources or []
+
+
+def _without_step_names(request: Request, steps: Mapping[str, wiring.Step]) -> Request:
+    inputs = request.settings.model_dump(include=set(request.settings.marked(Use.MODEL, Use.DATA)))
+    pending = {name: None for name, value in inputs.items() if value in (*steps, wiring.PRODUCTION)}
+    return replace(request, settings=request.settings.model_copy(update=pending))

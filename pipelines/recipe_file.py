@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kfp_rlhf.trainer.config import STAGES, PrepareSettings, Use
+from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
+from kfp_rlhf.trainer.config import STAGES, PrepareSettings, Settings, Use
 from kfp_rlhf.trainer.config.base import with_underscores
 from kfp_rlhf.trainer.config.files import parse_yaml, read_yaml
 from kfp_rlhf.trainer.config.paths import anchored, anchored_model
 from kfp_rlhf.trainer.errors import InputError, suggest
 
 BUILT_IN = Path(__file__).parent / "recipes"
-# As an input of a stage, this is the recipe's own `model`. The name of a stage is that stage's output.
-BASE = "model"
 
-_SECTIONS = {"data": PrepareSettings, **STAGES}
+_SECTIONS: dict[str, type[Settings]] = {"data": PrepareSettings, **STAGES}
+_SECTIONS |= dict.fromkeys(("reward_gate", "promote", "cluster", "notify"), Settings)  # They hold no paths.
 _KEYS = ("name", BASE, *_SECTIONS)
 
 
@@ -24,14 +24,14 @@ def built_in_names() -> list[str]:
 
 
 def read_recipe(name_or_path: str, overrides: Sequence[str]) -> dict[str, Any]:
-    """The recipe's keys, with every section a mapping, every path absolute, and the stages left out gone."""
+    """The recipe's keys, with every path absolute, and every section a mapping, or False if it is left out."""
     path = _find(name_or_path)
     name = re.sub("[^a-z0-9]+", "-", path.stem.lower())[:40].strip("-") or "rlhf"
-    values = {"name": name} | _normalised(read_yaml(path), path.parent, f"Recipe {name_or_path}")
+    values: dict[str, Any] = {"name": name} | _normalised(read_yaml(path), path.parent, f"Recipe {name_or_path}")
     for override in overrides:
         for key, value in _normalised(_nested(override), Path.cwd(), f"--set {override}").items():
             values[key] = (values.get(key) or {}) | value if isinstance(value, dict) and key in _SECTIONS else value
-    return {key: value for key, value in values.items() if not (key in _SECTIONS and value is False)}
+    return values
 
 
 def _find(name_or_path: str) -> Path:
@@ -72,8 +72,10 @@ def _section(key: str, section: object, folder: Path, where: str) -> dict[str, A
     if not isinstance(section, dict):
         raise InputError(f"{where}: `{key}` must hold settings, as `name: value`, or be false to leave it out.")
     section = with_underscores(section, f"{where}, {key}")
+    if key == "promote" and section:
+        raise InputError(f"{where}: `promote` is true or false. The limits of its gate are settings of `evaluate`.")
     if key == "data":
         kinds = PrepareSettings.marked(Use.SOURCES)
         for name in section.keys() - kinds:
             raise InputError(f"{where}, data: unknown kind '{name}'. {suggest(name, kinds)}")
-    return anchored(section, _SECTIONS[key], folder, keep=(BASE, *STAGES))
+    return anchored(section, _SECTIONS[key], folder, keep=(BASE, PRODUCTION, *STAGES))

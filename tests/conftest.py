@@ -1,14 +1,16 @@
 import functools
+import json
 import os
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from tests.s3_server import seaweedfs
 
 # No test may reach a cloud, the hub, or the settings of whoever runs it.
-for name in [name for name in os.environ if name.startswith("AWS_")]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "RLHF_WEBHOOK"))]:
     del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -105,3 +107,26 @@ def pytest_collection_modifyitems(items):
         parameters = getattr(item, "callspec", None) and item.callspec.params
         if "s3_server" in item.fixturenames or (parameters and parameters.get("place") == "s3"):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def rlhf(capsys):
+    """Runs the command in this process."""
+    from kfp_rlhf.pipelines.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        return Ended(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run
+
+
+class Ended(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)

@@ -1,4 +1,4 @@
-"""A real SeaweedFS on the loopback interface."""
+"""Real S3 servers on the loopback interface."""
 
 import contextlib
 import json
@@ -74,13 +74,31 @@ def seaweedfs(folder):
         "s3.config": folder / "s3.json",
     }
     command = [find_program("weed"), "server", *(f"-{name}={value}" for name, value in options.items())]
-    server = S3Server(f"http://127.0.0.1:{ports['s3.port']}")
-    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as process:
-        try:
-            _wait_until_ready(server, process, folder / "log")
-            yield server
-        finally:
-            process.kill()
+    with _serving(command, ports["s3.port"], folder) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def minio(folder):
+    [port] = free_ports(1)
+    keys = {"MINIO_ROOT_USER": WRITER[0], "MINIO_ROOT_PASSWORD": WRITER[1]}
+    environment = {"HOME": str(folder), "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", **keys}
+    command = [find_program("minio"), "server", folder / "data", "--address", f"127.0.0.1:{port}"]
+    with _serving(command, port, folder, environment) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def _serving(command, port, folder, environment=None):
+    server = S3Server(f"http://127.0.0.1:{port}")
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment)
+    try:
+        _wait_until_ready(server, process, folder / "log")
+        yield server
+    finally:
+        process.kill()
+        process.wait()
 
 
 def _wait_until_ready(server, process, log):
@@ -93,4 +111,4 @@ def _wait_until_ready(server, process, log):
             client.put_object(Bucket="tests", Key="ready", Body=b"yes" * 1000)
             return
         time.sleep(0.2)
-    pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
+    pytest.fail(f"The S3 server did not start:\n{log.read_text()[-2000:]}")

@@ -44,3 +44,11 @@ def strategy(**values):
 def assert_same_weights(one, other, tolerance):
     ours, theirs = oracle.weights(model_of(one)), oracle.weights(model_of(other))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def figures(value, path=""):
+    """Every number in some metrics but the times, by its path."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {k: v for key, item in items if key != "seconds" for k, v in figures(item, f"{path}/{key}").items()}
+    return {path: value}

@@ -16,8 +16,8 @@ from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.report import progress
+from kfp_rlhf.trainer.rl.judges import ModelJudge, open_scorer
 from kfp_rlhf.trainer.rl.sampler import Sampler
-from kfp_rlhf.trainer.rl.scoring import Judge, open_judge
 from kfp_rlhf.trainer.statistics import wilson_interval
 
 
@@ -41,8 +41,8 @@ def score(settings: ScoreSettings) -> Metrics:
     records = [row.record for row in rows if row.record]
     if not records:
         raise InputError(f"{settings.data} has no row to score.")
-    pretrained = open_judge(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
-    judge = Judge.load(pretrained, strategy_for(settings))
+    pretrained = open_scorer(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
+    judge = ModelJudge(pretrained, strategy_for(settings))
 
     scores: list[list[float]] = []
     with progress("score", len(records)) as advance:

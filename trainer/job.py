@@ -1,11 +1,13 @@
 """From settings to a job: find the inputs, fingerprint the work, and name the output. Imports no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
 from kfp_rlhf.trainer.config import StageSettings, Use
 from kfp_rlhf.trainer.data.inputs import DataInput
-from kfp_rlhf.trainer.data.sources import Source, open_source
+from kfp_rlhf.trainer.data.snapshot import open_sources
+from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.templates import read_template
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.store.location import locate, public
@@ -34,10 +36,11 @@ class Job(Generic[S_co]):
             name: DataInput.find(values[name], settings.kinds(), values["heldout_fraction"])
             for name in settings.marked(Use.DATA)
         }
-        sources = {name: [open_source(uri) for uri in values[name]] for name in settings.marked(Use.SOURCES)}
+        sources = {name: open_sources(values[name]) for name in settings.marked(Use.SOURCES)}
         models = {name: ModelSource.find(values[name], name) for name in settings.marked(Use.MODEL) if values[name]}
 
-        found = {**sources, **{name: [item] for name, item in (*datasets.items(), *models.items())}}
+        found: dict[str, Sequence[Source | DataInput | ModelSource]] = dict(sources)
+        found |= {name: [each] for name, each in models.items()} | {name: [each] for name, each in datasets.items()}
         inputs = {name: [InputEntry(uri=x.uri, content=x.content) for x in items] for name, items in found.items()}
         for name in settings.marked(Use.TEMPLATE):
             inputs[name] = [InputEntry(uri=values[name], content=f"sha256:{digest(read_template(values[name]))}")]

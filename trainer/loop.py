@@ -1,5 +1,6 @@
 """The one training loop. A stage says what a step does; order, schedule, checkpoints and progress are here."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -13,11 +14,9 @@ from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.live import LiveLog
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.report import progress, say
-from kfp_rlhf.trainer.store.artifact import STEPS
-from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
-from kfp_rlhf.trainer.store.output import Output
 
 T = TypeVar("T")
 
@@ -49,9 +48,9 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
     total = settings.max_steps or settings.epochs * task.data.steps_per_epoch(task.samples_per_step)
     checkpoints = Checkpoints(job.output, world, task.state)
     steps = checkpoints.restore()
-    log = _LiveLog(job.output)
+    log = LiveLog(folder, job.output.location, settings.tensorboard and world.is_leader)
 
-    with progress(settings.stage, total, done=len(steps)) as advance:
+    with contextlib.closing(log), progress(settings.stage, total, done=len(steps)) as advance:
         for number in range(len(steps) + 1, total + 1):
             started = time.perf_counter()
             lr = learning_rate(settings, number, total)
@@ -68,8 +67,8 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
                 log.update(steps)
             if _due(number, settings.save_interval) if number < total else settings.keep_checkpoint:
                 checkpoints.save(steps)
-
-    (folder / STEPS).write_bytes(to_json_lines(steps))
+        if world.is_leader:
+            log.update(steps)  # A run that resumes after its last step has none to log in the loop.
     return steps
 
 
@@ -95,17 +94,3 @@ def _require_finite(figures: Metrics, step: int, settings: TrainSettings) -> Non
                 f"{settings.stage} stopped at step {step}: its {name} is {figures[name]}. Nothing was published. "
                 "Lower lr, or set precision to fp32."
             )
-
-
-class _LiveLog:
-    """Keeps the output's steps.jsonl current. A bucket cannot append, so it is rewritten, for at most 5% of the time."""
-
-    def __init__(self, output: Output) -> None:
-        self.output = output
-        self.next_at = 0.0
-
-    def update(self, steps: list[Metrics]) -> None:
-        started = time.monotonic()
-        if started >= self.next_at:
-            self.output.location.write(STEPS, to_json_lines(steps))
-            self.next_at = started + 20 * (time.monotonic() - started)

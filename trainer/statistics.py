@@ -19,9 +19,15 @@ def wilson_interval(rate: float, count: int) -> list[float]:
     return [max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)]
 
 
-def win_rate(margins: Sequence[float]) -> float:
-    """The share of positive margins. A tie is half a win."""
-    return fmean(0.5 if margin == 0 else margin > 0 for margin in margins)
+def mean(values: Sequence[float]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def comparison_metrics(margins: Sequence[float]) -> Metrics:
+    """From the candidate's score minus the baseline's, for each prompt. A tie is half a win."""
+    rate = mean([0.5 if margin == 0 else margin > 0 for margin in margins])
+    interval = None if rate is None else wilson_interval(rate, len(margins))
+    return {"prompts": len(margins), "ties": margins.count(0), "win_rate": rate, "win_rate_interval": interval}
 
 
 def preference_metrics(margins: Sequence[float], length_margins: Sequence[int]) -> Metrics:
@@ -46,6 +52,6 @@ def calibration_table(margins: Sequence[float]) -> list[Metrics]:
     table = []
     for low, high in pairwise(_CONFIDENCE_EDGES):
         inside = [(sure, right) for sure, right in picks if low <= sure < high or sure == high == 1]
-        means = [fmean(column) for column in zip(*inside, strict=True)] or [None, None]
-        table.append({"range": [low, high], "pairs": len(inside), "confidence": means[0], "accuracy": means[1]})
+        confidence, accuracy = mean([sure for sure, _ in inside]), mean([right for _, right in inside])
+        table.append({"range": [low, high], "pairs": len(inside), "confidence": confidence, "accuracy": accuracy})
     return table

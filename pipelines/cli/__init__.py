@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from typing import Any
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from kfp_rlhf.pipelines.cli import models, recipes, stages
+from kfp_rlhf.pipelines.cli import kubeflow, models, recipes, registry, schedule, stages
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 
@@ -20,15 +21,21 @@ def build_app() -> App:
         default_parameter=Parameter(negative_iterable=(), negative_none=(), json_list=False),
         result_action="return_value",
     )
-    groups = {
-        "Recipes": {"run": recipes.run, "compile": recipes.compile_},
+    groups: dict[str, dict[str, Any]] = {
+        "Recipes": {"run": recipes.run, "check": recipes.check, "compile": recipes.compile_},
+        "Kubeflow and Argo": {"upload": kubeflow.upload, "submit": kubeflow.submit, "schedule": schedule.app},
         "Stages": {stage: stages.command(stage) for stage in STAGES},
+        "Production": {
+            command.__name__: command
+            for command in (registry.promote, registry.rollback, registry.history, registry.lineage, registry.gc)
+        },
         "Using a model": {"generate": models.generate, "score": models.score},
     }
     for title, commands in groups.items():
         group = Group.create_ordered(title)
         for place, (name, command) in enumerate(commands.items()):
-            app.command(command, name=name, group=group, sort_key=place)
+            app.command(command, name=name)
+            app[name].group, app[name].sort_key = group, place
     return app
 
 

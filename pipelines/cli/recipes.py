@@ -1,52 +1,85 @@
-"""`rlhf run` and `rlhf compile`. The KFP SDK is imported only once it is needed."""
+"""`rlhf run`, `check` and `compile`. The KFP SDK is imported only once it is needed."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from kfp_rlhf.pipelines.cli.flags import Json
-from kfp_rlhf.pipelines.cli.results import print_json, print_results
+from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe_file import built_in_names
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import error_for
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.runs import Result
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 RecipeName = Annotated[str, Parameter(help=f"A YAML file, or one of: {', '.join(built_in_names())}.")]
 Overrides = Annotated[
     list[str] | None, Parameter(name="--set", help="KEY=VALUE, such as sft.lr=1e-5 or moe=false. May be repeated.")
 ]
-_ROOT = "Where the stages keep their outputs: a folder, or an s3:// prefix."
+_ROOT = "Where the stages, the registry and the reports go: a folder, or an s3:// prefix."
+Root = Annotated[str, Parameter(help=_ROOT)]
+DEFAULT_ROOT = "artifacts"
 
 
 def run(
     recipe: RecipeName,
     /,
     *,
-    root: Annotated[str, Parameter(help=_ROOT)] = "runs",
+    root: Root = DEFAULT_ROOT,
     overrides: Overrides = None,
+    launcher: Annotated[
+        Literal["local", "pytorchjob", "trainjob"],
+        Parameter(help="Where the stages run. `local` ignores the recipe's cluster section."),
+    ] = "local",
     as_json: Json = False,
 ) -> None:
-    """Run a recipe's pipeline on this machine. Stages whose settings and inputs are unchanged are reused."""
-    loaded = Recipe.load(recipe, overrides or ())
+    """Run a recipe's pipeline from this machine. Only what has changed is trained."""
+    loaded = Recipe.load(recipe, overrides or ()).on(launcher)
     from kfp_rlhf.pipelines.local import run_locally
 
-    finished = run_locally(loaded, root)
-    artifacts = {stage: Artifact.open(result.uri) for stage, result in finished.stages.items()}
-    model = artifacts.get(loaded.result() or "reward")
+    result = run_locally(loaded, root)
     if as_json:
-        stages = {
-            name: result._asdict() | {"metrics": artifacts[name].metrics} for name, result in finished.stages.items()
-        }
-        outcome = "failed" if finished.failure else "finished"
-        print_json({"outcome": outcome, "model": model and f"{model.uri}/model", "stages": stages})
-    elif not finished.failure:
-        print_results([(artifacts[stage], result.reused) for stage, result in finished.stages.items()])
-        print(f"Model: {model.uri}/model" if model else f"Output: {list(artifacts.values())[-1].uri}")
-    if finished.failure:
-        raise finished.failure
+        print_json(result.summary())
+    elif result.outcome != "failed":
+        _print_run(result)
+    if result.outcome == "failed":
+        raise error_for(result.exit_code, " ".join(result.reasons))
+
+
+def _print_run(result: Result) -> None:
+    print_results(
+        {name: (Artifact.open(stage.uri), stage.reused) for name, stage in result.stages.items()}, result.model
+    )
+    print(f"\nOutcome: {result.outcome}" + (f" as version {result.version}" if result.version else ""))
+    for reason in result.reasons:
+        print(f"  {printable(reason)}")
+    if result.model:
+        print(f"Model:   {result.model}")
+    print(f"Report:  {result.report}")
+
+
+def check(
+    recipe: RecipeName,
+    /,
+    *,
+    root: Root = DEFAULT_ROOT,
+    overrides: Overrides = None,
+    cluster: Annotated[bool, Parameter(negative=(), help="Also check the cluster of the current kubeconfig.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check a recipe, its data, its models and its root in seconds, and train nothing."""
+    loaded = Recipe.load(recipe, overrides or ())
+    from kfp_rlhf.pipelines import check
+
+    findings = check.check(loaded, root, on_cluster=cluster)
+    if as_json:
+        print_json({"checked": list(findings)})
+        return
+    for finding in findings:
+        print(printable(finding), flush=True)
 
 
 def compile_(
@@ -54,18 +87,21 @@ def compile_(
     /,
     *,
     output: Annotated[Path, Parameter(help="The YAML file to write.")],
+    target: Annotated[Literal["kfp", "argo"], Parameter(help="Kubeflow Pipelines, or plain Argo Workflows.")] = "kfp",
     root: Annotated[str | None, Parameter(help=f"{_ROOT} Without it, each run must give one.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Write a recipe's pipeline as YAML for Kubeflow Pipelines."""
-    loaded = Recipe.load(recipe, overrides or ())
-    from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+    """Write a recipe's pipeline as YAML."""
+    loaded, root = Recipe.load(recipe, overrides or ()), root and locate(root).uri
+    loaded.require_no_credentials()
+    if target == "argo":
+        from kfp_rlhf.pipelines.argo import workflow_template
 
-    draft = scratch_folder() / "pipeline.yaml"
-    compile_pipeline(loaded, draft, root and locate(root).uri)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(draft.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.") from None
+        write_output(output, workflow_template(loaded, root))
+    else:
+        from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+
+        draft = scratch_folder() / "pipeline.yaml"
+        compile_pipeline(loaded, draft, root)
+        write_output(output, draft.read_text())
     print(output)

@@ -3,9 +3,11 @@
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping
+from pathlib import Path
 
-from kfp_rlhf.components.summary import headline
+from kfp_rlhf.components.summary import headline, spread
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 
@@ -21,15 +23,23 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
-def print_results(results: Sequence[tuple[Artifact, bool]]) -> None:
-    """Sample replies if there are any, and then a line for each artifact and whether it was reused."""
-    for artifact, _ in results:
-        if artifact.files(SAMPLES):
+def write_output(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def print_results(results: Mapping[str, tuple[Artifact, bool]], model: str | None = None) -> None:
+    """Sample replies of `model` if it was evaluated, and then a line for each artifact and whether it was reused."""
+    for artifact, _ in results.values():
+        if artifact.files(SAMPLES) and model in (None, artifact.model_folder("model")):
             _print_samples(artifact)
-    for artifact, reused in results:
-        stage, metrics = artifact.manifest.stage, artifact.metrics
+    for name, (artifact, reused) in results.items():
+        metrics = artifact.metrics
         took = "reused" if reused else f"{metrics['seconds']:.0f} s"
-        print(f"{stage:<9}{took:>7}  {headline(stage, metrics)}")
+        print(f"{name:<{max(map(len, results))}} {took:>7}  {headline(artifact.manifest.stage, metrics)}")
 
 
 def _print_samples(artifact: Artifact) -> None:
@@ -39,7 +49,6 @@ def _print_samples(artifact: Artifact) -> None:
         return text.Text(textwrap.shorten(printable(words), 200, placeholder=" ..."))
 
     replies = table.Table("Prompt", "Before (baseline)", "After (candidate)", box=box.ROUNDED, show_lines=True)
-    rows = artifact.rows(SAMPLES)
-    for row in rows[:: max(1, len(rows) // _SAMPLES_SHOWN)][:_SAMPLES_SHOWN]:
+    for row in spread(artifact.rows(SAMPLES), _SAMPLES_SHOWN):
         replies.add_row(cell(row["prompt"][-1]["content"]), cell(row["baseline"]), cell(row["candidate"]))
     console.Console(width=None if sys.stdout.isatty() else 120).print(replies)

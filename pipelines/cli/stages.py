@@ -24,7 +24,7 @@ def command(stage: str) -> Callable[..., None]:
         if as_json:
             print_json({"uri": artifact.uri, "reused": reused, "metrics": artifact.metrics})
         else:
-            print_results([(artifact, reused)])
+            print_results({stage: (artifact, reused)})
             print(f"Output: {artifact.uri}")
 
     return run

@@ -24,10 +24,15 @@ ppo:
   rollout_size: 64
   batch_size: 32
   ppo_epochs: 2
-  lr: 3e-5
+  lr: 4e-5
   lr_schedule: linear
-  kl_coef: 0.1
+  kl_coef: 0.04
 
 evaluate:
+  baseline: model
   max_new_tokens: 24
   temperature: 1.0
+  max_kl: 8
+
+# An experiment: each run is measured against the base model, and none goes into production.
+promote: false

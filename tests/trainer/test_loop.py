@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kfp_rlhf.trainer import loop
 from kfp_rlhf.trainer.errors import InputError
@@ -112,3 +113,14 @@ def test_a_finished_run_is_reused_and_never_overwritten(train, steps_run, place)
     with pytest.raises(InputError, match=r"holds a finished sft run .*\(seed was 0\)"):
         train("sft", place, seed=1)
     assert {name.split("/")[0] for name in (locate(place) / "checkpoints").names()} == {"step-00000006"}
+
+
+def test_tensorboard_gets_each_step_once_and_while_the_stage_runs(train, steps_run, place):
+    steps_run.crash_at = 3
+    with pytest.raises(Crash):
+        train("sft", place, tensorboard=True)
+    assert (locate(place) / "tensorboard").names()
+    resumed = train("sft", place, tensorboard=True)
+    points = EventAccumulator(str(resumed.fetch("tensorboard/"))).Reload().Scalars("loss")
+    assert [point.step for point in points] == [1, 2, 3, 4, 5, 6]
+    assert [point.value for point in points] == pytest.approx(curve(resumed))

@@ -3,7 +3,7 @@ import math
 import pytest
 from scipy.stats import binomtest
 
-from kfp_rlhf.trainer.statistics import calibration_table, preference_metrics, wilson_interval, win_rate
+from kfp_rlhf.trainer.statistics import calibration_table, comparison_metrics, preference_metrics, wilson_interval
 
 
 @pytest.mark.parametrize(("wins", "count"), [(0, 1), (1, 1), (7, 10), (0, 50), (433, 500)])
@@ -22,7 +22,7 @@ def test_a_tie_never_counts_as_correct():
 
 
 def test_a_tie_is_half_a_win():
-    assert win_rate([1.0, 0.0, -1.0, 2.0]) == 0.625
+    assert comparison_metrics([1.0, 0.0, -1.0, 2.0])["win_rate"] == 0.625
 
 
 def test_the_calibration_table_sets_confidence_beside_accuracy():

@@ -2,8 +2,9 @@
 
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Use
 from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.config.evaluate import EvaluateSettings, RewardGateSettings
 from kfp_rlhf.trainer.config.prepare import KINDS, PrepareSettings
-from kfp_rlhf.trainer.config.stages import EvaluateSettings, MoeSettings, PpoSettings, RewardSettings, SftSettings
+from kfp_rlhf.trainer.config.stages import MoeSettings, PpoSettings, RewardSettings, SftSettings
 
 STAGES: dict[str, type[StageSettings]] = {
     settings.stage: settings
@@ -18,6 +19,7 @@ __all__ = [
     "MoeSettings",
     "PpoSettings",
     "PrepareSettings",
+    "RewardGateSettings",
     "RewardSettings",
     "ScoreSettings",
     "Settings",

@@ -1,8 +1,8 @@
 """Groups of settings that several stages and commands share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Uri, Use
 from kfp_rlhf.trainer.config.prepare import HELDOUT_FRACTION
@@ -48,6 +48,22 @@ class ModelStageSettings(ModelSettings, StageSettings):
     """Fixes the data order, new weights and sampling."""
 
 
+class ReplyStageSettings(SamplingSettings, ModelStageSettings):
+    """A stage that samples replies to prompts."""
+
+    @model_validator(mode="after")
+    def _leaves_room_for_a_prompt(self) -> Self:
+        if self.max_new_tokens >= self.max_length:
+            raise ValueError(
+                f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_length "
+                f"({self.max_length}). Lower the first, or raise the second"
+            )
+        return self
+
+    def kinds(self) -> tuple[str, ...]:
+        return ("prompts",)
+
+
 class TrainSettings(ModelStageSettings):
     """A stage that trains."""
 
@@ -79,6 +95,8 @@ class TrainSettings(ModelStageSettings):
     """Steps between checkpoints; 0 saves none."""
     keep_checkpoint: Annotated[bool, Use.PLACEMENT] = False
     """Keep the last step's checkpoint, with the optimizer's state, in the finished artifact."""
+    tensorboard: Annotated[bool, Use.PLACEMENT] = False
+    """Log the curves live for TensorBoard, in the output's tensorboard folder."""
 
 
 class SupervisedSettings(TrainSettings):

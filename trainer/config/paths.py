@@ -31,7 +31,8 @@ def anchored(
 
 def anchored_model(value: str, folder: Path) -> str:
     """`org/name` is a model on the hub, unless there is such a folder."""
-    return _anchored_path(value, folder) if value.startswith((".", "~")) or (folder / value).exists() else value
+    is_path = value.startswith((".", "~")) or ".py:" in value or (folder / value).exists()
+    return _anchored_path(value, folder) if is_path else value
 
 
 def _anchored_path(value: str, folder: Path) -> str:

@@ -16,7 +16,7 @@ class PrepareSettings(StageSettings):
     stage: ClassVar[str] = "prepare"
 
     instructions: Annotated[Sources, Use.SOURCES] = []
-    """Conversations to imitate. A source is a path, or a file://, s3://, https:// or hf:// URI."""
+    """Conversations to imitate. A source is a file, a folder or a glob, here or on s3://, or https:// or hf://."""
     preferences: Annotated[Sources, Use.SOURCES] = []
     """Prompts, each with a chosen and a rejected reply."""
     prompts: Annotated[Sources, Use.SOURCES] = []

@@ -1,17 +1,11 @@
-"""The settings of each stage that runs a model."""
+"""The settings of each stage that trains."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import Uri, Use
-from kfp_rlhf.trainer.config.common import (
-    LearningRate,
-    ModelStageSettings,
-    SamplingSettings,
-    SupervisedSettings,
-    TrainSettings,
-)
+from kfp_rlhf.trainer.config.common import LearningRate, ReplyStageSettings, SupervisedSettings, TrainSettings
 
 
 class SftSettings(SupervisedSettings):
@@ -40,22 +34,6 @@ class RewardSettings(SupervisedSettings):
 
     def kinds(self) -> tuple[str, ...]:
         return ("preferences",)
-
-
-class ReplyStageSettings(SamplingSettings, ModelStageSettings):
-    """A stage that samples replies to prompts."""
-
-    @model_validator(mode="after")
-    def _leaves_room_for_a_prompt(self) -> Self:
-        if self.max_new_tokens >= self.max_length:
-            raise ValueError(
-                f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_length "
-                f"({self.max_length}). Lower the first, or raise the second"
-            )
-        return self
-
-    def kinds(self) -> tuple[str, ...]:
-        return ("prompts",)
 
 
 class PpoSettings(ReplyStageSettings, TrainSettings):
@@ -123,20 +101,3 @@ class MoeSettings(SftSettings):
     """The weight of the z-loss on the output logits."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of each target's probability that is spread over the vocabulary."""
-
-
-class EvaluateSettings(ReplyStageSettings):
-    """Compare a candidate with a baseline on held-out prompts."""
-
-    stage: ClassVar[str] = "evaluate"
-
-    baseline: Annotated[Uri, Use.MODEL]
-    """The model to beat."""
-    judge: Annotated[Uri, Use.MODEL]
-    """The model that scores both sides: a `reward` artifact, or another sequence classifier."""
-    heldout_fraction: float = Field(0.0, ge=0, lt=1)
-    """Evaluate on this held-out share of a raw file; 0 takes the whole file. A prepared artifact keeps its split."""
-    max_prompts: int | None = Field(None, ge=1)
-    """Evaluate on a seeded sample of at most this many prompts."""
-    min_win_rate: float = Field(0.5, ge=0, le=1)
-    """The candidate passes when the lower end of its win rate's 95% interval is above this."""

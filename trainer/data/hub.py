@@ -24,51 +24,57 @@ _downloads = functools.cache(scratch_folder)
 @dataclass(frozen=True)
 class HubSplit:
     name: str
-    config: str
-    split: str
+    options: dict[str, str]  # `config` and `split`, where the user gave them.
     commit: str
-    paths: tuple[str, ...]
 
     @classmethod
     def find(cls, uri: str) -> Self:
+        """This needs no `datasets`, which a launcher does not have."""
         name, options = _parse(uri)
-        import datasets
         from huggingface_hub import HfApi
 
         with _explained(uri):
-            commit = str(HfApi().dataset_info(name, revision=options.get("revision")).sha)
-            # `datasets` prefers a local folder of the same name, whose content the commit does not cover.
-            if Path(name).exists():
-                raise InputError(f"The local path {name} hides {uri}. Run the command in another folder.")
-            config = datasets.load_dataset_builder(name, options.get("config"), revision=commit).config
-        if config.data_files is None:  # It fell back on an old copy in its cache.
-            raise RlhfError(f"Cannot read {uri}: the hub did not list its files. Try again later.")
-        splits = {str(split): urls for split, urls in config.data_files.items()}
-        split = options.get("split", next(iter(splits)) if len(splits) == 1 else "train")
-        if split not in splits:
-            raise InputError(f"{uri} has no split '{split}'. Name one with split=. {suggest(split, splits)}")
-        paths = tuple(url.partition(f"@{commit}/")[2] for url in splits[split])
-        if not all(paths):
-            raise InputError(f"{uri} keeps its files outside its repository. Give their own addresses as sources.")
-        return cls(name, config.name, split, commit, paths)
+            commit = str(HfApi().dataset_info(name, revision=options.pop("revision", None)).sha)
+        return cls(name, dict(sorted(options.items())), commit)
 
     @property
     def uri(self) -> str:
-        return f"hf://{self.name}?{urlencode({'config': self.config, 'split': self.split, 'revision': self.commit})}"
+        return f"hf://{self.name}?{urlencode(self.options | {'revision': self.commit})}"
 
     @property
     def content(self) -> str:
-        return f"revision:{self.commit} config:{self.config} split:{self.split}"
+        return " ".join(f"{name}:{value}" for name, value in ({"revision": self.commit} | self.options).items())
 
     def download(self) -> Iterator[tuple[str, Path]]:
         from huggingface_hub import hf_hub_download
 
-        for path in self.paths:
+        for path in self._paths:
             with _explained(self.uri):
                 local = hf_hub_download(
                     self.name, path, repo_type="dataset", revision=self.commit, cache_dir=_downloads()
                 )
             yield f"{self.name}/{path}", Path(local)
+
+    @functools.cached_property
+    def _paths(self) -> list[str]:
+        import datasets
+
+        uri = self.uri
+        # `datasets` prefers a local folder of the same name, whose content the commit does not cover.
+        if Path(self.name).exists():
+            raise InputError(f"The local path {self.name} hides {uri}. Run the command in another folder.")
+        with _explained(uri):
+            config = datasets.load_dataset_builder(self.name, self.options.get("config"), revision=self.commit).config
+        if config.data_files is None:  # It fell back on an old copy in its cache.
+            raise RlhfError(f"Cannot read {uri}: the hub did not list its files. Try again later.")
+        splits = {str(split): urls for split, urls in config.data_files.items()}
+        split = self.options.get("split", next(iter(splits)) if len(splits) == 1 else "train")
+        if split not in splits:
+            raise InputError(f"{uri} has no split '{split}'. Name one with split=. {suggest(split, splits)}")
+        paths = [url.partition(f"@{self.commit}/")[2] for url in splits[split]]
+        if not all(paths):
+            raise InputError(f"{uri} keeps its files outside its repository. Give their own addresses as sources.")
+        return paths
 
 
 def _parse(uri: str) -> tuple[str, dict[str, str]]:

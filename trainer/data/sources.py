@@ -45,7 +45,7 @@ def open_source(uri: str) -> Source:
 def _one_file(uri: str, name: str, path: Path) -> Source:
     try:
         if path.is_dir():
-            raise InputError(f"{uri} is a folder. Name each data file in it as a source.")
+            raise InputError(f"{uri} is a folder, where a data file is needed.")
         if not path.exists():
             raise InputError(f"There is no file {uri}. Check the path.")
         if not path.is_file():

@@ -1,13 +1,15 @@
 """A causal language model: the thing that SFT trains, PPO's actor, and its reference."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
@@ -16,6 +18,7 @@ from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 
 _LOGITS_AT_ONCE = 2**25
+_COMMON_TOKENS = 1024  # A vocabulary lists its most frequent tokens first.
 
 
 class Predictions(NamedTuple):
@@ -38,6 +41,12 @@ def require_causal(pretrained: Pretrained) -> Pretrained:
 
 
 class LanguageModel(Network):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        head = model.get_output_embeddings()
+        if self.packed and type(head) is nn.Linear and head.bias is None:
+            head.forward = functools.partial(_project, head)
+
     @classmethod
     def load(cls, pretrained: Pretrained) -> Self:
         return cls(pretrained.load(AutoModelForCausalLM)[0])
@@ -82,3 +91,16 @@ class LanguageModel(Network):
         chunks = [*(checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier), score(*last)]
         logprobs, mean_logprobs, normalisers = torch.cat(chunks, dim=1)
         return logprobs, mean_logprobs, normalisers
+
+
+def _project(head: nn.Linear, states: Tensor) -> Tensor:
+    """The head's own function, with less rounding in half precision.
+
+    GPT-2's logits are near -100, where bf16 has steps of 0.5. So each row is shifted to put its likely tokens near 0
+    while the product is still in the fp32 accumulator, and shifted back in fp32.
+    """
+    if states.ndim != 2 or not torch.is_autocast_enabled(states.device.type):
+        return F.linear(states, head.weight)
+    with torch.no_grad():
+        shift = F.linear(states, head.weight[:_COMMON_TOKENS]).amax(-1, keepdim=True)
+    return F.linear(states, head.weight, -shift).float().add_(shift)

@@ -4,12 +4,11 @@ import math
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification, PreTrainedConfig
 
 from kfp_rlhf.trainer.data.batch import Batch
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.models.export import export
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
@@ -26,7 +25,7 @@ class Calibration(NamedTuple):
     def of(cls, config: PreTrainedConfig) -> Self:
         return cls(**getattr(config, "reward_calibration", {}))
 
-    def __call__(self, raw: float) -> float:
+    def apply(self, raw: float) -> float:
         return (raw - self.mean) / self.std
 
 
@@ -39,19 +38,27 @@ def require_scorable(pretrained: Pretrained) -> Pretrained:
     return pretrained
 
 
-def require_trained_head(pretrained: Pretrained) -> Pretrained:
+def scored_class(pretrained: Pretrained, label: str | None = None) -> int:
+    """Which output of a trained model is the score. It refuses a model that has none."""
     if not pretrained.is_a("ForSequenceClassification"):
         raise InputError(f"{pretrained.uri} has no trained head, so it cannot score. Train one with `rlhf reward`.")
-    if pretrained.config.num_labels > 2:
-        raise InputError(f"{pretrained.uri} has {pretrained.config.num_labels} classes. A score needs one or two.")
-    return pretrained
+    classes: dict[str, int] = {name: index for index, name in pretrained.config.id2label.items()}
+    if label is None and len(classes) > 2:
+        raise InputError(f"{pretrained.uri} has the classes {', '.join(classes)}. As a judge, it needs judge_label.")
+    if label is not None and label not in classes:
+        raise InputError(f"{pretrained.uri} has no class '{label}'. {suggest(label, classes)}")
+    return len(classes) - 1 if label is None else classes[label]
 
 
 class RewardModel(Network):
+    scored = 0  # The output that is the score. Among several, it counts as its log-odds against the rest.
+
     @classmethod
-    def load(cls, pretrained: Pretrained) -> Self:
-        """A trained one. The score of a two-class classifier is the log-odds of its second class."""
-        return cls(pretrained.load(AutoModelForSequenceClassification)[0])
+    def load(cls, pretrained: Pretrained, label: str | None = None) -> Self:
+        """A trained one, or any other sequence classifier."""
+        model = cls(pretrained.load(AutoModelForSequenceClassification)[0])
+        model.scored = scored_class(pretrained, label)
+        return model
 
     @classmethod
     def start_from(cls, pretrained: Pretrained) -> Self:
@@ -77,7 +84,8 @@ class RewardModel(Network):
             tokens = rows.tokens.masked_fill(~rows.mask, self.model.config.pad_token_id or 0)
             with self.autocast():
                 logits = self.model(tokens, attention_mask=rows.mask.long()).logits.float()
-        return logits[:, 0] if logits.shape[1] == 1 else torch.diff(logits)[:, 0]
+        others = [index for index in range(logits.shape[1]) if index != self.scored]
+        return logits[:, self.scored] - (logits[:, others].logsumexp(-1) if others else 0)
 
     def export(self, pretrained: Pretrained, calibration: Calibration, folder: Path) -> None:
         model = self.merged()

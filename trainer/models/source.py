@@ -1,11 +1,13 @@
 """What a model setting names: a hub model, a folder, an artifact or the built-in tiny model. Imports no torch."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import local_path, locate, public, scheme
@@ -23,12 +25,15 @@ class ModelSource:
     content: str
     fetch: Callable[[], Path | str]  # Gives what `from_pretrained` takes: a local folder, or a hub name.
     revision: str | None = None
+    function: str | None = None  # A judge may be this function, in the Python file that `fetch` gives.
 
     @staticmethod
     def find(uri: str, setting: str = "model") -> "ModelSource":
         try:
             if uri == TINY:
                 return ModelSource(uri, "builtin:1", _build_tiny)
+            if setting == "judge" and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
+                return _function(*match.groups())
             if scheme(uri) or local_path(uri).exists() or uri.startswith((".", "/", "~")) or uri.count("/") > 1:
                 return _stored(uri)
             return _on_the_hub(uri)
@@ -42,9 +47,15 @@ def _build_tiny() -> Path:
     return build_tiny_llama(scratch_folder())
 
 
+def _function(file: str, name: str) -> ModelSource:
+    source = open_source(file)
+    [(_, path)] = source.files()
+    return ModelSource(f"{source.uri}:{name}", f"{source.content}:{name}", lambda: path, function=name)
+
+
 def _stored(uri: str) -> ModelSource:
     location = locate(uri)
-    if artifact := Artifact.find(location):
+    if artifact := Artifact.at(location.uri):
         if not artifact.files("model/"):
             raise InputError(f"It is a {artifact.manifest.stage} artifact, which holds no model.")
         return ModelSource(artifact.uri, f"sha256:{artifact.content('model/')}", lambda: artifact.fetch("model/"))

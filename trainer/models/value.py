@@ -45,7 +45,7 @@ class ValueModel(Network):
         if scores:
             calibration = Calibration.of(model.config)
             head.weight.copy_((weight if len(weight) == 1 else weight.diff(dim=0)) / calibration.std)
-            head.bias.fill_(calibration(0.0))
+            head.bias.fill_(calibration.apply(0.0))
         return cls(model.base_model, head)
 
     def forward(self, batch: Batch) -> Tensor:

@@ -21,8 +21,8 @@ from kfp_rlhf.trainer.models.value import ValueModel, can_be_critic
 from kfp_rlhf.trainer.parallel import Strategy
 from kfp_rlhf.trainer.rl import scoring
 from kfp_rlhf.trainer.rl.experience import Experience
+from kfp_rlhf.trainer.rl.judges import Judge, ModelJudge, open_scorer
 from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
-from kfp_rlhf.trainer.rl.scoring import Judge, open_judge
 
 
 class Actor:
@@ -116,7 +116,7 @@ class Cast(NamedTuple):
     def open(cls, job: Job[PpoSettings]) -> Self:
         max_length = job.settings.max_length
         policy = require_causal(Pretrained(job.models["model"], max_length, job.settings.chat_template))
-        reward = open_judge(job.models["reward_model"], max_length)
+        reward = open_scorer(job.models["reward_model"], max_length)
         if "critic_model" not in job.models:
             return cls(policy, reward, reward if can_be_critic(reward, policy) else policy)
         critic = Pretrained(job.models["critic_model"], max_length)
@@ -140,7 +140,7 @@ class Roles(NamedTuple):
         actor = Actor(cast.policy, settings, strategy)
         original = actor.model if settings.lora_rank else strategy.frozen(LanguageModel.load(cast.policy))
         reference = Reference(original, settings.temperature, strategy)
-        return cls(actor, Critic(cast.critic, settings, strategy), reference, Judge.load(cast.reward, strategy))
+        return cls(actor, Critic(cast.critic, settings, strategy), reference, ModelJudge(cast.reward, strategy))
 
 
 def _joined(episodes: Sequence[Experience], name: str, device: torch.device) -> Tensor:

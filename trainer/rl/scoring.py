@@ -1,19 +1,13 @@
-"""Running a model over sequences without learning: log-probabilities, values, and a judge's scores."""
+"""Running a model over sequences without learning: log-probabilities, values and raw scores."""
 
 from collections.abc import Callable, Sequence
-from typing import Self
 
 from torch import Tensor
 
-from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.batch import Batch, pack
-from kfp_rlhf.trainer.data.records import Conversation
-from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, require_trained_head
-from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.models.reward import RewardModel
 from kfp_rlhf.trainer.parallel import Strategy
 
 
@@ -45,27 +39,3 @@ def raw_scores(model: RewardModel, comparisons: Sequence[Comparison], strategy: 
         ]
 
     return strategy.map(split, comparisons)
-
-
-def open_judge(source: ModelSource, max_length: int, chat_template: str = "auto") -> Pretrained:
-    """A classifier from elsewhere has no chat template, and was trained on bare text."""
-    return require_trained_head(Pretrained(source, max_length, chat_template, fallback_template=templates.PLAIN))
-
-
-class Judge:
-    """A trained reward model. It always reads text, through its own tokenizer and template, never a policy's ids."""
-
-    def __init__(self, model: RewardModel, renderer: Renderer, strategy: Strategy) -> None:
-        self.model = strategy.frozen(model)
-        self.calibration = Calibration.of(model.model.config)
-        self.renderer = renderer
-        self.strategy = strategy
-
-    @classmethod
-    def load(cls, pretrained: Pretrained, strategy: Strategy) -> Self:
-        return cls(RewardModel.load(pretrained), pretrained.renderer, strategy)
-
-    def compare(self, prompts: Sequence[Conversation], replies: Sequence[Sequence[str]]) -> list[list[float]]:
-        """The calibrated scores of each prompt's replies."""
-        comparisons = [self.renderer.comparison(*row) for row in zip(prompts, replies, strict=True)]
-        return [list(map(self.calibration, scores)) for scores in raw_scores(self.model, comparisons, self.strategy)]

@@ -1,4 +1,4 @@
-"""The stages. Each is a function `(job, folder) -> metrics`, in a module of its name, that writes its files to `folder`.
+"""The stages. Each is a function `(job, folder) -> metrics`, in a module of its name, that writes to `folder`.
 
 This module imports no torch: a stage's own is imported only when there is work to do.
 """
@@ -24,6 +24,8 @@ def run_stage(settings: StageSettings) -> Artifact:
 
 def execute(job: Job[StageSettings]) -> None:
     """Do a job's work, alone or as one of torchrun's processes, of which the first publishes."""
+    # Read by torch when it first allocates. On a CPU, page faults otherwise take a third of a step.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     name = job.settings.stage
     is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
     with job.output.claimed() if is_leader else contextlib.nullcontext():

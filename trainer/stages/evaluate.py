@@ -1,127 +1,109 @@
 """Evaluation: a candidate and a baseline answer the same held-out prompts, and a judge compares their replies."""
 
-import math
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
-from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import EvaluateSettings
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.inputs import RawData
-from kfp_rlhf.trainer.data.records import Conversation, Metrics
+from kfp_rlhf.trainer.data.records import Conversation, Metrics, Record
 from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.gates import promotion_gate
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
 from kfp_rlhf.trainer.report import progress
 from kfp_rlhf.trainer.rl import scoring
+from kfp_rlhf.trainer.rl.judges import open_judge
 from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
-from kfp_rlhf.trainer.rl.scoring import Judge, open_judge
-from kfp_rlhf.trainer.statistics import wilson_interval, win_rate
+from kfp_rlhf.trainer.stages.sft import heldout_loss
+from kfp_rlhf.trainer.statistics import comparison_metrics, mean
 from kfp_rlhf.trainer.store.artifact import SAMPLES
 from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
 
 
-class _Side(NamedTuple):
-    pretrained: Pretrained
-    prompts: list[list[int]]
-
-
 def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
-    settings, strategy = job.settings, strategy_for(job.settings)
-    prompts = _prompts(job)
-    candidate = _open_side(job, "model", prompts, templates.DEFAULT)
+    settings, strategy, prompts = job.settings, strategy_for(job.settings), _prompts(job)
+    candidate = _Side(job, "model", prompts, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
-    baseline = _open_side(job, "baseline", prompts, _fallback_beside(candidate))
-    judge = open_judge(job.models["judge"], settings.max_length)
+    baseline = _Side(job, "baseline", prompts, templates.PLAIN if candidate.renderer.plain else templates.DEFAULT)
+    load_judge = open_judge(job.models["judge"], settings.max_length, settings.judge_label)
 
-    ours, theirs, kl = _play(candidate, baseline, settings, strategy)
-    texts = [
-        [candidate.pretrained.renderer.text(our.ids), baseline.pretrained.renderer.text(their.ids)]
-        for our, their in zip(ours, theirs, strict=True)
-    ]
-    scores = Judge.load(judge, strategy).compare(prompts, texts)
+    candidate.answer(strategy)
+    kl = baseline.kl_from_here(candidate, baseline.answer(strategy), strategy)
+    texts = list(zip(candidate.texts(), baseline.texts(), strict=True))
+    scores = load_judge(strategy).compare(prompts, texts)
 
     rows = [
         {"prompt": prompt, "candidate": text[0], "baseline": text[1], "candidate_score": our, "baseline_score": their}
         for prompt, text, (our, their) in zip(prompts, texts, scores, strict=True)
     ]
     (folder / SAMPLES).write_bytes(to_json_lines(rows))
-    return verdict([our - their for our, their in scores], settings.min_win_rate) | {
+    metrics: Metrics = comparison_metrics([our - their for our, their in scores]) | {
         "kl": kl,
-        "candidate": _describe(ours, [our for our, _ in scores]),
-        "baseline": _describe(theirs, [their for _, their in scores]),
+        "candidate": candidate.describe([our for our, _ in scores]),
+        "baseline": baseline.describe([their for _, their in scores]),
     }
+    if kl is None:  # Losses over different tokens cannot be compared either.
+        metrics["baseline"]["heldout_loss"] = None
+    reasons = promotion_gate(metrics, settings)
+    return metrics | {"passed": not reasons, "reasons": reasons}
 
 
-def verdict(margins: list[float], min_win_rate: float) -> Metrics:
-    rate = win_rate(margins)
-    interval = wilson_interval(rate, len(margins))
-    reasons = []
-    if not all(map(math.isfinite, margins)):
-        reasons.append("The judge gave scores that are not finite.")
-    if interval[0] <= min_win_rate:
-        reasons.append(f"The win rate's interval starts at {interval[0]:.3f}, which is not above {min_win_rate}.")
-    return {
-        "win_rate": rate,
-        "win_rate_interval": interval,
-        "prompts": len(margins),
-        "ties": margins.count(0),
-        "passed": not reasons,
-        "reasons": reasons,
-    }
+class _Side:
+    """One of the two models. Its weights are in memory only while it answers."""
+
+    def __init__(self, job: Job[EvaluateSettings], name: str, prompts: list[Conversation], fallback: str) -> None:
+        self.name, self.settings = name, job.settings
+        self.pretrained = Pretrained(
+            job.models[name], self.settings.max_length, self.settings.chat_template, fallback_template=fallback
+        )
+        self.renderer = require_causal(self.pretrained).renderer
+        self.prompts = [self.renderer.prompt(prompt, self.settings.max_new_tokens).ids for prompt in prompts]
+        records = _heldout(job, "instructions") if "instructions" in self.settings.kinds() else ()
+        self.conversations = Dataset(
+            "held-out conversations", records, lambda row: self.renderer.example(row["messages"], "last")
+        )
+        self.replies: list[Reply] = []
+        self.loss: Metrics = {}
+
+    def answer(self, strategy: Strategy) -> LanguageModel:
+        model = strategy.frozen(LanguageModel.load(self.pretrained))
+        # Both sides draw the same random numbers, so luck cancels and equal models tie.
+        with progress(f"replies of the {self.name}", len(self.prompts)) as advance:
+            sampler = Sampler(model, self.renderer.stop_ids, self.settings, strategy)
+            self.replies = sampler.sample(self.prompts, (self.settings.seed,), advance)
+        self.loss = heldout_loss(model, self.conversations, strategy)
+        return model
+
+    def kl_from_here(self, other: "_Side", model: LanguageModel, strategy: Strategy) -> float | None:
+        """The mean log-ratio of the other side's replies, if this side can read their tokens."""
+        if not other.pretrained.shares_vocabulary(self.pretrained):
+            return None
+        examples = [Example.of(prompt, reply.ids) for prompt, reply in zip(self.prompts, other.replies, strict=True)]
+        here = scoring.logprobs(model, examples, strategy, self.settings.temperature)
+        return mean([sum(reply.logprobs) - own.sum().item() for reply, own in zip(other.replies, here, strict=True)])
+
+    def texts(self) -> list[str]:
+        return [self.renderer.text(reply.ids) for reply in self.replies]
+
+    def describe(self, scores: list[float]) -> Metrics:
+        return self.loss | {
+            "score": mean(scores),
+            "response_length": mean([len(reply.ids) for reply in self.replies]),
+            "stop_rate": mean([reply.stopped for reply in self.replies]),
+        }
+
+
+def _heldout(job: Job[EvaluateSettings], kind: str) -> Iterator[Record]:
+    whole_file = isinstance(job.data, RawData) and not job.settings.heldout_fraction
+    return job.data.records(kind, "train" if whole_file else "heldout")
 
 
 def _prompts(job: Job[EvaluateSettings]) -> list[Conversation]:
-    whole_file = isinstance(job.data, RawData) and not job.settings.heldout_fraction
-    records = job.data.records("prompts", "train" if whole_file else "heldout")
-    prompts = Dataset("held-out prompts", records, lambda record: record["prompt"]).require_rows()
+    prompts = Dataset("held-out prompts", _heldout(job, "prompts"), lambda record: record["prompt"])
     if job.settings.max_prompts:
         return prompts.sample(job.settings.max_prompts, job.settings.seed)
     return prompts.take(range(len(prompts)))
-
-
-def _open_side(job: Job[EvaluateSettings], name: str, prompts: list[Conversation], fallback: str) -> _Side:
-    settings = job.settings
-    pretrained = Pretrained(job.models[name], settings.max_length, settings.chat_template, fallback_template=fallback)
-    renderer = require_causal(pretrained).renderer
-    return _Side(pretrained, [renderer.prompt(prompt, settings.max_new_tokens).ids for prompt in prompts])
-
-
-def _fallback_beside(candidate: _Side) -> str:
-    return templates.PLAIN if candidate.pretrained.renderer.plain else templates.DEFAULT
-
-
-def _play(
-    candidate: _Side, baseline: _Side, settings: EvaluateSettings, strategy: Strategy
-) -> tuple[list[Reply], list[Reply], float | None]:
-    """Each side's replies, and the candidate's KL from the baseline. One model is in memory at a time."""
-
-    def answer(side: _Side, model: LanguageModel, label: str) -> list[Reply]:
-        # Both sides draw the same random numbers, so luck cancels and equal models tie.
-        with progress(label, len(side.prompts)) as advance:
-            sampler = Sampler(model, side.pretrained.renderer.stop_ids, settings, strategy)
-            return sampler.sample(side.prompts, (settings.seed,), advance)
-
-    ours = answer(candidate, strategy.frozen(LanguageModel.load(candidate.pretrained)), "candidate's replies")
-    model = strategy.frozen(LanguageModel.load(baseline.pretrained))
-    theirs = answer(baseline, model, "baseline's replies")
-    if not candidate.pretrained.shares_vocabulary(baseline.pretrained):
-        return ours, theirs, None
-    examples = [Example.of(prompt, reply.ids) for prompt, reply in zip(baseline.prompts, ours, strict=True)]
-    under_baseline = scoring.logprobs(model, examples, strategy, settings.temperature)
-    return (
-        ours,
-        theirs,
-        fmean(sum(our.logprobs) - their.sum().item() for our, their in zip(ours, under_baseline, strict=True)),
-    )
-
-
-def _describe(replies: list[Reply], scores: list[float]) -> Metrics:
-    return {
-        "score": fmean(scores),
-        "response_length": fmean(len(reply.ids) for reply in replies),
-        "stop_rate": fmean(reply.stopped for reply in replies),
-    }

@@ -11,7 +11,7 @@ from filelock import FileLock
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
-from kfp_rlhf.trainer.store.location import Location, locate
+from kfp_rlhf.trainer.store.location import Location, locate, scheme
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
 from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
 
@@ -27,8 +27,18 @@ class Artifact:
 
     @classmethod
     def find(cls, location: Location) -> Self | None:
-        content = location.read(MANIFEST)
-        return None if content is None else cls(location, Manifest.parse(content, f"{location.uri}/{MANIFEST}"))
+        manifest = Manifest.read(location, MANIFEST)
+        return cls(location, manifest) if manifest else None
+
+    @classmethod
+    def at(cls, uri: str) -> Self | None:
+        """The artifact at any kind of address, or the one whose `model` folder is there, if there is one."""
+        if scheme(uri) not in ("s3", "file") and not uri.startswith("/"):
+            return None
+        found = cls.find(locate(uri))
+        if found is None and uri.endswith("/model"):
+            found = cls.find(locate(uri.removesuffix("/model")))
+        return found
 
     @classmethod
     def open(cls, uri: str | Path) -> Self:
@@ -66,6 +76,11 @@ class Artifact:
 
     def files(self, prefix: str) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest.files.items() if name.startswith(prefix)}
+
+    def model_folder(self, setting: str) -> str:
+        """The Hugging Face folder, or the hub name, of a model that this artifact was made from."""
+        [entry] = self.manifest.inputs[setting]
+        return f"{entry.uri}/model" if self.at(entry.uri) else entry.uri
 
     def content(self, prefix: str) -> str:
         """A hash of the files whose names start with `prefix`."""

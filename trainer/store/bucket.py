@@ -12,11 +12,12 @@ from botocore import exceptions
 from botocore.config import Config
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.store.location import Location, public
+from kfp_rlhf.trainer.store.location import FileInfo, Location, public
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
+_LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they are allowed to do."
 
 
@@ -46,11 +47,15 @@ class Bucket(Location):
     def __truediv__(self, name: str) -> "Bucket":
         return Bucket(f"{self.uri}/{name}", self.client)
 
-    def names(self) -> list[str]:
+    def files(self) -> dict[str, FileInfo]:
         with self._explained("list", ""):
             pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix)
-            keys = [item["Key"] for page in pages for item in page.get("Contents", [])]
-        return sorted(key.removeprefix(self.prefix) for key in keys if not key.endswith("/"))
+            return {
+                item["Key"].removeprefix(self.prefix): FileInfo(item["Size"], item["LastModified"].timestamp())
+                for page in pages
+                for item in page.get("Contents", [])
+                if not item["Key"].endswith("/")
+            }
 
     def read(self, name: str) -> bytes | None:
         with self._explained("read", name), contextlib.suppress(self.client.exceptions.NoSuchKey):
@@ -60,6 +65,20 @@ class Bucket(Location):
     def write(self, name: str, content: bytes) -> None:
         with self._explained("write", name):
             self.client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=content)
+
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
+        key = self.prefix + name
+        with self._explained("write", name):
+            try:
+                if expected is None:
+                    self.client.put_object(Bucket=self.bucket, Key=key, Body=content, IfNoneMatch="*")
+                    return
+                current = self.client.get_object(Bucket=self.bucket, Key=key)
+                if current["Body"].read() == expected:
+                    self.client.put_object(Bucket=self.bucket, Key=key, Body=content, IfMatch=current["ETag"])
+            except exceptions.ClientError as error:
+                if error.response["Error"].get("Code") not in _LOST_THE_RACE:
+                    raise
 
     def upload(self, name: str, path: Path) -> None:
         with self._explained("write", name):

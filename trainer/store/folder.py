@@ -7,8 +7,10 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock
+
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.location import FileInfo, Location
 
 
 class Folder(Location):
@@ -19,8 +21,13 @@ class Folder(Location):
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.path / name)
 
-    def names(self) -> list[str]:
-        return sorted(file.relative_to(self.path).as_posix() for file in self.path.rglob("*") if file.is_file())
+    def files(self) -> dict[str, FileInfo]:
+        found = {}
+        for file in filter(Path.is_file, self.path.rglob("*")):
+            with contextlib.suppress(FileNotFoundError):  # Another process may remove it meanwhile.
+                stat = file.stat()
+                found[file.relative_to(self.path).as_posix()] = FileInfo(stat.st_size, stat.st_mtime)
+        return found
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -33,6 +40,11 @@ class Folder(Location):
     def write(self, name: str, content: bytes) -> None:
         with self._replacing(name) as draft:
             draft.write_bytes(content)
+
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
+        with FileLock(self.path / f"{name}.lock"):
+            if self.read(name) == expected:
+                self.write(name, content)
 
     def upload(self, name: str, path: Path) -> None:
         with self._replacing(name) as draft:

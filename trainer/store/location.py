@@ -3,11 +3,17 @@
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from kfp_rlhf.trainer.errors import InputError
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float  # Seconds since 1970.
 
 
 class Location(ABC):
@@ -19,8 +25,11 @@ class Location(ABC):
     def __truediv__(self, name: str) -> "Location": ...
 
     @abstractmethod
+    def files(self) -> dict[str, FileInfo]:
+        """Every file at any depth."""
+
     def names(self) -> list[str]:
-        """Every file at any depth, sorted."""
+        return sorted(self.files())
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -28,6 +37,10 @@ class Location(ABC):
 
     @abstractmethod
     def write(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
+        """Write a file only if it still holds `expected`, or for None is still absent. Of racing writers, one does."""
 
     @abstractmethod
     def upload(self, name: str, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -9,9 +10,11 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import Location
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
+IMAGE_VARIABLE = "RLHF_IMAGE"
 _LIBRARIES = ("kfp-rlhf", "torch", "transformers", "tokenizers", "peft", "pyarrow")
 
 
@@ -41,23 +44,15 @@ class InputEntry(BaseModel):
     content: str  # `sha256:...`, or `revision:...` for the hub.
 
 
-class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
-    stage: str
-    stage_version: int
-    fingerprint: str
-    settings: dict[str, Any]
-    inputs: dict[str, list[InputEntry]]  # By the setting that names them.
-    libraries: dict[str, str] = Field(default_factory=library_versions)
-    files: dict[str, FileEntry] = {}
+class Versioned(BaseModel):
+    """A JSON file of ours that later releases must be able to read."""
 
-    @field_validator("files")
+    format_version: int = FORMAT_VERSION
+
     @classmethod
-    def _inside_the_folder(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
-        for name in files:
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise ValueError(f"'{name}' is outside the artifact's folder")
-        return files
+    def read(cls, location: Location, name: str) -> Self | None:
+        content = location.read(name)
+        return None if content is None else cls.parse(content, f"{location.uri}/{name}")
 
     @classmethod
     def parse(cls, content: bytes, where: str) -> Self:
@@ -71,9 +66,28 @@ class Manifest(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"{where} is not a valid manifest: {problem['loc'][0]}: {problem['msg']}.") from None
+            raise InputError(f"{where} is not valid: {problem['loc'][0]}: {problem['msg']}.") from None
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{where} is damaged, or is not a manifest that kfp-rlhf wrote.") from None
+            raise InputError(f"{where} is damaged or missing, or kfp-rlhf did not write it.") from None
 
     def encode(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"
+
+
+class Manifest(Versioned):
+    stage: str
+    stage_version: int
+    fingerprint: str
+    settings: dict[str, Any]
+    inputs: dict[str, list[InputEntry]]  # By the setting that names them.
+    libraries: dict[str, str] = Field(default_factory=library_versions)
+    image: str | None = Field(default_factory=lambda: os.environ.get(IMAGE_VARIABLE))
+    files: dict[str, FileEntry] = {}
+
+    @field_validator("files")
+    @classmethod
+    def _inside_the_folder(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
+        for name in files:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                raise ValueError(f"'{name}' is outside the artifact's folder")
+        return files

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kfp_rlhf.trainer.config import STAGES, Use
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json
@@ -27,9 +28,9 @@ class Output:
         if artifact := Artifact.find(self.location):
             self._require_same_work(artifact.manifest, "a finished")
             return artifact
-        if started := self.location.read(STARTED):
+        if started := Manifest.read(self.location, STARTED):
             if self._checkpoint_names():
-                self._require_same_work(Manifest.parse(started, f"{self.location.uri}/{STARTED}"), "an unfinished")
+                self._require_same_work(started, "an unfinished")
         elif strangers := [name for name in self.location.names() if not name.startswith(STARTED)]:
             raise InputError(
                 f"The output {self.location.uri} holds files that no stage wrote, such as {strangers[0]}. "
@@ -87,7 +88,7 @@ class Output:
         changes = [
             f"{name} was {theirs.settings.get(name)!r}"
             for name, value in ours.settings.items()
-            if name not in ours.inputs and theirs.settings.get(name) != value
+            if name not in STAGES[ours.stage].marked(*Use) and theirs.settings.get(name) != value
         ] + [
             f"{name} had other content"
             for name, entries in ours.inputs.items()

@@ -72,17 +72,17 @@ from kfp_rlhf.trainer.errors import RlhfError
 for uri in sys.argv[1:]:
     try:
         source = open_source(uri)
+        prompts = [row.record["prompt"][0]["content"] for row in read_rows(source, "prompts")]
     except RlhfError as error:
         print(json.dumps({"exit_code": error.exit_code, "message": str(error)}))
     else:
-        prompts = [row.record["prompt"][0]["content"] for row in read_rows(source, "prompts")]
         print(json.dumps({"uri": source.uri, "content": source.content, "prompts": prompts}))
 """
 READABLE = {
-    "hf://team/data": ("short", "train", NEW, ["007", "NA"]),
-    "hf://team/data?revision=v1": ("short", "train", OLD, ["007"]),
-    "hf://team/data?split=test": ("short", "test", NEW, ["Test"]),
-    "hf://team/data?config=long": ("long", "extra", NEW, ["Long"]),
+    "hf://team/data": (f"revision={NEW}", f"revision:{NEW}", ["007", "NA"]),
+    "hf://team/data?revision=v1": (f"revision={OLD}", f"revision:{OLD}", ["007"]),
+    "hf://team/data?split=test": (f"split=test&revision={NEW}", f"revision:{NEW} split:test", ["Test"]),
+    "hf://team/data?config=long": (f"config=long&revision={NEW}", f"revision:{NEW} config:long", ["Long"]),
 }
 UNREADABLE = {
     "hf://team/absent": (2, "Check the name"),
@@ -116,12 +116,8 @@ def results(tmp_path_factory):
 
 @pytest.mark.parametrize("uri", READABLE)
 def test_a_split_is_pinned_to_its_commit_and_read_as_typed(results, uri):
-    config, split, commit, prompts = READABLE[uri]
-    assert results[uri] == {
-        "uri": f"hf://team/data?config={config}&split={split}&revision={commit}",
-        "content": f"revision:{commit} config:{config} split:{split}",
-        "prompts": prompts,
-    }
+    query, content, prompts = READABLE[uri]
+    assert results[uri] == {"uri": f"hf://team/data?{query}", "content": content, "prompts": prompts}
 
 
 @pytest.mark.parametrize("uri", UNREADABLE)

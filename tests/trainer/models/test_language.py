@@ -101,3 +101,14 @@ def test_a_model_with_a_weight_that_is_not_finite_is_not_exported(tiny_model, tm
     with pytest.raises(RlhfError, match=r"model\.norm\.weight not finite"):
         model.export(pretrained, tmp_path / "model")
     assert not (tmp_path / "model").exists()
+
+
+def test_logits_far_from_zero_lose_little_in_bf16(tmp_path):
+    plain = oracle.causal(tiny.build(tmp_path, "gpt2"))
+    # As in GPT-2 itself, one channel moves every logit to about -100 and so changes no probability.
+    plain.transformer.ln_f.weight.data[0], plain.transformer.ln_f.bias.data[0] = 0, -128
+    plain.lm_head.weight.data[:, 0] = 1
+    plain.save_pretrained(tmp_path)
+    model, [example] = LanguageModel.load(opened(tmp_path)), examples(60)
+    model.compute_dtype = torch.bfloat16
+    assert_close(model(pack([example])).logprobs, oracle.logprobs(plain, example.ids, example.mask), atol=0.05, rtol=0)

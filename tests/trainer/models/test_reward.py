@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.reward import RewardModel, require_trained_head
+from kfp_rlhf.trainer.models.reward import RewardModel, scored_class
 from kfp_rlhf.trainer.models.value import ValueModel
 from tests import oracle, tiny
 from tests.stages import model_of, opened
@@ -70,12 +70,20 @@ def test_a_two_class_classifier_scores_the_log_odds_of_its_second_class(tmp_path
     assert_close(RewardModel.load(opened(folder))(pack(COMPARISONS))[0], (positive / negative).log())
 
 
+def test_any_class_of_a_classifier_can_be_the_score(tmp_path):
+    folder = classifier(tmp_path, "bert", labels=3)
+    share = oracle.logits(oracle.classifier(folder), SEQUENCES[0]).softmax(-1)[1]
+    assert_close(RewardModel.load(opened(folder), "LABEL_1")(pack(COMPARISONS))[0], (share / (1 - share)).log())
+    with pytest.raises(InputError, match=r"has no class 'LABEL1'\. Did you mean 'LABEL_1'"):
+        scored_class(opened(folder), "LABEL1")
+
+
 @pytest.mark.invariant(16)
 def test_a_model_with_no_trained_head_is_refused(base, tmp_path):
     with pytest.raises(InputError, match="has no trained head"):
-        require_trained_head(opened(base))
-    with pytest.raises(InputError, match="has 3 classes"):
-        require_trained_head(opened(classifier(tmp_path, "bert", labels=3)))
+        scored_class(opened(base))
+    with pytest.raises(InputError, match="has the classes LABEL_0, LABEL_1, LABEL_2. As a judge, it needs judge_label"):
+        scored_class(opened(classifier(tmp_path, "bert", labels=3)))
 
 
 @pytest.mark.invariant(7)

@@ -4,7 +4,7 @@ import pytest
 
 from kfp_rlhf.trainer.store.artifact import Artifact
 from tests import ranks, tiny
-from tests.stages import assert_same_weights, run
+from tests.stages import assert_same_weights, figures, run
 
 ARCHITECTURES = ["gpt2", "llama"]
 KINDS = ["sft", "sft-lora", "reward", "reward-lora", "ppo", "ppo-lora", "evaluate"]
@@ -58,14 +58,6 @@ def together(request, cases, tmp_path_factory):
     # With three ranks, tiny micro-batches give the ranks different numbers of passes.
     extra = {"micro_batch_tokens": 50} if request.param == 3 else {}
     return folder, ranks.launch(folder, request.param, {name: (s, v | extra) for name, (s, v) in cases.items()})
-
-
-def figures(value, path=""):
-    """Every number in some metrics but the times, by its path."""
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {k: v for key, item in items if key != "seconds" for k, v in figures(item, f"{path}/{key}").items()}
-    return {path: value}
 
 
 def assert_same_result(one, other):

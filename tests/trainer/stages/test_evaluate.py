@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.inference import generate, score
-from kfp_rlhf.trainer.stages.evaluate import verdict
 from tests import oracle, tiny
 from tests.stages import model_of, opened, run
 
@@ -54,13 +53,18 @@ def test_a_better_candidate_passes_and_its_replies_stand_beside_the_baselines(ev
     ]
     for side, length in (("candidate", 2), ("baseline", 3)):
         mean = statistics.fmean(row[f"{side}_score"] for row in samples)
-        assert metrics[side] == {"score": pytest.approx(mean), "response_length": length, "stop_rate": 1}
+        assert metrics[side] == {
+            "score": pytest.approx(mean),
+            "response_length": length,
+            "stop_rate": 1,
+            "heldout_loss": None,
+        }
 
 
 def test_a_worse_candidate_fails_with_the_reason(evaluate):
-    metrics = evaluate("bad", "good", max_prompts=10).metrics
-    assert (metrics["win_rate"], metrics["prompts"], metrics["passed"]) == (0, 10, False)
-    assert metrics["reasons"] == ["The win rate's interval starts at 0.000, which is not above 0.5."]
+    metrics = evaluate("bad", "good", max_prompts=25).metrics
+    assert (metrics["win_rate"], metrics["prompts"], metrics["passed"]) == (0, 25, False)
+    assert metrics["reasons"] == ["The lower end of the win rate is 0, and must be above 0.5."]
 
 
 def test_a_model_ties_with_itself(evaluate, base):
@@ -92,8 +96,67 @@ def test_prepared_data_gives_only_its_held_out_prompts(evaluate, tmp_path):
     assert [row["prompt"][0]["content"] for row in rows] == [row["prompt"] for row in PROMPTS[25:]]
 
 
-def test_a_score_that_is_not_finite_fails():
-    assert verdict([1.0] * 99 + [float("nan")], 0.5)["reasons"] == ["The judge gave scores that are not finite."]
+def test_the_held_out_loss_is_measured_when_it_has_a_limit(evaluate, models, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"completion": "bad cat"} for row in PROMPTS])
+    metrics = evaluate("good", "bad", data=data, max_loss_increase=0.5).metrics
+    examples = [opened(models["good"]).renderer.example(tiny.turns(row["prompt"], "bad cat")) for row in PROMPTS]
+    for side, name in (("candidate", "good"), ("baseline", "bad")):
+        expected = oracle.mean_loss(oracle.causal(f"{models[name]}/model"), examples).item()
+        assert metrics[side]["heldout_loss"] == pytest.approx(expected, abs=1e-4)
+    assert [reason.partition(" is ")[0] for reason in metrics["reasons"]] == ["The rise in held-out loss"]
+
+
+def test_with_nothing_held_out_the_candidate_fails(evaluate, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", PROMPTS)
+    metrics = evaluate(
+        "good", "bad", data=run("prepare", tmp_path / "data", prompts=rows, heldout_fraction=0).uri
+    ).metrics
+    assert metrics["reasons"][0] == "The number of held-out prompts is 0, and must be at least 20."
+
+
+JUDGES = """
+def longer(prompt, reply):
+    return len(reply) + int(prompt[-1]["content"].split()[0])
+
+def unsure(prompt, reply):
+    return float("nan") if prompt[-1]["content"] == "7 hello" else len(reply)
+
+def wordy(prompt, reply):
+    return "good"
+
+def broken(prompt, reply):
+    return 1 / 0
+"""
+
+
+@pytest.fixture
+def judges(tmp_path):
+    (tmp_path / "judges.py").write_text(JUDGES)
+    return tmp_path / "judges.py"
+
+
+def test_a_python_function_can_judge(evaluate, judges):
+    result = evaluate("bad", "good", judge=f"{judges}:longer")
+    assert result.metrics["passed"]
+    assert [row["candidate_score"] for row in result.rows("samples.jsonl")] == [7 + n for n in range(30)]
+
+
+def test_one_score_that_is_not_finite_fails_the_candidate(evaluate, judges):
+    reasons = evaluate("bad", "good", judge=f"{judges}:unsure").metrics["reasons"]
+    assert reasons == ["The gain in the judge's mean score is missing or not finite."]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("longr", "Did you mean 'longer'"),
+        ("wordy", "returned a str"),
+        ("broken", "on the reply 'good': ZeroDivisionError"),
+    ],
+)
+def test_a_judge_that_does_not_work_is_named(evaluate, judges, name, message):
+    with pytest.raises(RlhfError, match=f"judges.py:{name} .*{message}"):
+        evaluate("good", "bad", judge=f"{judges}:{name}")
 
 
 def test_generate_gives_a_reply_that_depends_on_the_seed(models, tiny_model):

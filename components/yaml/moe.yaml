@@ -1,0 +1,155 @@
+# PIPELINE DEFINITION
+# Name: moe
+# Description: Fine-tune a mixture-of-experts model. A dense model is first turned into one.
+# Inputs:
+#    data: str
+#    model: str
+#    root: str
+#    run: str [Default: '']
+#    settings: str [Default: '{}']
+#    step: str [Default: '']
+# Outputs:
+#    Output: str
+#    metrics: system.Metrics
+#    summary: system.Markdown
+components:
+  comp-moe:
+    executorLabel: exec-moe
+    inputDefinitions:
+      parameters:
+        data:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-moe:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - moe
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef moe(\n    root: str,\n    model: str,\n    data: str,\n    metrics:\
+          \ Output[Metrics],\n    summary: Output[Markdown],\n    settings: str =\
+          \ \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\
+          \"\"Fine-tune a mixture-of-experts model. A dense model is first turned\
+          \ into one.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n\
+          \    return run_step(\"moe\", root, settings, (run, step), metrics, summary,\
+          \ model=model, data=data)\n\n"
+        image: kfp-rlhf-launcher:0.1.0
+pipelineInfo:
+  name: moe
+root:
+  dag:
+    outputs:
+      artifacts:
+        metrics:
+          artifactSelectors:
+          - outputArtifactKey: metrics
+            producerSubtask: moe
+        summary:
+          artifactSelectors:
+          - outputArtifactKey: summary
+            producerSubtask: moe
+      parameters:
+        Output:
+          valueFromParameter:
+            outputParameterKey: Output
+            producerSubtask: moe
+    tasks:
+      moe:
+        cachingOptions:
+          enableCache: true
+        componentRef:
+          name: comp-moe
+        inputs:
+          parameters:
+            data:
+              componentInputParameter: data
+            model:
+              componentInputParameter: model
+            root:
+              componentInputParameter: root
+            run:
+              componentInputParameter: run
+            settings:
+              componentInputParameter: settings
+            step:
+              componentInputParameter: step
+        taskInfo:
+          name: moe
+  inputDefinitions:
+    parameters:
+      data:
+        parameterType: STRING
+      model:
+        parameterType: STRING
+      root:
+        parameterType: STRING
+      run:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+      settings:
+        defaultValue: '{}'
+        isOptional: true
+        parameterType: STRING
+      step:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+  outputDefinitions:
+    artifacts:
+      metrics:
+        artifactType:
+          schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+      summary:
+        artifactType:
+          schemaTitle: system.Markdown
+          schemaVersion: 0.0.1
+    parameters:
+      Output:
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

@@ -1,0 +1,174 @@
+# PIPELINE DEFINITION
+# Name: ppo
+# Description: Optimise a policy against a reward model with PPO.
+# Inputs:
+#    critic_model: str [Default: '']
+#    data: str
+#    model: str
+#    reward_model: str
+#    root: str
+#    run: str [Default: '']
+#    settings: str [Default: '{}']
+#    step: str [Default: '']
+# Outputs:
+#    Output: str
+#    metrics: system.Metrics
+#    summary: system.Markdown
+components:
+  comp-ppo:
+    executorLabel: exec-ppo
+    inputDefinitions:
+      parameters:
+        critic_model:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        data:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        reward_model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-ppo:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - ppo
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef ppo(\n    root: str,\n    model: str,\n    reward_model: str,\n\
+          \    data: str,\n    metrics: Output[Metrics],\n    summary: Output[Markdown],\n\
+          \    critic_model: str = \"\",\n    settings: str = \"{}\",\n    run: str\
+          \ = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Optimise a policy\
+          \ against a reward model with PPO.\"\"\"\n    from kfp_rlhf.components.step\
+          \ import run_step\n\n    models = {\"model\": model, \"reward_model\": reward_model,\
+          \ \"critic_model\": critic_model}\n    return run_step(\"ppo\", root, settings,\
+          \ (run, step), metrics, summary, data=data, **models)\n\n"
+        image: kfp-rlhf-launcher:0.1.0
+pipelineInfo:
+  name: ppo
+root:
+  dag:
+    outputs:
+      artifacts:
+        metrics:
+          artifactSelectors:
+          - outputArtifactKey: metrics
+            producerSubtask: ppo
+        summary:
+          artifactSelectors:
+          - outputArtifactKey: summary
+            producerSubtask: ppo
+      parameters:
+        Output:
+          valueFromParameter:
+            outputParameterKey: Output
+            producerSubtask: ppo
+    tasks:
+      ppo:
+        cachingOptions:
+          enableCache: true
+        componentRef:
+          name: comp-ppo
+        inputs:
+          parameters:
+            critic_model:
+              componentInputParameter: critic_model
+            data:
+              componentInputParameter: data
+            model:
+              componentInputParameter: model
+            reward_model:
+              componentInputParameter: reward_model
+            root:
+              componentInputParameter: root
+            run:
+              componentInputParameter: run
+            settings:
+              componentInputParameter: settings
+            step:
+              componentInputParameter: step
+        taskInfo:
+          name: ppo
+  inputDefinitions:
+    parameters:
+      critic_model:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+      data:
+        parameterType: STRING
+      model:
+        parameterType: STRING
+      reward_model:
+        parameterType: STRING
+      root:
+        parameterType: STRING
+      run:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+      settings:
+        defaultValue: '{}'
+        isOptional: true
+        parameterType: STRING
+      step:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
+  outputDefinitions:
+    artifacts:
+      metrics:
+        artifactType:
+          schemaTitle: system.Metrics
+          schemaVersion: 0.0.1
+      summary:
+        artifactType:
+          schemaTitle: system.Markdown
+          schemaVersion: 0.0.1
+    parameters:
+      Output:
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

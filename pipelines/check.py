@@ -1,0 +1,56 @@
+"""`rlhf check`: all that can be known about a run before it asks for a GPU."""
+
+import itertools
+from collections.abc import Iterator
+
+from kfp_rlhf.components.launch.checks import check_cluster
+from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
+from kfp_rlhf.pipelines.preflight import preflight
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.config import Use
+from kfp_rlhf.trainer.data.clean import read_rows
+from kfp_rlhf.trainer.data.inputs import find_prepared
+from kfp_rlhf.trainer.data.sources import Source, open_source
+from kfp_rlhf.trainer.errors import InputError
+
+_ROWS = 200
+
+
+def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
+    """Says what is well, a line at a time, and raises at the first thing that is not."""
+    yield f"The recipe has the steps {', '.join(recipe.steps)}."
+    if on_cluster:
+        recipe.require_remote(root)
+    found = preflight(recipe, root)
+    yield f"The root {root} can be written."
+    yield from (f"Found {uri}." for uri in dict.fromkeys(found.reads))
+    for setting, sources in found.sources.items():
+        yield from (_shape(source, setting.removeprefix("heldout_")) for source in sources)
+    for request in recipe.requests(root).values():
+        for name in request.settings.marked(Use.DATA):
+            uri = getattr(request.settings, name)
+            if uri != "prepare" and not find_prepared(uri):
+                yield from (_shape(open_source(uri), kind) for kind in request.settings.kinds())
+    if on_cluster:
+        yield from _cluster(recipe, root)
+
+
+def _shape(source: Source, kind: str) -> str:
+    rows = list(itertools.islice(read_rows(source, kind), _ROWS))
+    usable = [row for row in rows if row.record]
+    if rows and not usable:
+        raise InputError(
+            f"None of the first {len(rows)} rows of {source.uri} can be used as {kind}: {rows[0].dropped}."
+        )
+    shapes = ", ".join(dict.fromkeys(row.shape for row in usable)) or "no rows"
+    return f"{source.uri} reads as {kind}: {shapes}; {len(usable)} of the first {len(rows)} rows are usable."
+
+
+def _cluster(recipe: Recipe, root: str) -> Iterator[str]:
+    launches = [request.launch for request in recipe.on(None).requests(root).values()]
+    # Stages differ mostly in their sizes, which the checks do not look at.
+    sizes = {"nodes", "nproc", "gpus", "cpu", "memory"}
+    distinct = {launch.model_dump_json(exclude=sizes): launch for launch in launches}.values()
+    if problems := dict.fromkeys(each for launch in distinct for each in check_cluster(launch, STEP_ACCOUNT)):
+        raise InputError(" ".join(problems))
+    yield "The cluster has the CRD, the permissions and the Secrets."

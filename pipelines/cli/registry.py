@@ -1,0 +1,111 @@
+"""`rlhf promote`, `rollback`, `history`, `lineage` and `gc`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from kfp_rlhf.components import promotion
+from kfp_rlhf.pipelines.cli.flags import Json
+from kfp_rlhf.pipelines.cli.recipes import DEFAULT_ROOT, Root
+from kfp_rlhf.pipelines.cli.results import print_json, printable
+from kfp_rlhf.pipelines.family_tree import family_tree, tree_lines
+from kfp_rlhf.pipelines.wiring import PRODUCTION
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.garbage import find_garbage, remove
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.registry import Registry
+
+
+def promote(
+    *,
+    evaluation: Annotated[list[str], Parameter(help="The artifact of `rlhf evaluate`. Of several, the best wins.")],
+    root: Root = DEFAULT_ROOT,
+    as_json: Json = False,
+) -> None:
+    """Put a candidate into production, if it passed its evaluation against the model that is there now."""
+    decision = promotion.promote(locate(root), [Artifact.open(uri) for uri in evaluation])
+    if as_json:
+        entry = decision.entry and decision.entry.model_dump(mode="json")
+        print_json({"outcome": "promoted" if entry else "rejected", "reasons": decision.reasons, "production": entry})
+    else:
+        print(decision)
+
+
+def rollback(
+    *,
+    root: Root = DEFAULT_ROOT,
+    to: Annotated[int | None, Parameter(help="A version from `rlhf history`. By default the model before.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Put an earlier model back into production. No run promotes the withdrawn one again."""
+    entry = Registry(locate(root)).rollback(to)
+    if as_json:
+        print_json(entry.model_dump(mode="json"))
+    else:
+        print(f"Production is {entry.model}, as version {entry.version}.")
+
+
+def history(*, root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
+    """List the promotions and rollbacks. The first line is what is in production."""
+    registry = Registry(locate(root))
+    entries, withdrawn = list(registry.history()), registry.withdrawn()
+    if as_json:
+        print_json([entry.model_dump(mode="json") | {"withdrawn": entry.content in withdrawn} for entry in entries])
+        return
+    if not entries:
+        say(f"Nothing has been promoted under {locate(root).uri}.")
+    for entry in entries:
+        state = "in production" if entry is entries[0] else "withdrawn" if entry.content in withdrawn else ""
+        what = f"{entry.version:>3}  {entry.at:%Y-%m-%d %H:%M}Z  {entry.action:<8}  won {entry.win_rate:>6.1%}"
+        print(f"{what}  {entry.model}  {state}".rstrip())
+
+
+def lineage(
+    model: Annotated[str, Parameter(help="An artifact, its model folder, or `production`.")],
+    /,
+    *,
+    root: Annotated[str | None, Parameter(help="The root with its verdicts. By default the one it lies in.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show every ancestor of a model: data hashes, base revision, reward model, settings, image and verdict."""
+    if model == PRODUCTION:
+        root = root or DEFAULT_ROOT
+        production = Registry(locate(root)).production
+        if production is None:
+            raise InputError(f"Nothing has been promoted under {locate(root).uri}. Check --root.")
+        model = production.artifact
+    artifact = Artifact.at(locate(model).uri) or Artifact.open(model)
+    root = root or artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
+    tree = family_tree(artifact, locate(root))
+    if as_json:
+        print_json(tree)
+    else:
+        print(printable("\n".join(tree_lines(tree))))
+
+
+def gc(
+    *,
+    root: Root = DEFAULT_ROOT,
+    keep: Annotated[
+        int, Parameter(help="Entries of the history whose models stay.", validator=validators.Number(gte=1))
+    ] = 5,
+    min_age_days: Annotated[
+        float, Parameter(help="Anything written more recently stays.", validator=validators.Number(gte=0))
+    ] = 7,
+    delete: Annotated[bool, Parameter(negative=(), help="Delete what is listed. Without it, only list.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List old checkpoints and artifacts that nothing needs, and with --delete remove them."""
+    location = locate(root)
+    garbage = find_garbage(location, keep, min_age_days)
+    if as_json:
+        print_json({"delete": delete, "garbage": [each._asdict() for each in garbage]})
+    else:
+        for each in garbage:
+            print(f"{each.size / 1e6:>10.1f} MB  {each.kind:<17}  {location.uri}/{each.path}", flush=True)
+    for each in garbage if delete else ():
+        remove(location, each)
+    total = f"{len(garbage)} items, {sum(each.size for each in garbage) / 1e9:.2f} GB"
+    say(f"Deleted {total}." if delete else f"Nothing was deleted. With --delete, this would be: {total}.")

@@ -1,0 +1,29 @@
+"""Writes the files that are made from the source and committed. Run `make generated` in a checkout."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from kfp import compiler
+
+from kfp_rlhf.components.stages import COMPONENTS
+from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.reference import settings_page
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+
+def generated_files() -> Iterator[tuple[str, str]]:
+    """Each file's path in the repository, and its text."""
+    draft = scratch_folder() / "draft.yaml"
+    for name, component in COMPONENTS.items():
+        compiler.Compiler().compile(component, str(draft))
+        yield f"components/yaml/{name}.yaml", draft.read_text()
+    compile_pipeline(Recipe.load("quickstart"), draft)
+    yield "pipelines/pipeline.yaml", draft.read_text()
+    yield "docs/settings.md", settings_page()
+
+
+if __name__ == "__main__":
+    for path, text in generated_files():
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_text(text)

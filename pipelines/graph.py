@@ -1,0 +1,100 @@
+"""A recipe as a graph of tasks. The KFP and the Argo back end each translate it, and decide nothing."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kfp_rlhf.components.stages import COMPONENTS
+from kfp_rlhf.pipelines.notify import WEBHOOK_VARIABLE
+from kfp_rlhf.pipelines.recipe import ClusterSettings, Recipe
+from kfp_rlhf.pipelines.run_components import finish, start
+from kfp_rlhf.pipelines.run_start import to_safe_json
+from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
+from kfp_rlhf.trainer.config import STAGES
+
+ALL_COMPONENTS = COMPONENTS | {"start": start, "finish": finish}
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: str | int | list[str] | None  # None when each run must give it.
+    description: str
+
+
+class From(NamedTuple):
+    task: str
+    output: str = "Output"  # KFP's name for what a function returns.
+
+
+class RunId:
+    """Stands for the id that the back end gives a run."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    component: str
+    arguments: dict[str, Any]  # Each is text, a Parameter, a From or a RunId.
+    secrets: dict[str, dict[str, str]]  # For each Secret: its keys, and the variable that each becomes.
+    conditions: tuple[From, ...] = ()  # It runs only if each of these says yes.
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    parameters: dict[str, Parameter]
+    tasks: list[Task]  # They run one after another.
+    last: Task  # It runs however the others ended.
+    cluster: ClusterSettings
+
+
+def build_graph(recipe: Recipe, root: str | None) -> Graph:
+    cluster = ClusterSettings.parse(recipe.cluster, "cluster")
+    parameters, secrets = {each.name: each for each in _parameters(recipe, root, cluster)}, cluster.secrets()
+    run = {"root": parameters["root"], "run_id": RunId()}
+    # The parameters carry the model and the data, so the recipe's own copy of them is left out.
+    values: dict[str, Any] = recipe.to_dict() | {
+        "model": None,
+        "data": {kind: [] for kind in recipe.data},
+        "notify": {},
+    }
+    given = {name: each for name, each in parameters.items() if name != "launcher_image"}
+    tasks = [Task("start", "start", given | run | {"recipe": to_safe_json(values)}, secrets)]
+
+    known = {BASE: parameters.get("model"), PRODUCTION: From("start", "production")}
+    known |= {name: From(name) for name in recipe.steps}
+    conditions: tuple[From, ...] = (From("start"),)
+    for name, step in recipe.steps.items():
+        arguments = {key: known.get(value, value) for key, value in step.inputs.items()}
+        arguments |= {"run": From("start", "run"), "step": name}
+        if step.kind != "promote":
+            arguments["settings"] = From("start", step.kind)
+        if step.kind in (*STAGES, "promote"):
+            arguments["root"] = parameters["root"]
+        tasks.append(Task(name, step.kind, arguments, secrets, conditions))
+        if step.kind == "reward_gate":
+            conditions += (From(name),)
+
+    if secret := recipe.notify.get("secret"):
+        secrets = secrets | {secret: secrets.get(secret, {}) | {WEBHOOK_VARIABLE: WEBHOOK_VARIABLE}}
+    last = Task("finish", "finish", run | {"name": recipe.name, "settings": to_safe_json(recipe.notify)}, secrets)
+    return Graph(recipe.name, parameters, tasks, last, cluster)
+
+
+def _parameters(recipe: Recipe, root: str | None, cluster: ClusterSettings) -> list[Parameter]:
+    model = [Parameter("model", recipe.model, "The base model: a hub name, or a folder or an artifact in S3.")]
+    return [
+        Parameter("root", root, "Where the stages, the registry and the reports go: an s3:// prefix."),
+        *(model if recipe.model else []),
+        *(
+            Parameter(kind, sources, f"Sources of {kind}: files, prefixes or globs.")
+            for kind, sources in recipe.data.items()
+        ),
+        Parameter("trainer_image", cluster.image, "The image of the training jobs."),
+        Parameter("launcher_image", cluster.launcher_image, "The image of the pipeline's own steps."),
+        Parameter("nodes", cluster.nodes, "Pods in each job, unless its stage's settings say otherwise."),
+        Parameter("gpus", cluster.gpus, "GPUs on each node, unless its stage's settings say otherwise."),
+        *(
+            Parameter(f"{kind}_settings", "{}", f"A JSON object of settings for {kind}, over those of the recipe.")
+            for kind in recipe.settings
+        ),
+    ]

@@ -1,0 +1,48 @@
+"""Telling a webhook how a run ended."""
+
+import os
+import time
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from kfp_rlhf.components.launch.shapes import Name
+from kfp_rlhf.trainer.config import Settings
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.store.runs import Result
+
+WEBHOOK_VARIABLE = "RLHF_WEBHOOK"
+_PAUSES = (0, 1, 4)
+
+
+class NotifySettings(Settings):
+    """Where a run's outcome goes."""
+
+    webhook: str | None = Field(None, pattern=r"^https?://\S+$")
+    """An address to POST the outcome to, as JSON. The variable RLHF_WEBHOOK overrides it."""
+    secret: Name | None = None
+    """On a cluster, a Secret whose key RLHF_WEBHOOK holds the address, for one that must stay out of the YAML."""
+
+
+def notify(result: Result, webhook: str | None) -> None:
+    """A webhook that is down does not change the outcome. Its address may be a secret, so only the host is logged."""
+    import requests
+
+    if not (address := os.environ.get(WEBHOOK_VARIABLE) or webhook):
+        return
+    # Chat services show `text`, and read these three characters in it as markup.
+    text = " ".join([f"{result.name}: {result.outcome}.", *result.reasons])
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    for pause in _PAUSES:
+        time.sleep(pause)
+        try:
+            status = requests.post(address, json=result.summary() | {"text": text}, timeout=20).status_code
+        except requests.RequestException as error:
+            problem = type(error).__name__
+            continue
+        if status < 300:
+            return
+        problem = f"HTTP {status}"
+        if status < 500 and status != 429:
+            break
+    say(f"The webhook at {urlsplit(address).hostname} was not told the outcome: {problem}.")

@@ -1,0 +1,1459 @@
+# PIPELINE DEFINITION
+# Name: quickstart
+# Description: kfp-rlhf: prepare, sft, reward, reward_gate, ppo, moe, evaluate, evaluate_ppo, promote.
+# Inputs:
+#    evaluate_settings: str [Default: '{}']
+#    gpus: int [Default: 0.0]
+#    instructions: list [Default: ['builtin://quickstart/instructions.jsonl']]
+#    launcher_image: str [Default: 'kfp-rlhf-launcher:0.1.0']
+#    model: str [Default: 'HuggingFaceTB/SmolLM2-135M']
+#    moe_settings: str [Default: '{}']
+#    nodes: int [Default: 1.0]
+#    ppo_settings: str [Default: '{}']
+#    preferences: list [Default: ['builtin://quickstart/preferences.jsonl']]
+#    prepare_settings: str [Default: '{}']
+#    prompts: list [Default: []]
+#    reward_gate_settings: str [Default: '{}']
+#    reward_settings: str [Default: '{}']
+#    root: str
+#    sft_settings: str [Default: '{}']
+#    trainer_image: str [Default: 'kfp-rlhf-trainer:0.1.0']
+components:
+  comp-condition-2:
+    dag:
+      tasks:
+        condition-3:
+          componentRef:
+            name: comp-condition-3
+          dependentTasks:
+          - prepare
+          - reward
+          - reward-gate
+          - sft
+          inputs:
+            parameters:
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              pipelinechannel--prepare-Output:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: prepare
+              pipelinechannel--reward-Output:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: reward
+              pipelinechannel--reward-gate-Output:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: reward-gate
+              pipelinechannel--root:
+                componentInputParameter: pipelinechannel--root
+              pipelinechannel--sft-Output:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: sft
+              pipelinechannel--start-Output:
+                componentInputParameter: pipelinechannel--start-Output
+              pipelinechannel--start-evaluate:
+                componentInputParameter: pipelinechannel--start-evaluate
+              pipelinechannel--start-moe:
+                componentInputParameter: pipelinechannel--start-moe
+              pipelinechannel--start-ppo:
+                componentInputParameter: pipelinechannel--start-ppo
+              pipelinechannel--start-production:
+                componentInputParameter: pipelinechannel--start-production
+              pipelinechannel--start-run:
+                componentInputParameter: pipelinechannel--start-run
+          taskInfo:
+            name: reward_gate says yes
+          triggerPolicy:
+            condition: inputs.parameter_values['pipelinechannel--reward-gate-Output']
+              == 'yes'
+        prepare:
+          cachingOptions: {}
+          componentRef:
+            name: comp-prepare
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-prepare
+              step:
+                runtimeValue:
+                  constant: prepare
+          taskInfo:
+            name: prepare
+        reward:
+          cachingOptions: {}
+          componentRef:
+            name: comp-reward
+          dependentTasks:
+          - prepare
+          - sft
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              data:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: prepare
+              model:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: sft
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-reward
+              step:
+                runtimeValue:
+                  constant: reward
+          taskInfo:
+            name: reward
+        reward-gate:
+          cachingOptions: {}
+          componentRef:
+            name: comp-reward-gate
+          dependentTasks:
+          - reward
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              reward_model:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: reward
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-reward_gate
+              step:
+                runtimeValue:
+                  constant: reward_gate
+          taskInfo:
+            name: reward_gate
+        sft:
+          cachingOptions: {}
+          componentRef:
+            name: comp-sft
+          dependentTasks:
+          - prepare
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              data:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: prepare
+              model:
+                componentInputParameter: pipelinechannel--model
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-sft
+              step:
+                runtimeValue:
+                  constant: sft
+          taskInfo:
+            name: sft
+    inputDefinitions:
+      parameters:
+        pipelinechannel--launcher_image:
+          parameterType: STRING
+        pipelinechannel--model:
+          parameterType: STRING
+        pipelinechannel--root:
+          parameterType: STRING
+        pipelinechannel--start-Output:
+          parameterType: STRING
+        pipelinechannel--start-evaluate:
+          parameterType: STRING
+        pipelinechannel--start-moe:
+          parameterType: STRING
+        pipelinechannel--start-ppo:
+          parameterType: STRING
+        pipelinechannel--start-prepare:
+          parameterType: STRING
+        pipelinechannel--start-production:
+          parameterType: STRING
+        pipelinechannel--start-reward:
+          parameterType: STRING
+        pipelinechannel--start-reward_gate:
+          parameterType: STRING
+        pipelinechannel--start-run:
+          parameterType: STRING
+        pipelinechannel--start-sft:
+          parameterType: STRING
+  comp-condition-3:
+    dag:
+      tasks:
+        evaluate:
+          cachingOptions: {}
+          componentRef:
+            name: comp-evaluate
+          dependentTasks:
+          - moe
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              baseline:
+                componentInputParameter: pipelinechannel--start-production
+              data:
+                componentInputParameter: pipelinechannel--prepare-Output
+              judge:
+                componentInputParameter: pipelinechannel--reward-Output
+              model:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: moe
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-evaluate
+              step:
+                runtimeValue:
+                  constant: evaluate
+          taskInfo:
+            name: evaluate
+        evaluate-2:
+          cachingOptions: {}
+          componentRef:
+            name: comp-evaluate-2
+          dependentTasks:
+          - evaluate
+          - ppo
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              baseline:
+                componentInputParameter: pipelinechannel--start-production
+              data:
+                componentInputParameter: pipelinechannel--prepare-Output
+              judge:
+                componentInputParameter: pipelinechannel--reward-Output
+              model:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: ppo
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-evaluate
+              step:
+                runtimeValue:
+                  constant: evaluate_ppo
+          taskInfo:
+            name: evaluate_ppo
+        moe:
+          cachingOptions: {}
+          componentRef:
+            name: comp-moe
+          dependentTasks:
+          - ppo
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              data:
+                runtimeValue:
+                  constant: builtin://quickstart/preferences.jsonl
+              model:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: ppo
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-moe
+              step:
+                runtimeValue:
+                  constant: moe
+          taskInfo:
+            name: moe
+        ppo:
+          cachingOptions: {}
+          componentRef:
+            name: comp-ppo
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              data:
+                componentInputParameter: pipelinechannel--prepare-Output
+              model:
+                componentInputParameter: pipelinechannel--sft-Output
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              reward_model:
+                componentInputParameter: pipelinechannel--reward-Output
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              settings:
+                componentInputParameter: pipelinechannel--start-ppo
+              step:
+                runtimeValue:
+                  constant: ppo
+          taskInfo:
+            name: ppo
+        promote:
+          cachingOptions: {}
+          componentRef:
+            name: comp-promote
+          dependentTasks:
+          - evaluate
+          - evaluate-2
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              evaluation:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: evaluate
+              other_evaluation:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: evaluate-2
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              root:
+                componentInputParameter: pipelinechannel--root
+              run:
+                componentInputParameter: pipelinechannel--start-run
+              step:
+                runtimeValue:
+                  constant: promote
+          taskInfo:
+            name: promote
+    inputDefinitions:
+      parameters:
+        pipelinechannel--launcher_image:
+          parameterType: STRING
+        pipelinechannel--prepare-Output:
+          parameterType: STRING
+        pipelinechannel--reward-Output:
+          parameterType: STRING
+        pipelinechannel--reward-gate-Output:
+          parameterType: STRING
+        pipelinechannel--root:
+          parameterType: STRING
+        pipelinechannel--sft-Output:
+          parameterType: STRING
+        pipelinechannel--start-Output:
+          parameterType: STRING
+        pipelinechannel--start-evaluate:
+          parameterType: STRING
+        pipelinechannel--start-moe:
+          parameterType: STRING
+        pipelinechannel--start-ppo:
+          parameterType: STRING
+        pipelinechannel--start-production:
+          parameterType: STRING
+        pipelinechannel--start-run:
+          parameterType: STRING
+  comp-evaluate:
+    executorLabel: exec-evaluate
+    inputDefinitions:
+      parameters:
+        baseline:
+          parameterType: STRING
+        data:
+          parameterType: STRING
+        judge:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-evaluate-2:
+    executorLabel: exec-evaluate-2
+    inputDefinitions:
+      parameters:
+        baseline:
+          parameterType: STRING
+        data:
+          parameterType: STRING
+        judge:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-exit-handler-1:
+    dag:
+      tasks:
+        condition-2:
+          componentRef:
+            name: comp-condition-2
+          dependentTasks:
+          - start
+          inputs:
+            parameters:
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              pipelinechannel--model:
+                componentInputParameter: pipelinechannel--model
+              pipelinechannel--root:
+                componentInputParameter: pipelinechannel--root
+              pipelinechannel--start-Output:
+                taskOutputParameter:
+                  outputParameterKey: Output
+                  producerTask: start
+              pipelinechannel--start-evaluate:
+                taskOutputParameter:
+                  outputParameterKey: evaluate
+                  producerTask: start
+              pipelinechannel--start-moe:
+                taskOutputParameter:
+                  outputParameterKey: moe
+                  producerTask: start
+              pipelinechannel--start-ppo:
+                taskOutputParameter:
+                  outputParameterKey: ppo
+                  producerTask: start
+              pipelinechannel--start-prepare:
+                taskOutputParameter:
+                  outputParameterKey: prepare
+                  producerTask: start
+              pipelinechannel--start-production:
+                taskOutputParameter:
+                  outputParameterKey: production
+                  producerTask: start
+              pipelinechannel--start-reward:
+                taskOutputParameter:
+                  outputParameterKey: reward
+                  producerTask: start
+              pipelinechannel--start-reward_gate:
+                taskOutputParameter:
+                  outputParameterKey: reward_gate
+                  producerTask: start
+              pipelinechannel--start-run:
+                taskOutputParameter:
+                  outputParameterKey: run
+                  producerTask: start
+              pipelinechannel--start-sft:
+                taskOutputParameter:
+                  outputParameterKey: sft
+                  producerTask: start
+          taskInfo:
+            name: start says yes
+          triggerPolicy:
+            condition: inputs.parameter_values['pipelinechannel--start-Output'] ==
+              'yes'
+        start:
+          cachingOptions: {}
+          componentRef:
+            name: comp-start
+          inputs:
+            parameters:
+              base_image:
+                runtimeValue:
+                  constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+              evaluate_settings:
+                componentInputParameter: pipelinechannel--evaluate_settings
+              gpus:
+                componentInputParameter: pipelinechannel--gpus
+              instructions:
+                componentInputParameter: pipelinechannel--instructions
+              model:
+                componentInputParameter: pipelinechannel--model
+              moe_settings:
+                componentInputParameter: pipelinechannel--moe_settings
+              nodes:
+                componentInputParameter: pipelinechannel--nodes
+              pipelinechannel--launcher_image:
+                componentInputParameter: pipelinechannel--launcher_image
+              ppo_settings:
+                componentInputParameter: pipelinechannel--ppo_settings
+              preferences:
+                componentInputParameter: pipelinechannel--preferences
+              prepare_settings:
+                componentInputParameter: pipelinechannel--prepare_settings
+              prompts:
+                componentInputParameter: pipelinechannel--prompts
+              recipe:
+                runtimeValue:
+                  constant: '{"name": "quickstart", "model": null, "data": {"instructions":
+                    [], "preferences": [], "prompts": []}, "steps": {"prepare": {"kind":
+                    "prepare", "inputs": {}}, "sft": {"kind": "sft", "inputs": {"model":
+                    "model", "data": "prepare"}}, "reward": {"kind": "reward", "inputs":
+                    {"model": "sft", "data": "prepare"}}, "reward_gate": {"kind":
+                    "reward_gate", "inputs": {"reward_model": "reward"}}, "ppo": {"kind":
+                    "ppo", "inputs": {"model": "sft", "reward_model": "reward", "data":
+                    "prepare"}}, "moe": {"kind": "moe", "inputs": {"model": "ppo",
+                    "data": "builtin://quickstart/preferences.jsonl"}}, "evaluate":
+                    {"kind": "evaluate", "inputs": {"model": "moe", "baseline": "production",
+                    "judge": "reward", "data": "prepare"}}, "evaluate_ppo": {"kind":
+                    "evaluate", "inputs": {"model": "ppo", "baseline": "production",
+                    "judge": "reward", "data": "prepare"}}, "promote": {"kind": "promote",
+                    "inputs": {"evaluation": "evaluate", "other_evaluation": "evaluate_ppo"}}},
+                    "settings": {"prepare": {}, "sft": {"lr": "3e-4", "epochs": 2},
+                    "reward": {"lr": "1e-4", "epochs": 2}, "reward_gate": {}, "ppo":
+                    {"lr": "1e-5", "max_steps": 10, "rollout_size": 32, "ppo_epochs":
+                    1, "max_new_tokens": 32, "temperature": 1.0}, "moe": {"num_experts":
+                    3, "top_k": 2, "lr": "5e-6", "max_steps": 6}, "evaluate": {"max_new_tokens":
+                    32}}, "cluster": {"launcher": "pytorchjob"}, "notify": {}}'
+              reward_gate_settings:
+                componentInputParameter: pipelinechannel--reward_gate_settings
+              reward_settings:
+                componentInputParameter: pipelinechannel--reward_settings
+              root:
+                componentInputParameter: pipelinechannel--root
+              run_id:
+                runtimeValue:
+                  constant: '{{$.pipeline_job_uuid}}'
+              sft_settings:
+                componentInputParameter: pipelinechannel--sft_settings
+              trainer_image:
+                componentInputParameter: pipelinechannel--trainer_image
+          taskInfo:
+            name: start
+    inputDefinitions:
+      parameters:
+        pipelinechannel--evaluate_settings:
+          parameterType: STRING
+        pipelinechannel--gpus:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--instructions:
+          parameterType: LIST
+        pipelinechannel--launcher_image:
+          parameterType: STRING
+        pipelinechannel--model:
+          parameterType: STRING
+        pipelinechannel--moe_settings:
+          parameterType: STRING
+        pipelinechannel--nodes:
+          parameterType: NUMBER_INTEGER
+        pipelinechannel--ppo_settings:
+          parameterType: STRING
+        pipelinechannel--preferences:
+          parameterType: LIST
+        pipelinechannel--prepare_settings:
+          parameterType: STRING
+        pipelinechannel--prompts:
+          parameterType: LIST
+        pipelinechannel--reward_gate_settings:
+          parameterType: STRING
+        pipelinechannel--reward_settings:
+          parameterType: STRING
+        pipelinechannel--root:
+          parameterType: STRING
+        pipelinechannel--sft_settings:
+          parameterType: STRING
+        pipelinechannel--trainer_image:
+          parameterType: STRING
+  comp-finish:
+    executorLabel: exec-finish
+    inputDefinitions:
+      parameters:
+        name:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run_id:
+          parameterType: STRING
+        settings:
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        report:
+          artifactType:
+            schemaTitle: system.HTML
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-moe:
+    executorLabel: exec-moe
+    inputDefinitions:
+      parameters:
+        data:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-ppo:
+    executorLabel: exec-ppo
+    inputDefinitions:
+      parameters:
+        critic_model:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        data:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        reward_model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-prepare:
+    executorLabel: exec-prepare
+    inputDefinitions:
+      parameters:
+        instructions:
+          defaultValue: []
+          isOptional: true
+          parameterType: LIST
+        preferences:
+          defaultValue: []
+          isOptional: true
+          parameterType: LIST
+        prompts:
+          defaultValue: []
+          isOptional: true
+          parameterType: LIST
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-promote:
+    executorLabel: exec-promote
+    inputDefinitions:
+      parameters:
+        evaluation:
+          parameterType: STRING
+        other_evaluation:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-reward:
+    executorLabel: exec-reward
+    inputDefinitions:
+      parameters:
+        data:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-reward-gate:
+    executorLabel: exec-reward-gate
+    inputDefinitions:
+      parameters:
+        reward_model:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-sft:
+    executorLabel: exec-sft
+    inputDefinitions:
+      parameters:
+        data:
+          parameterType: STRING
+        model:
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        step:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+    outputDefinitions:
+      artifacts:
+        metrics:
+          artifactType:
+            schemaTitle: system.Metrics
+            schemaVersion: 0.0.1
+        summary:
+          artifactType:
+            schemaTitle: system.Markdown
+            schemaVersion: 0.0.1
+      parameters:
+        Output:
+          parameterType: STRING
+  comp-start:
+    executorLabel: exec-start
+    inputDefinitions:
+      parameters:
+        evaluate_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        gpus:
+          parameterType: NUMBER_INTEGER
+        instructions:
+          defaultValue: []
+          isOptional: true
+          parameterType: LIST
+        model:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
+        moe_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        nodes:
+          parameterType: NUMBER_INTEGER
+        ppo_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        preferences:
+          defaultValue: []
+          isOptional: true
+          parameterType: LIST
+        prepare_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        prompts:
+          defaultValue: []
+          isOptional: true
+          parameterType: LIST
+        recipe:
+          parameterType: STRING
+        reward_gate_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        reward_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        root:
+          parameterType: STRING
+        run_id:
+          parameterType: STRING
+        sft_settings:
+          defaultValue: '{}'
+          isOptional: true
+          parameterType: STRING
+        trainer_image:
+          parameterType: STRING
+    outputDefinitions:
+      parameters:
+        Output:
+          parameterType: STRING
+        evaluate:
+          parameterType: STRING
+        moe:
+          parameterType: STRING
+        ppo:
+          parameterType: STRING
+        prepare:
+          parameterType: STRING
+        production:
+          parameterType: STRING
+        reward:
+          parameterType: STRING
+        reward_gate:
+          parameterType: STRING
+        run:
+          parameterType: STRING
+        sft:
+          parameterType: STRING
+deploymentSpec:
+  executors:
+    exec-evaluate:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - evaluate
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
+          \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
+          \ Output[Markdown],\n    settings: str = \"{}\",\n    run: str = \"\",\n\
+          \    step: str = \"\",\n) -> str:\n    \"\"\"Compare a candidate with a\
+          \ baseline on held-out prompts, and say whether it may be promoted.\"\"\"\
+          \n    from kfp_rlhf.components.step import run_step\n\n    models = {\"\
+          model\": model, \"baseline\": baseline, \"judge\": judge}\n    return run_step(\"\
+          evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
+          \n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-evaluate-2:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - evaluate
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
+          \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
+          \ Output[Markdown],\n    settings: str = \"{}\",\n    run: str = \"\",\n\
+          \    step: str = \"\",\n) -> str:\n    \"\"\"Compare a candidate with a\
+          \ baseline on held-out prompts, and say whether it may be promoted.\"\"\"\
+          \n    from kfp_rlhf.components.step import run_step\n\n    models = {\"\
+          model\": model, \"baseline\": baseline, \"judge\": judge}\n    return run_step(\"\
+          evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
+          \n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-finish:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - finish
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef finish(root: str, run_id: str, name: str, settings: str, summary:\
+          \ Output[Markdown], report: Output[HTML]) -> str:\n    \"\"\"Work out the\
+          \ run's outcome, write its report, and tell the webhook.\"\"\"\n    from\
+          \ kfp_rlhf.pipelines.run_finish import finish_step\n\n    return finish_step(root,\
+          \ run_id, name, settings, summary, report)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-moe:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - moe
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef moe(\n    root: str,\n    model: str,\n    data: str,\n    metrics:\
+          \ Output[Metrics],\n    summary: Output[Markdown],\n    settings: str =\
+          \ \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\
+          \"\"Fine-tune a mixture-of-experts model. A dense model is first turned\
+          \ into one.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n\
+          \    return run_step(\"moe\", root, settings, (run, step), metrics, summary,\
+          \ model=model, data=data)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-ppo:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - ppo
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef ppo(\n    root: str,\n    model: str,\n    reward_model: str,\n\
+          \    data: str,\n    metrics: Output[Metrics],\n    summary: Output[Markdown],\n\
+          \    critic_model: str = \"\",\n    settings: str = \"{}\",\n    run: str\
+          \ = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Optimise a policy\
+          \ against a reward model with PPO.\"\"\"\n    from kfp_rlhf.components.step\
+          \ import run_step\n\n    models = {\"model\": model, \"reward_model\": reward_model,\
+          \ \"critic_model\": critic_model}\n    return run_step(\"ppo\", root, settings,\
+          \ (run, step), metrics, summary, data=data, **models)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-prepare:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - prepare
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef prepare(\n    root: str,\n    metrics: Output[Metrics],\n   \
+          \ summary: Output[Markdown],\n    instructions: list[str] = [],  # noqa:\
+          \ B006\n    preferences: list[str] = [],  # noqa: B006\n    prompts: list[str]\
+          \ = [],  # noqa: B006\n    settings: str = \"{}\",\n    run: str = \"\"\
+          ,\n    step: str = \"\",\n) -> str:\n    \"\"\"Read raw files, clean them,\
+          \ and split them into training and held-out data.\"\"\"\n    from kfp_rlhf.components.step\
+          \ import run_step\n\n    sources = {\"instructions\": instructions, \"preferences\"\
+          : preferences, \"prompts\": prompts}\n    return run_step(\"prepare\", root,\
+          \ settings, (run, step), metrics, summary, **sources)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-promote:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - promote
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef promote(\n    root: str, evaluation: str, summary: Output[Markdown],\
+          \ other_evaluation: str = \"\", run: str = \"\", step: str = \"\"\n) ->\
+          \ str:\n    \"\"\"Put the better candidate that passed its evaluation into\
+          \ production: \"yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step\
+          \ import promote_step\n\n    return promote_step(root, [evaluation, other_evaluation],\
+          \ (run, step), summary)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-reward:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - reward
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef reward(\n    root: str,\n    model: str,\n    data: str,\n  \
+          \  metrics: Output[Metrics],\n    summary: Output[Markdown],\n    settings:\
+          \ str = \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n\
+          \    \"\"\"Train a reward model on preferences, and measure it on held-out\
+          \ pairs.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n  \
+          \  return run_step(\"reward\", root, settings, (run, step), metrics, summary,\
+          \ model=model, data=data)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-reward-gate:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - reward_gate
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef reward_gate(\n    reward_model: str, summary: Output[Markdown],\
+          \ settings: str = \"{}\", run: str = \"\", step: str = \"\"\n) -> str:\n\
+          \    \"\"\"Whether a reward model is good enough to optimise against: \"\
+          yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step import gate_step\n\
+          \n    return gate_step(reward_model, settings, (run, step), summary)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-sft:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - sft
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef sft(\n    root: str,\n    model: str,\n    data: str,\n    metrics:\
+          \ Output[Metrics],\n    summary: Output[Markdown],\n    settings: str =\
+          \ \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\
+          \"\"Fine-tune a causal model on conversations.\"\"\"\n    from kfp_rlhf.components.step\
+          \ import run_step\n\n    return run_step(\"sft\", root, settings, (run,\
+          \ step), metrics, summary, model=model, data=data)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+    exec-start:
+      container:
+        args:
+        - --executor_input
+        - '{{$}}'
+        - --function_to_execute
+        - start
+        command:
+        - sh
+        - -ec
+        - 'program_path=$(mktemp -d)
+
+
+          printf "%s" "$0" > "$program_path/ephemeral_component.py"
+
+          _KFP_RUNTIME=true python3 -m kfp.dsl.executor_main                         --component_module_path                         "$program_path/ephemeral_component.py"                         "$@"
+
+          '
+        - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
+          \ *\n\ndef start(\n    root: str,\n    run_id: str,\n    recipe: str,\n\
+          \    trainer_image: str,\n    nodes: int,\n    gpus: int,\n    model: str\
+          \ = \"\",\n    instructions: list[str] = [],  # noqa: B006\n    preferences:\
+          \ list[str] = [],  # noqa: B006\n    prompts: list[str] = [],  # noqa: B006\n\
+          \    prepare_settings: str = \"{}\",\n    sft_settings: str = \"{}\",\n\
+          \    reward_settings: str = \"{}\",\n    reward_gate_settings: str = \"\
+          {}\",\n    ppo_settings: str = \"{}\",\n    moe_settings: str = \"{}\",\n\
+          \    evaluate_settings: str = \"{}\",\n) -> NamedTuple(  # type: ignore[valid-type]\n\
+          \    \"Outputs\",\n    Output=str,  # Whether to proceed. The local runner\
+          \ finds a condition's value under this name only.\n    production=str,\n\
+          \    run=str,\n    prepare=str,\n    sft=str,\n    reward=str,\n    reward_gate=str,\n\
+          \    ppo=str,\n    moe=str,\n    evaluate=str,\n):\n    \"\"\"Freeze the\
+          \ data, see whether anything has changed, and settle every later step's\
+          \ settings.\"\"\"\n    parameters = dict(locals())\n    from kfp_rlhf.pipelines.run_start\
+          \ import start_step\n\n    return start_step(parameters)\n\n"
+        image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+pipelineInfo:
+  description: 'kfp-rlhf: prepare, sft, reward, reward_gate, ppo, moe, evaluate, evaluate_ppo,
+    promote.'
+  name: quickstart
+root:
+  dag:
+    tasks:
+      exit-handler-1:
+        componentRef:
+          name: comp-exit-handler-1
+        inputs:
+          parameters:
+            pipelinechannel--evaluate_settings:
+              componentInputParameter: evaluate_settings
+            pipelinechannel--gpus:
+              componentInputParameter: gpus
+            pipelinechannel--instructions:
+              componentInputParameter: instructions
+            pipelinechannel--launcher_image:
+              componentInputParameter: launcher_image
+            pipelinechannel--model:
+              componentInputParameter: model
+            pipelinechannel--moe_settings:
+              componentInputParameter: moe_settings
+            pipelinechannel--nodes:
+              componentInputParameter: nodes
+            pipelinechannel--ppo_settings:
+              componentInputParameter: ppo_settings
+            pipelinechannel--preferences:
+              componentInputParameter: preferences
+            pipelinechannel--prepare_settings:
+              componentInputParameter: prepare_settings
+            pipelinechannel--prompts:
+              componentInputParameter: prompts
+            pipelinechannel--reward_gate_settings:
+              componentInputParameter: reward_gate_settings
+            pipelinechannel--reward_settings:
+              componentInputParameter: reward_settings
+            pipelinechannel--root:
+              componentInputParameter: root
+            pipelinechannel--sft_settings:
+              componentInputParameter: sft_settings
+            pipelinechannel--trainer_image:
+              componentInputParameter: trainer_image
+        taskInfo:
+          name: run
+      finish:
+        cachingOptions: {}
+        componentRef:
+          name: comp-finish
+        dependentTasks:
+        - exit-handler-1
+        inputs:
+          parameters:
+            base_image:
+              runtimeValue:
+                constant: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+            name:
+              runtimeValue:
+                constant: quickstart
+            pipelinechannel--launcher_image:
+              componentInputParameter: launcher_image
+            root:
+              componentInputParameter: root
+            run_id:
+              runtimeValue:
+                constant: '{{$.pipeline_job_uuid}}'
+            settings:
+              runtimeValue:
+                constant: '{}'
+        taskInfo:
+          name: finish
+        triggerPolicy:
+          strategy: ALL_UPSTREAM_TASKS_COMPLETED
+  inputDefinitions:
+    parameters:
+      evaluate_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for evaluate, over those of the recipe.
+        isOptional: true
+        parameterType: STRING
+      gpus:
+        defaultValue: 0.0
+        description: GPUs on each node, unless its stage's settings say otherwise.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      instructions:
+        defaultValue:
+        - builtin://quickstart/instructions.jsonl
+        description: 'Sources of instructions: files, prefixes or globs.'
+        isOptional: true
+        parameterType: LIST
+      launcher_image:
+        defaultValue: kfp-rlhf-launcher:0.1.0
+        description: The image of the pipeline's own steps.
+        isOptional: true
+        parameterType: STRING
+      model:
+        defaultValue: HuggingFaceTB/SmolLM2-135M
+        description: 'The base model: a hub name, or a folder or an artifact in S3.'
+        isOptional: true
+        parameterType: STRING
+      moe_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for moe, over those of the recipe.
+        isOptional: true
+        parameterType: STRING
+      nodes:
+        defaultValue: 1.0
+        description: Pods in each job, unless its stage's settings say otherwise.
+        isOptional: true
+        parameterType: NUMBER_INTEGER
+      ppo_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for ppo, over those of the recipe.
+        isOptional: true
+        parameterType: STRING
+      preferences:
+        defaultValue:
+        - builtin://quickstart/preferences.jsonl
+        description: 'Sources of preferences: files, prefixes or globs.'
+        isOptional: true
+        parameterType: LIST
+      prepare_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for prepare, over those of the recipe.
+        isOptional: true
+        parameterType: STRING
+      prompts:
+        defaultValue: []
+        description: 'Sources of prompts: files, prefixes or globs.'
+        isOptional: true
+        parameterType: LIST
+      reward_gate_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for reward_gate, over those of the
+          recipe.
+        isOptional: true
+        parameterType: STRING
+      reward_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for reward, over those of the recipe.
+        isOptional: true
+        parameterType: STRING
+      root:
+        description: 'Where the stages, the registry and the reports go: an s3://
+          prefix.'
+        parameterType: STRING
+      sft_settings:
+        defaultValue: '{}'
+        description: A JSON object of settings for sft, over those of the recipe.
+        isOptional: true
+        parameterType: STRING
+      trainer_image:
+        defaultValue: kfp-rlhf-trainer:0.1.0
+        description: The image of the training jobs.
+        isOptional: true
+        parameterType: STRING
+schemaVersion: 2.1.0
+sdkVersion: kfp-2.18.2

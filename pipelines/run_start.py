@@ -1,0 +1,77 @@
+"""A run's first step: freeze the data, see whether anything has changed, and settle every later step's settings."""
+
+import collections
+import json
+import re
+from typing import Any
+
+from kfp_rlhf.components.step import NO, YES, as_typed, parse_json, recorded
+from kfp_rlhf.pipelines.preflight import preflight
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.data.snapshot import freeze
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.garbage import SNAPSHOTS
+from kfp_rlhf.trainer.store.location import Location, locate
+from kfp_rlhf.trainer.store.registry import Registry
+from kfp_rlhf.trainer.store.runs import Plan, Result, Run, last_finished
+
+SECTIONS = (*STAGES, "reward_gate")
+
+
+def start_step(parameters: dict[str, Any]) -> tuple[str, ...]:
+    given = {name: as_typed(value) for name, value in parameters.items()}
+    with recorded():
+        root, run = locate(given["root"]), Run.of(given["root"], given["run_id"])
+    with recorded(run.location.uri, "start") as note:
+        recipe = _with_parameters(given)
+        found = preflight(recipe, root.uri)
+        repeats = _repeated(root, found.key)
+        # Only now is production looked up, or each promotion would be a change that causes another run.
+        production = None if repeats else Registry(root).production
+        reads = [*found.reads, *([production.artifact] if production else [])]
+        run.begin(Plan(steps=list(recipe.steps), key=found.key, reads=reads, repeats=repeats))
+
+        settings = {kind: recipe.section(kind) for kind in recipe.settings}
+        if repeats:
+            say(f"The data, the recipe and the stages are those of run {repeats.run}. There is nothing to do.")
+        elif found.sources:
+            copies = root / SNAPSHOTS
+            settings["prepare"] |= {
+                name: freeze(each, copies, run.location, name) for name, each in found.sources.items()
+            }
+        note(done=True)
+        outputs = {
+            "Output": NO if repeats else YES,
+            "production": production.artifact if production else recipe.model or "",
+            "run": run.location.uri,
+            **{kind: to_safe_json(settings.get(kind, {})) for kind in SECTIONS},
+        }
+        return collections.namedtuple("Outputs", outputs)(**outputs)
+
+
+def to_safe_json(value: object) -> str:
+    """JSON whose strings hold nothing that KFP, Argo or Kubernetes would take for a placeholder."""
+
+    def defuse(string: re.Match[str]) -> str:
+        return re.sub(r"[${\[]", lambda character: f"\\u{ord(character[0]):04x}", string[0])
+
+    return re.sub(r'"(?:[^"\\]|\\.)*"', defuse, json.dumps(value))
+
+
+def _with_parameters(given: dict[str, Any]) -> Recipe:
+    recipe = Recipe.from_dict(parse_json(given["recipe"], "The recipe's values"))
+    placement = {"image": given["trainer_image"], "nodes": given["nodes"], "gpus": given["gpus"]}
+    return recipe.overridden(
+        {kind: parse_json(given[f"{kind}_settings"], f"The {kind}_settings") for kind in SECTIONS},
+        model=given["model"] or recipe.model,
+        data={kind: given[kind] for kind in recipe.data},
+        cluster=recipe.cluster | placement,
+    )
+
+
+def _repeated(root: Location, key: str) -> Result | None:
+    last = last_finished(root)
+    same = last is not None and last.key == key and all(Artifact.at(stage.uri) for stage in last.stages.values())
+    return last if same else None

@@ -1,0 +1,43 @@
+"""Artifacts with real manifests and a few bytes for weights, for testing what only reads manifests."""
+
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest
+from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+BASE = InputEntry(uri="org/base", content="revision:1")
+
+
+def entry(item):
+    return (
+        item if isinstance(item, InputEntry) else InputEntry(uri=item.uri, content=f"sha256:{item.content('model/')}")
+    )
+
+
+def output(root, stage, name, **inputs):
+    inputs = {setting: [entry(item)] for setting, item in inputs.items()}
+    manifest = Manifest(stage=stage, stage_version=1, fingerprint=name, settings={}, inputs=inputs)
+    return Output(locate(root) / stage / name, manifest)
+
+
+def folder_with(name, text):
+    path = scratch_folder() / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+    return path.parents[name.count("/")]
+
+
+def model(root, name, stage="sft", **inputs):
+    metrics = {"heldout_loss": None, "heldout_pairs": 0, "steps": 1, "seconds": 1}
+    metrics |= {"reward_before": 0, "reward": 1, "kl": 1, "stop_rate": 1}
+    return output(root, stage, name, **{"model": BASE, **inputs}).publish(folder_with("model/weights", name), metrics)
+
+
+def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, reasons=()):
+    side = {"score": 1.0, "response_length": 5, "stop_rate": 1.0}
+    metrics = {"win_rate": win_rate, "win_rate_interval": [0.6, 1], "prompts": 50, "kl": 1.0}
+    metrics |= {"candidate": side, "baseline": side, "passed": not reasons, "reasons": list(reasons)}
+    name = f"{candidate.manifest.fingerprint}-{entry(baseline).content[-6:].replace(':', '')}"
+    return output(root, "evaluate", name, model=candidate, baseline=baseline, judge=judge).publish(
+        scratch_folder(), metrics
+    )

@@ -1,0 +1,1 @@
+from tests.cluster.fixtures import api_server, cluster  # noqa: F401

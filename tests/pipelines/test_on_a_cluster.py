@@ -1,0 +1,176 @@
+"""Whole pipelines against a real API server and a real S3 server. The operator and Argo's controller are stand-ins."""
+
+import base64
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kfp_rlhf.pipelines.argo_step import INPUTS, OUTPUTS
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import locate
+from tests import ranks
+from tests.cluster.client import ApiError
+from tests.compiled import argo_template
+from tests.stages import figures
+
+pytestmark = pytest.mark.slow
+
+AWKWARD = "<$(HOME) $$ {{x}} {{workflow.name}} {{$.pipeline_job_name}} \"a\" 'b' python3.11>= a"
+
+
+@pytest.fixture
+def options(cluster, s3):
+    settings = cluster.s3_secret() | {"env": json.dumps({"GLOO_SOCKET_IFNAME": os.environ["GLOO_SOCKET_IFNAME"]})}
+    overrides = [f"cluster.{name}={value}" for name, value in settings.items()]
+    return ["--root", s3, *(f"--set={each}" for each in [*overrides, f"sft.added_tokens={json.dumps([AWKWARD])}"])]
+
+
+def test_smoke_as_two_node_jobs_gives_the_metrics_of_two_local_processes(cluster, options, rlhf, tmp_path):
+    sizes = ["--set=cluster.nodes=2", "--set=ppo.save_interval=3", "--set=ppo.keep_checkpoint=true"]
+    result = rlhf("run", "smoke", *options, *sizes, "--launcher", "pytorchjob", "--json").json
+    remote = {name: Artifact.open(stage["uri"]) for name, stage in result["stages"].items()}
+    assert result["outcome"] == "promoted"
+    assert [len(job["spec"]["pytorchReplicaSpecs"]) for job in cluster.jobs] == [1, 2, 2, 2, 2, 2, 2]
+    assert remote["sft"].manifest.settings["added_tokens"] == [AWKWARD]
+    assert remote["moe"].manifest.image.startswith("kfp-rlhf-trainer:")
+    assert "step-00000006/actor.pt" in (remote["ppo"].location / "checkpoints").names()
+    everything = json.dumps([cluster.jobs, [each.manifest.model_dump() for each in remote.values()]])
+    assert os.environ["AWS_SECRET_ACCESS_KEY"] not in everything
+
+    here = {artifact.uri: str(tmp_path / name) for name, artifact in remote.items() if name != "prepare"}
+    cases = {}
+    for name in list(remote)[1:]:
+        settings = {k: here.get(v, v) if isinstance(v, str) else v for k, v in remote[name].manifest.settings.items()}
+        cases[name] = (remote[name].manifest.stage, {k: v for k, v in settings.items() if k != "output"})
+    ranks.launch(tmp_path, 2, cases)
+    for name in cases:
+        ours, theirs = (
+            figures(each.metrics | {"critic_from": None}) for each in (remote[name], Artifact.open(tmp_path / name))
+        )
+        assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+class Controller:
+    """Runs a workflow's tasks as Argo documents it: `depends`, `when`, raw artifacts, and output parameters."""
+
+    def __init__(self, cluster, workflow, folder):
+        self.cluster, self.workflow, self.spec, self.folder = cluster, workflow, workflow["spec"], folder
+        self.scope = {
+            f"workflow.parameters.{each['name']}": each["value"] for each in self.spec["arguments"]["parameters"]
+        }
+        self.scope |= {"workflow.uid": workflow["metadata"]["uid"], "workflow.name": workflow["metadata"]["name"]}
+        self.succeeded = []
+
+    def run(self):
+        for name in (self.spec["entrypoint"], self.spec["onExit"]):
+            for task in argo_template(self.spec, name)["dag"]["tasks"]:
+                ready = all(
+                    each in self.succeeded for each in re.findall(r"([\w-]+)\.Succeeded", task.get("depends", ""))
+                )
+                if ready and all(a == b for a, b in re.findall(r"(\S+) == (\S+)", self.fill(task.get("when", "")))):
+                    self.run_task(task)
+        return self.scope["tasks.finish.outputs.parameters.Output"]
+
+    def fill(self, text, **more):
+        """Twice, as a value passes through Argo's substitution more than once."""
+        for _ in range(2):
+            text = re.sub(r"\{\{([\w.-]+)\}\}", lambda match: (self.scope | more).get(match[1], match[0]), text)
+        return text
+
+    def run_task(self, task):
+        template, folder = argo_template(self.spec, task["template"]), self.folder / task["name"]
+        inputs = {
+            f"inputs.parameters.{each['name']}": self.fill(each["value"]) for each in task["arguments"]["parameters"]
+        }
+
+        def in_pod(path):
+            return Path(f"{folder}{path}")
+
+        for artifact in template["inputs"]["artifacts"]:
+            in_pod(artifact["path"]).parent.mkdir(parents=True, exist_ok=True)
+            in_pod(artifact["path"]).write_text(self.fill(artifact["raw"]["data"], **inputs))
+        environment = {
+            k: v for k, v in os.environ.items() if not k.startswith(("AWS_ACCESS", "AWS_SECRET", "AWS_ENDPOINT"))
+        }
+        environment |= self.cluster.step_pod(self.workflow) | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+        for variable in template["container"]["env"]:
+            if secret := variable.get("valueFrom", {}).get("secretKeyRef"):
+                stored = self.cluster.admin.get("Secret", secret["name"])["data"][secret["key"]]
+                environment[variable["name"]] = base64.b64decode(stored).decode()
+            elif "value" in variable:
+                environment[variable["name"]] = variable["value"]
+        command = [in_pod(word) if word in (INPUTS, OUTPUTS) else word for word in template["container"]["command"]]
+        if subprocess.run(command, env=environment).returncode == 0:
+            self.succeeded.append(task["name"])
+            for each in template["outputs"]["parameters"]:
+                self.scope[f"tasks.{task['name']}.outputs.parameters.{each['name']}"] = in_pod(
+                    each["valueFrom"]["path"]
+                ).read_text()
+
+
+def test_the_argo_templates_commands_run_in_its_order(cluster, options, rlhf, s3, tmp_path):
+    assert (
+        rlhf("compile", "smoke", *options, "--set=moe=false", "--target=argo", "--output", tmp_path / "a.yaml").code
+        == 0
+    )
+    spec = cluster.admin.create(yaml.safe_load((tmp_path / "a.yaml").read_text()))["spec"]
+    first, second = (
+        Controller(
+            cluster,
+            cluster.admin.create({"kind": "Workflow", "metadata": {"name": name}, "spec": spec}),
+            tmp_path / name,
+        )
+        for name in ("first", "second")
+    )
+    assert first.run() == "promoted"
+    assert first.succeeded == [
+        "start",
+        "prepare",
+        "sft",
+        "reward",
+        "reward-gate",
+        "ppo",
+        "evaluate",
+        "promote",
+        "finish",
+    ]
+    assert {job["metadata"]["ownerReferences"][0]["name"] for job in cluster.jobs} == {"first"}
+    assert Artifact.open(first.scope["tasks.sft.outputs.parameters.Output"]).manifest.settings["added_tokens"] == [
+        AWKWARD
+    ]
+    assert (
+        json.loads(locate(s3).read("registry/production.json"))["artifact"]
+        == first.scope["tasks.ppo.outputs.parameters.Output"]
+    )
+    assert (second.run(), second.succeeded, len(cluster.jobs)) == ("unchanged", ["start", "finish"], 5)
+
+
+def test_the_cron_workflow_passes_the_api_server_and_its_pods_are_restricted(cluster, options, rlhf, assets, tmp_path):
+    assert (
+        rlhf("schedule", "smoke", *options, "--cron=0 3 * * 7", "--target=argo", "--output", tmp_path / "a.yaml").code
+        == 0
+    )
+    cron = yaml.safe_load((tmp_path / "a.yaml").read_text())
+    spec = cluster.admin.create(cron)["spec"]
+    assert (spec["schedules"], spec["concurrencyPolicy"], spec["timezone"]) == (["0 3 * * 0"], "Forbid", "UTC")
+    assert "startingDeadlineSeconds" not in spec
+
+    workflow = spec["workflowSpec"]
+    container = argo_template(workflow, "ppo")["container"] | {"name": "main", "image": "launcher"}
+    pod = {"containers": [container], "securityContext": workflow["securityContext"]}
+    assert cluster.admin.create({"kind": "Pod", "metadata": {"name": "step"}, "spec": pod})["metadata"]["uid"]
+    with pytest.raises(ApiError, match="unknown field"):
+        cluster.admin.create(cron | {"metadata": {"name": "typo"}, "spec": cron["spec"] | {"schedule": "0 3 * * 0"}})
+
+
+def test_check_looks_at_the_cluster_when_asked(cluster, options, rlhf, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig_of()))
+    assert rlhf("check", "smoke", *options, "--cluster").out.endswith("the permissions and the Secrets.\n")
+    code, _, err = rlhf("check", "smoke", *options, "--cluster", "--set=ppo.hub_secret=absent")
+    assert (code, err.count("There is no secret absent")) == (2, 1)

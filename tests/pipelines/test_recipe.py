@@ -1,0 +1,140 @@
+import pytest
+
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.recipe_file import built_in_names
+from kfp_rlhf.trainer.errors import InputError
+
+HEAD = "model: org/base\ndata: {instructions: a.jsonl, preferences: [b.jsonl, s3://team/c]}\n"
+ALL = HEAD + "sft:\nreward:\nppo:\nmoe:\nevaluate:\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(text, *overrides):
+        (tmp_path / "My Recipe.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return Recipe.load(str(tmp_path / "My Recipe.yaml"), overrides)
+
+    return read
+
+
+def reads(recipe):
+    return {name: " ".join(v for k, v in step.inputs.items() if k != "data") for name, step in recipe.steps.items()}
+
+
+def test_by_default_each_stage_reads_the_one_before_and_both_policies_are_judged(load):
+    assert list(reads(load(ALL)).items()) == [
+        ("prepare", ""),
+        ("sft", "model"),
+        ("reward", "sft"),
+        ("reward_gate", "reward"),
+        ("ppo", "sft reward"),
+        ("moe", "ppo"),
+        ("evaluate", "moe production reward"),
+        ("evaluate_ppo", "ppo production reward"),
+        ("promote", "evaluate evaluate_ppo"),
+    ]
+
+
+def test_the_moe_stage_can_come_before_ppo(load):
+    steps = reads(load(ALL, "ppo.model=moe"))
+    assert list(steps)[4:8] == ["moe", "ppo", "evaluate", "evaluate_moe"]
+    assert (steps["moe"], steps["ppo"], steps["evaluate"]) == ("sft", "moe reward", "ppo production reward")
+
+
+def test_a_stage_can_be_left_out_or_be_an_existing_artifact(load):
+    recipe = load(ALL, "sft=false", "reward=false", "moe=false", "promote=false", "ppo.reward_model=s3://old/reward")
+    assert reads(recipe) == {
+        "prepare": "",
+        "ppo": "model s3://old/reward",
+        "evaluate": "ppo production s3://old/reward",
+    }
+    assert reads(load("sft: {model: org/base, data: s3://old/data}")) == {"sft": "org/base"}
+
+
+def test_paths_start_at_the_recipe_and_those_of_overrides_where_they_are_typed(load, tmp_path, monkeypatch):
+    (tmp_path / "local").mkdir()
+    monkeypatch.chdir(tmp_path / "local")
+    recipe = load(ALL.replace("evaluate:", "evaluate: {judge: 'j.py:f', baseline: local}"), "data.prompts=p/*.csv")
+    assert (recipe.name, recipe.model) == ("my-recipe", "org/base")
+    assert recipe.data == {
+        "instructions": [f"{tmp_path}/a.jsonl"],
+        "preferences": [f"{tmp_path}/b.jsonl", "s3://team/c"],
+        "prompts": [f"{tmp_path}/local/p/*.csv"],
+    }
+    assert reads(recipe)["evaluate"] == f"moe {tmp_path}/local {tmp_path}/j.py:f"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_values_are_read_as_people_mean_them(load, encoding):
+    text = HEAD + "sft:\n  lr: 1e-4\n  max-steps: 010\n  batch_size: 1_000\n  added_tokens: ['<é>= a: #b']\n"
+    settings = load(text.replace("\n", "\r\n").encode(encoding), "sft.seed=007").requests("r")["sft"].settings
+    assert (settings.lr, settings.max_steps, settings.batch_size, settings.seed) == (1e-4, 10, 1000, 7)
+    assert settings.added_tokens == ["<é>= a: #b"]
+
+
+def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_locally(load):
+    recipe = load(ALL + "cluster: {nodes: 2, gpus: 4, queue: team}", "ppo.nodes=8", "sft.nproc=2")
+    launches = {name: request.launch for name, request in recipe.on(None).requests("r").items()}
+    assert [(launches[name].nodes, launches[name].nproc) for name in ("prepare", "reward", "ppo")] == [
+        (1, 1),
+        (2, 4),
+        (8, 4),
+    ]
+    assert {(launch.launcher, launch.queue) for launch in launches.values()} == {("pytorchjob", "team")}
+    local = {name: request.launch for name, request in recipe.on("local").requests("r").items()}
+    assert (local["ppo"].launcher, local["ppo"].nodes, local["ppo"].gpus, local["sft"].nproc) == ("local", 1, 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "stf: {}", "unknown key 'stf'"),
+        (HEAD + "sft: {learning_rate: 1, epoch: 2}", "sft: Unknown setting .* Did you mean 'epochs'"),
+        (HEAD + "sft: {lr: -1}", "'lr' is '?-1'?, but it should be greater than 0"),
+        (HEAD + "sft: {epochs: yes}", "'epochs' is True"),
+        (HEAD + "sft: {epochs: 1:30}", "'epochs' is '1:30'"),
+        (HEAD + "sft: {lr: .nan}", "finite"),
+        (HEAD + "sft: {lr: 1}\nsft: {}", "line 4: not valid YAML: 'sft' is given twice"),
+        (HEAD + "sft: {max-steps: 1, max_steps: 2}", "given twice"),
+        (HEAD + "sft: [lr]", "`sft` must hold settings"),
+        (HEAD + "sft: {output: x}", "a recipe does not set `output`"),
+        (HEAD + "sft: {model: [a]}", "should be one name or address"),
+        (HEAD + "ppo:", "ppo: 'reward_model' is required"),
+        (HEAD + "ppo: {reward_model: reward}", "the recipe has no `reward`"),
+        (HEAD + "sft: {model: prepare}", "which gives no model"),
+        (HEAD + "sft: {model: moe}\nmoe:", "wait for each other"),
+        (HEAD + "cluster: {node: 2}", "cluster: Unknown setting 'node'. Did you mean 'nodes'"),
+        (HEAD + "reward_gate: {accuracy: 1}", "Did you mean 'min_accuracy'"),
+        (HEAD + "promote: {min_win_rate: 1}", "settings of `evaluate`"),
+        (HEAD + "notify: {webhook: nowhere}", "notify: 'webhook'"),
+        ("data: {instruction: a}", "Did you mean 'instructions'"),
+        ("data: {prompts: [1]}", "'prompts' is 1"),
+        ("data:\nsft:", "needs data"),
+        ("name: Big Name\n" + HEAD, "'name' is 'Big Name'"),
+        ("model: org/base", "nothing to run"),
+        ("- a\n- b", "expected lines of the form"),
+        ("a:\n\tb: 1", "line 2: not valid YAML"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(load, text, message):
+    with pytest.raises(InputError, match=f"My Recipe.yaml.*{message}"):
+        load(text)
+
+
+@pytest.mark.parametrize("name", built_in_names())
+def test_every_built_in_recipe_is_valid_once_it_has_data(name):
+    assert "evaluate" in Recipe.load(name, ["data.preferences=a.jsonl"]).steps
+
+
+def test_what_a_cluster_cannot_reach_or_must_not_see_is_refused(load):
+    remote = ["data.instructions=s3://team/a", "data.preferences=s3://team/b"]
+    assert load(ALL, *remote).require_remote("s3://team/root") is None
+    for overrides, root, message in [
+        (remote, "/local/root", "output is the local path"),
+        (remote[:1], None, "preferences is the local path"),
+        ([*remote, "data.prompts=https://me:hunter2@host/a.csv"], None, r"https://\*\*\*@host"),
+        ([*remote, "notify.webhook=https://host/hook?key=hunter2"], None, "set notify.secret"),
+    ]:
+        with pytest.raises(InputError, match=message) as raised:
+            load(ALL, *overrides).require_remote(root)
+        assert "hunter2" not in str(raised.value)

@@ -1,0 +1,105 @@
+"""A run's first and last step, called in this process with the arguments that the graph gives them."""
+
+import json
+
+import pytest
+from filelock import FileLock
+from kfp import dsl
+
+from kfp_rlhf.components.promotion import promote
+from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, Parameter, RunId, build_graph
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store.runs import Run, StepRecord
+from kfp_rlhf.trainer.store.scratch import cache_folder
+from tests import artifacts, tiny
+
+
+@pytest.fixture
+def root(tmp_path):
+    return str(tmp_path / "root")
+
+
+@pytest.fixture
+def call(root, tmp_path):
+    def step(name, *overrides, run_id="1", **parameters):
+        graph = build_graph(Recipe.load("smoke", overrides).on(None), root)
+        task = graph.tasks[0] if name == "start" else graph.last
+        values = {each.name: each.default for each in graph.parameters.values()} | parameters
+        arguments = {
+            key: values[each.name] if isinstance(each, Parameter) else run_id if isinstance(each, RunId) else each
+            for key, each in task.arguments.items()
+        }
+        if name == "finish":
+            arguments |= {
+                "summary": dsl.Markdown(uri=str(tmp_path / "md")),
+                "report": dsl.HTML(uri=str(tmp_path / "html")),
+            }
+        return ALL_COMPONENTS[name].python_func(**arguments)
+
+    return step
+
+
+def test_parameters_go_over_the_cluster_section_and_under_a_stages_own(call):
+    given = {"nodes": 3, "gpus": 2, "trainer_image": "mine:python3.11", "sft_settings": '{"max-steps": 7, "gpus": 8}'}
+    outputs = call("start", "ppo.nodes=5", **given)
+    sft, ppo, prepare = (json.loads(text) for text in (outputs.sft, outputs.ppo, outputs.prepare))
+    assert [sft[name] for name in ("nodes", "gpus", "image", "max_steps", "lr")] == [3, 8, "mine:python3.11", 7, "5e-3"]
+    assert (ppo["nodes"], ppo["gpus"], ppo["launcher"]) == (5, 2, "pytorchjob")
+    assert "nodes" not in prepare
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [('{"model": "x"}', "cannot change model"), ('{"epoch": 1}', "Did you mean 'epochs'"), ("lr=1", "not valid JSON")],
+)
+def test_a_bad_parameter_fails_the_run_at_once_and_the_last_step_says_why(call, tmp_path, override, message):
+    with pytest.raises(SystemExit, match="2"):
+        call("start", sft_settings=override)
+    assert call("finish") == "failed"
+    assert message in (tmp_path / "md").read_text()
+
+
+def test_a_step_that_leaves_no_word_fails_the_run(call, root, tmp_path):
+    call("start")
+    assert call("finish") == "failed"
+    assert "The step prepare was stopped or lost" in (tmp_path / "html").read_text()
+    assert call("start", run_id="2").Output == "yes"
+
+
+def test_production_is_the_base_model_until_there_is_one(call, root):
+    assert call("start").production == "builtin://tiny-llama"
+    first = artifacts.model(root, "first")
+    promote(locate(root), [artifacts.evaluation(root, first)])
+    assert call("start", run_id="2").production == first.uri
+
+
+def test_a_run_is_unchanged_only_with_the_same_data_recipe_and_versions(call, root, tmp_path, monkeypatch):
+    data = f"data.prompts={tiny.write_rows(tmp_path / 'a.jsonl', [{'prompt': 'a'}])}"
+
+    def finished(**record):
+        call("start", data)
+        Run.of(root, "1").record("prepare", StepRecord(done=True, reasons=["A gate said no."], **record))
+        return call("finish")
+
+    def proceeds(*overrides):
+        return call("start", data, *overrides, run_id="2").Output
+
+    assert (finished(settled=False), proceeds()) == ("rejected", "yes")
+    assert (finished(), proceeds(), proceeds("cluster.nodes=4", "ppo.save_interval=1")) == ("rejected", "no", "no")
+    for change in ("ppo.kl_coef=0.5", "moe=false", "reward_gate.min_pairs=1", "ppo.model=production"):
+        assert proceeds(change) == "yes"
+    with monkeypatch.context() as patch:
+        patch.setattr(PpoSettings, "version", 99)
+        assert proceeds() == "yes"
+    tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "b"}])
+    assert proceeds() == "yes"
+
+
+def test_a_second_run_on_the_same_root_does_not_start(rlhf, root):
+    with FileLock(cache_folder() / "locks" / digest(root)):
+        code, _, err = rlhf("run", "smoke", "--root", root)
+    assert (code, locate(root).names()) == (1, [])
+    assert "is still working under" in err

@@ -1,0 +1,117 @@
+"""The shape of the project: its layers, its wheel, and what its docs promise."""
+
+import ast
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["trainer", "components", "pipelines"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [
+        ("trainer", ("kfp_rlhf.components", "kfp_rlhf.pipelines", "kfp.", "kubernetes")),
+        ("components", ("kfp_rlhf.pipelines", "torch", "transformers")),
+        ("pipelines", ("torch", "transformers")),
+    ],
+)
+def test_imports_point_one_way(layer, forbidden):
+    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
+    assert len(found) > 50
+    assert [(file, name) for file, name in found if f"{name}.".startswith(forbidden)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        ("--help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow"}),
+        ("compile smoke --output a.yaml", {"torch", "transformers"}),
+        ("prepare --prompts builtin://smoke/preferences.jsonl --output out", {"torch", "transformers"}),
+    ],
+)
+def test_light_commands_import_nothing_heavy(tmp_path, command, unwanted):
+    program = "import sys; from kfp_rlhf.pipelines.cli import main; assert main() == 0; print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", program, *command.split()], cwd=tmp_path, text=True)
+    assert unwanted & set(output.splitlines()[-1].split()) == set()
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    for name in (*LAYERS, "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        (shutil.copytree if name in LAYERS else shutil.copy)(ROOT / name, folder / name)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=folder, check=True, capture_output=True
+    )
+    with zipfile.ZipFile(next(folder.glob("dist/*.whl"))) as archive:
+        yield archive
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_every_module_recipe_and_data_file(wheel):
+    files = {path for layer in LAYERS for path in (ROOT / layer).rglob("*") if path.is_file() and path.suffix != ".pyc"}
+    packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert packed == {f"kfp_rlhf/{path.relative_to(ROOT)}" for path in files}
+
+
+@pytest.mark.slow
+def test_smoke_runs_from_the_wheel_and_a_second_run_has_nothing_to_do(wheel, tmp_path):
+    site = tmp_path / "lib" / "python3.11" / "site-packages"
+    wheel.extractall(site)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "capture_output": True, "text": True}
+    where = subprocess.run([sys.executable, "-c", "import kfp_rlhf.trainer as t; print(t.__file__)"], **options)
+    assert where.stdout.startswith(str(site))
+
+    command = [sys.executable, "-m", "kfp_rlhf.pipelines", "run", "smoke", "--root", "python3"]
+    first = subprocess.run(command, **options)
+    assert first.returncode == 0, first.stderr
+    assert all(re.match(r"\d\d:\d\d:\d\d ", line) for line in first.stderr.splitlines()), first.stderr
+    assert re.search(r"Before \(baseline\).*\nmoe .*Outcome: promoted as version 1\nModel: ", first.stdout, re.DOTALL)
+
+    second = json.loads(subprocess.run([*command, "--json"], **options).stdout)
+    assert second["outcome"] == "unchanged"
+    assert [stage["reused"] for stage in second["stages"].values()] == [True] * 7
+    assert (Path(second["model"]) / "model.safetensors").is_file()
+    assert "Expert 3" in Path(second["report"]).read_text()
+
+
+def test_the_built_in_data_is_what_its_script_writes(tmp_path):
+    spec = importlib.util.spec_from_file_location("make", ROOT / "examples" / "make_builtin_data.py")
+    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
+    script.write(tmp_path)
+    written, committed = (
+        {p.relative_to(f): p.read_text() for p in f.rglob("*.jsonl")} for f in (tmp_path, script.FOLDER)
+    )
+    assert written == committed
+
+
+def test_every_invariant_in_the_docs_has_a_test():
+    listed = set(re.findall(r"^\| (\d+) \|", (ROOT / "docs" / "invariants.md").read_text(), re.MULTILINE))
+    marks = {
+        n for path in (ROOT / "tests").rglob("*.py") for n in re.findall(r"mark\.invariant\((\d+)\)", path.read_text())
+    }
+    assert listed == marks >= {str(number) for number in range(1, 35)}
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert len(links) > 20
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

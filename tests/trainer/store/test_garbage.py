@@ -1,0 +1,103 @@
+import os
+import time
+
+import pytest
+
+from kfp_rlhf.components.promotion import promote
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.folder import Folder
+from kfp_rlhf.trainer.store.garbage import find_garbage, remove
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import InputEntry
+from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StageResult, StepRecord
+from tests.artifacts import BASE, evaluation, folder_with, model, output
+
+
+def garbage(root, keep=1, days=0):
+    # A negative age, since a bucket's clock counts whole seconds.
+    return {each.path: each.kind for each in find_garbage(locate(root), keep, days or -1)}
+
+
+def unfinished(root, name, **inputs):
+    started = output(root, "ppo", name, **inputs)
+    with started.claimed():
+        started.save_checkpoint(1, folder_with("model.pt", "state"))
+    return started.location.uri
+
+
+def test_the_kept_history_and_its_ancestors_stay_and_the_rest_goes(place, rlhf):
+    for name in ("used", "unused"):
+        locate(place).write(f"snapshots/{name}", b"rows")
+    data = model(place, "data", stage="prepare", instructions=InputEntry(uri="s3://team/a", content="sha256:used"))
+    tuned, judge = model(place, "tuned", data=data), model(place, "judge", stage="reward")
+    baseline, weeks = BASE, []
+    for week in range(4):
+        weeks.append(model(place, f"week{week}", stage="ppo", model=tuned, reward_model=judge))
+        promote(locate(place), [evaluation(place, weeks[-1], baseline)])
+        baseline = weeks[-1]
+    model(place, "rejected")
+    tuned.location.write("checkpoints/step-00000001/model.pt", b"state")
+    locate(place).write("sft/notes/mine.txt", b"not an artifact")
+
+    found = garbage(place, keep=2)
+    # Week 1 stays as the baseline of week 2's evaluation.
+    assert {path: kind for path, kind in found.items() if not path.startswith("evaluate/")} == {
+        "ppo/week0": "artifact",
+        "sft/rejected": "artifact",
+        "sft/tuned/checkpoints": "checkpoints",
+        "snapshots/unused": "snapshot",
+    }
+    assert sorted(path[9:14] for path in found if path.startswith("evaluate/")) == ["week0", "week1"]
+
+    time.sleep(1.1)
+    before, options = locate(place).names(), ("gc", "--root", place, "--keep", 2, "--min-age-days", 0)
+    assert f"{place}/sft/rejected" in rlhf(*options).out
+    assert locate(place).names() == before
+    assert rlhf(*options, "--delete").code == 0
+    assert locate(place).names() == [name for name in before if not any(f"{name}/".startswith(f"{p}/") for p in found)]
+    assert (Artifact.open(tuned.uri).fetch("model/") / "weights").read_text() == "tuned"
+    assert rlhf("rollback", "--root", place, "--json").json["artifact"] == weeks[2].uri
+
+
+def test_what_is_young_stays_with_all_that_it_was_made_from(tmp_path):
+    root = str(tmp_path)
+    parent, _ = model(root, "parent"), model(root, "orphan")
+    for file in tmp_path.rglob("*"):
+        os.utime(file, (0, time.time() - 8 * 86400))
+    model(root, "young", model=parent)
+    assert garbage(root, days=7) == {"sft/orphan": "artifact"}
+
+
+def test_a_running_stage_and_what_a_running_run_needs_are_never_touched(tmp_path):
+    root = str(tmp_path)
+    unfinished(root, "by-hand", model=model(root, "its-input"))
+    run = Run.of(root, "1")
+    run.begin(Plan(steps=[], key="", reads=[model(root, "production").uri]))
+    run.record("sft", StepRecord(uri=model(root, "reused").uri, done=True))
+    run.record("ppo", StepRecord(uri=unfinished(root, "in-a-run")))
+    run.location.write("prompts.snapshot", b'[{"content": "sha256:frozen"}]')
+    locate(root).write("snapshots/frozen", b"rows")
+    assert garbage(root) == {}
+
+    run.end(locate(root), Result(name="", run="1", outcome="failed"))
+    assert garbage(root) == {
+        "ppo/in-a-run": "unfinished output",
+        "sft/production": "artifact",
+        "sft/reused": "artifact",
+        "snapshots/frozen": "snapshot",
+    }
+
+
+def test_the_last_finished_runs_artifacts_stay_for_the_next_to_reuse(tmp_path):
+    stages = {"sft": StageResult(uri=model(str(tmp_path), "last").uri, reused=False)}
+    Run.of(str(tmp_path), "1").end(Folder(tmp_path), Result(name="", run="1", outcome="rejected", stages=stages))
+    assert garbage(str(tmp_path)) == {}
+
+
+def test_a_removal_that_breaks_off_leaves_a_place_that_a_stage_can_use_again(tmp_path, monkeypatch):
+    model(str(tmp_path), "old")
+    [found], delete = find_garbage(Folder(tmp_path), 1, -1), Folder.delete
+    monkeypatch.setattr(Folder, "delete", lambda self, names: [delete(self, names[:2]), 1 / 0])
+    with pytest.raises(ZeroDivisionError):
+        remove(Folder(tmp_path), found)
+    assert output(str(tmp_path), "sft", "old").finished() is None

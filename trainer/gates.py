@@ -1,0 +1,65 @@
+"""The two gates. Each gives its reasons for refusing, and none when it lets a model pass."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from kfp_rlhf.trainer.config import EvaluateSettings, RewardGateSettings
+from kfp_rlhf.trainer.data.records import Metrics
+
+_TESTS = {"above": operator.gt, "at least": operator.ge, "at most": operator.le}
+
+
+def reward_gate(metrics: Metrics, limits: RewardGateSettings) -> list[str]:
+    """Whether a reward model is worth optimising against."""
+    accuracy, longer_wins = _figure(metrics, "heldout_accuracy"), _figure(metrics, "longer_wins_accuracy")
+    low = _figure(metrics, "heldout_accuracy_interval", 0)
+    return [
+        *_require("The number of held-out pairs", _figure(metrics, "heldout_pairs"), "at least", limits.min_pairs),
+        *_require("To beat chance, the lower end of the reward model's accuracy", low, "above", 0.5),
+        *_require("The reward model's accuracy", accuracy, "at least", limits.min_accuracy),
+        *_require('Its margin over "longer wins"', accuracy - longer_wins, "at least", limits.min_margin_over_longer),
+    ]
+
+
+def promotion_gate(metrics: Metrics, limits: EvaluateSettings) -> list[str]:
+    """Whether a candidate is better than its baseline, and has not bought its wins with some harm."""
+
+    def sides(name: str) -> tuple[float, float]:
+        return _figure(metrics, "candidate", name), _figure(metrics, "baseline", name)
+
+    (length, old_length), (stops, old_stops) = sides("response_length"), sides("stop_rate")
+    low = _figure(metrics, "win_rate_interval", 0)
+    return [
+        *_require("The number of held-out prompts", _figure(metrics, "prompts"), "at least", limits.min_prompts),
+        *_require("The gain in the judge's mean score", operator.sub(*sides("score")), "above", -math.inf),
+        *_require("The lower end of the win rate", low, "above", limits.min_win_rate),
+        *_require("The KL from the baseline", _figure(metrics, "kl"), "at most", limits.max_kl),
+        *_require("The growth in reply length", length / old_length - 1, "at most", limits.max_length_growth),
+        *_require("The stop rate", stops, "at least", limits.min_stop_rate),
+        *_require("The drop in stop rate", old_stops - stops, "at most", limits.max_stop_rate_drop),
+        *_require(
+            "The rise in held-out loss", operator.sub(*sides("heldout_loss")), "at most", limits.max_loss_increase
+        ),
+    ]
+
+
+def _figure(metrics: Metrics, *path: str | int) -> float:
+    """A figure that is missing is NaN, and so is whatever is worked out from it."""
+    try:
+        found: Any = metrics
+        for key in path:
+            found = found[key]
+        return float(found)
+    except (LookupError, TypeError):
+        return math.nan
+
+
+def _require(what: str, value: float, test: str, limit: float | None) -> Iterator[str]:
+    if limit is None:
+        return
+    if not math.isfinite(value):
+        yield f"{what} is missing or not finite."
+    elif not _TESTS[test](round(value, 9), limit):  # 0.7 - 0.6 is not at least 0.1 until it is rounded.
+        yield f"{what} is {value:.4g}, and must be {test} {limit:g}."

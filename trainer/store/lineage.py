@@ -1,0 +1,38 @@
+"""Where an artifact came from, by the inputs in its manifest, and in theirs."""
+
+from collections.abc import Iterator
+
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.manifest import MANIFEST, InputEntry
+
+_ARTIFACT_INPUTS = ("model", "reward_model", "critic_model", "baseline", "judge", "data")
+
+
+def parent(setting: str, entry: InputEntry) -> Artifact | None:
+    """The artifact behind an input, if it is one and is still there."""
+    return Artifact.at(entry.uri) if setting in _ARTIFACT_INPUTS else None
+
+
+def ancestry(artifact: Artifact, seen: set[str] | None = None) -> Iterator[Artifact]:
+    """The artifact and every ancestor, each once, nearest first along each line."""
+    seen = set() if seen is None else seen
+    if artifact.uri not in seen:
+        seen.add(artifact.uri)
+        yield artifact
+        for setting, entries in artifact.manifest.inputs.items():
+            for found in filter(None, (parent(setting, entry) for entry in entries)):
+                yield from ancestry(found, seen)
+
+
+def evaluations(root: Location) -> Iterator[Artifact]:
+    folders = [name.partition("/")[0] for name in (root / "evaluate").names() if name.endswith(f"/{MANIFEST}")]
+    return filter(None, (Artifact.find(root / "evaluate" / folder) for folder in folders))
+
+
+def judge_was_optimised(evaluation: Artifact) -> bool:
+    """Whether PPO trained the candidate, or an ancestor of it, against the very model that judged it."""
+    [judge], [candidate] = (evaluation.manifest.inputs[name] for name in ("judge", "model"))
+    model = Artifact.at(candidate.uri)
+    optimised = (each.manifest.inputs.get("reward_model", []) for each in (ancestry(model) if model else ()))
+    return any(entry.content == judge.content for entries in optimised for entry in entries)

@@ -1,0 +1,122 @@
+"""Which model is in production, and which were before.
+
+`registry/production.json` is the one file that changes, and only by a conditional write. It is a copy of the newest
+entry in `registry/history/`, and each entry names the one before it, so the history changes in the same instant.
+"""
+
+import uuid
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.manifest import Versioned
+
+PRODUCTION = "production.json"
+
+
+class Entry(Versioned):
+    version: int
+    action: Literal["promote", "rollback"]
+    model: str  # The Hugging Face folder to serve.
+    artifact: str
+    content: str
+    evaluation: str
+    win_rate: float
+    card: str
+    run: str | None = None
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    name: str  # Of its file in history/.
+    previous: str | None
+
+
+class Registry:
+    def __init__(self, root: Location) -> None:
+        self.location = root / "registry"
+        self.reload()
+
+    def reload(self) -> None:
+        """What this object says, and what `_advance` builds on, is the state as of this call."""
+        self._seen = self.location.read(PRODUCTION)
+        self.production = Entry.parse(self._seen, f"{self.location.uri}/{PRODUCTION}") if self._seen else None
+
+    def history(self) -> Iterator[Entry]:
+        """Newest first."""
+        entry = self.production
+        while entry:
+            yield entry
+            name = f"history/{entry.previous}.json"
+            entry = (
+                Entry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}") if entry.previous else None
+            )
+
+    def withdrawn(self) -> set[str]:
+        """The contents of the models that were rolled back, and not restored since."""
+        withdrawn: set[str] = set()
+        line: list[str] = []  # Models in the order of their promotion. A rollback to one withdraws all after it.
+        for entry in reversed(list(self.history())):
+            if entry.action == "rollback":
+                place = len(line) - 1 - line[::-1].index(entry.content)
+                withdrawn = (withdrawn | set(line[place:])) - {entry.content}
+            else:
+                line.append(entry.content)
+        return withdrawn
+
+    def promote(self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None) -> Entry | None:
+        """Put an evaluation's candidate into production, unless production has changed since `reload`."""
+        [candidate] = evaluation.manifest.inputs["model"]
+        name = self._next_name()
+        self.location.write(f"cards/{name}.md", card(self._next_version()).encode())
+        entry = self._advance(
+            name,
+            action="promote",
+            model=evaluation.model_folder("model"),
+            artifact=candidate.uri,
+            content=candidate.content,
+            evaluation=evaluation.uri,
+            win_rate=evaluation.metrics["win_rate"],
+            card=f"{self.location.uri}/cards/{name}.md",
+            run=run,
+        )
+        if entry is None:
+            self.location.delete([f"cards/{name}.md"])
+        return entry
+
+    def rollback(self, to: int | None = None) -> Entry:
+        """Go back to a version, by default the newest earlier one that was not itself rolled back."""
+        if self.production is None:
+            raise InputError(f"Nothing has been promoted in {self.location.uri}, so there is nothing to roll back.")
+        unwanted = {self.production.content, *(self.withdrawn() if to is None else ())}
+        target = next((e for e in self.history() if e.content not in unwanted and to in (None, e.version)), None)
+        if target is None:
+            which = "an earlier model" if to is None else f"a version {to} that differs from production"
+            raise InputError(f"{self.location.uri} does not hold {which}. `rlhf history` shows what it holds.")
+        if target.model != target.artifact and Artifact.at(target.artifact) is None:
+            raise InputError(f"The model of version {target.version} is no longer at {target.artifact}.")
+        kept = target.model_dump(include={"model", "artifact", "content", "evaluation", "win_rate", "card"})
+        entry = self._advance(self._next_name(), action="rollback", **kept)
+        if entry is None:
+            raise RlhfError("Production changed during the rollback, which did nothing. Look at `rlhf history`.")
+        return entry
+
+    def _next_version(self) -> int:
+        return self.production.version + 1 if self.production else 1
+
+    def _next_name(self) -> str:
+        return f"{self._next_version():06d}-{uuid.uuid4().hex[:12]}"
+
+    def _advance(self, name: str, **fields: Any) -> Entry | None:
+        previous = self.production.name if self.production else None
+        entry = Entry(version=self._next_version(), name=name, previous=previous, **fields)
+        self.location.write(f"history/{name}.json", entry.encode())
+        self.location.swap(PRODUCTION, self._seen, entry.encode())
+        # The answer to a write can be lost, and its retry refused, so the history is what tells who won.
+        self.reload()
+        if any(each.name == name for each in self.history()):
+            return entry
+        self.location.delete([f"history/{name}.json"])
+        return None

@@ -1,0 +1,104 @@
+"""What a pipeline run leaves under `<root>/runs/<id>/`. Its steps share nothing else, and its last reads it all."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import Location, locate
+from kfp_rlhf.trainer.store.manifest import Versioned
+
+Outcome = Literal["promoted", "rejected", "unchanged", "finished", "failed"]
+
+PLAN = "plan.json"
+RESULT = "result.json"
+REPORT = "report.html"
+_LATEST = "latest.json"
+
+
+class Plan(Versioned):
+    steps: list[str]
+    key: str  # A hash of the snapshot, the recipe and the stages' versions.
+    reads: list[str] = []  # The models and data from outside the run, production among them.
+    repeats: "Result | None" = None  # The last finished run, if it had the same key.
+
+
+class StepRecord(Versioned):
+    """A step writes one when it knows its output's address, and again when it ends."""
+
+    done: bool = False
+    uri: str | None = None
+    reused: bool = False
+    reasons: list[str] = []  # A gate's, for refusing.
+    version: int | None = None  # In the registry, after a promotion.
+    settled: bool = True  # False when the same run could end otherwise next time.
+    error: str | None = None
+    exit_code: int = 0
+
+
+class StageResult(BaseModel):
+    uri: str
+    reused: bool
+
+
+class Result(Versioned):
+    name: str
+    run: str
+    outcome: Outcome
+    reasons: list[str] = []
+    model: str | None = None  # The Hugging Face folder of the run's model, promoted or not.
+    version: int | None = None
+    stages: dict[str, StageResult] = {}
+    report: str | None = None
+    failed_step: str | None = None
+    exit_code: int = 0
+    key: str | None = None
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+
+    def summary(self) -> dict[str, Any]:
+        """What `rlhf run --json` prints, and a webhook gets."""
+        return self.model_dump(mode="json", exclude={"format_version", "exit_code", "key"})
+
+
+class Run:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    @classmethod
+    def of(cls, root: str, run_id: str) -> Self:
+        if not re.fullmatch(r"\w[\w.-]*", run_id):
+            raise InputError(f"'{run_id}' cannot name a run's folder.")
+        return cls(locate(root) / "runs" / run_id)
+
+    def begin(self, plan: Plan) -> None:
+        self.location.delete([RESULT])  # KFP's "retry" runs the same id again.
+        self.location.write(PLAN, plan.encode())
+
+    def plan(self) -> Plan | None:
+        return Plan.read(self.location, PLAN)
+
+    def record(self, step: str, record: StepRecord) -> None:
+        self.location.write(f"steps/{step}.json", record.encode())
+
+    def records(self) -> dict[str, StepRecord]:
+        found = {name: StepRecord.read(self.location / "steps", name) for name in (self.location / "steps").names()}
+        return {name.removesuffix(".json"): record for name, record in found.items() if record}
+
+    def result(self) -> Result | None:
+        return Result.read(self.location, RESULT)
+
+    def end(self, root: Location, result: Result) -> None:
+        self.location.write(RESULT, result.encode())
+        if result.outcome != "failed":
+            (root / "runs").write(_LATEST, result.encode())
+
+
+def last_finished(root: Location) -> Result | None:
+    return Result.read(root / "runs", _LATEST)
+
+
+def all_runs(root: Location) -> list[Run]:
+    ids = {name.partition("/")[0] for name in (root / "runs").names() if "/" in name}
+    return [Run(root / "runs" / run_id) for run_id in sorted(ids)]
