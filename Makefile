@@ -21,7 +21,7 @@ setup: .venv/installed
 	touch $@
 
 quickstart: setup
-	$(BIN)/rlhf run quickstart --root runs
+	$(BIN)/rlhf run quickstart
 
 test: setup tools
 	$(PYTEST)

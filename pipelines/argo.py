@@ -18,7 +18,7 @@ except ImportError:
 
 # The `restricted` Pod Security level. It goes on every container, Argo's own two included.
 _LOCKED_DOWN = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-_POD_SECURITY = {"runAsNonRoot": True, "runAsUser": 10001, "seccompProfile": {"type": "RuntimeDefault"}}
+_POD_SECURITY = {"runAsNonRoot": True, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}}
 
 
 def workflow_template(recipe: Recipe, root: str | None) -> str:

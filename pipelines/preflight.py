@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.wiring import PRODUCTION
-from kfp_rlhf.trainer.config import STAGES, PrepareSettings, StageSettings, Use
+from kfp_rlhf.trainer.config import STAGES, PrepareSettings, RewardGateSettings, StageSettings, Use
 from kfp_rlhf.trainer.data.inputs import DataInput
 from kfp_rlhf.trainer.data.snapshot import open_sources
 from kfp_rlhf.trainer.data.sources import Source
@@ -56,7 +56,8 @@ def preflight(recipe: Recipe, root: str) -> Found:
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
     base = recipe.model and find_model(recipe.model, "model").content
     versions = {stage: settings.version for stage, settings in STAGES.items()}
-    return Found(sources, reads, digest([work, base, versions, list(recipe.steps), recipe.settings.get("reward_gate")]))
+    gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate").model_dump()
+    return Found(sources, reads, digest([work, base, versions, list(recipe.steps), gate]))
 
 
 def _require_kinds(settings: StageSettings, sources: dict[str, list[Source]]) -> None:

@@ -9,7 +9,7 @@ from kfp_rlhf.components.launch.trainjob import TRAINJOB
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
 from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store.manifest import IMAGE_VARIABLE, digest
 
 KINDS: dict[str, JobKind] = {"pytorchjob": PYTORCHJOB, "trainjob": TRAINJOB}
 
@@ -88,7 +88,7 @@ def _arguments(request: Request) -> list[str]:
 
 
 def _environment(launch: LaunchSettings) -> list[Object]:
-    plain = {FAILURE_FILE_VARIABLE: "/dev/termination-log"}
+    plain = {FAILURE_FILE_VARIABLE: "/dev/termination-log", IMAGE_VARIABLE: launch.image}
     if launch.cpu:  # torch would start a thread for each of the node's cores.
         cores = float(launch.cpu[:-1]) / 1000 if launch.cpu.endswith("m") else float(launch.cpu)
         plain["OMP_NUM_THREADS"] = str(max(1, int(cores / launch.nproc)))

@@ -28,7 +28,8 @@ def with_flags(settings: type[Settings]) -> Callable[[F], F]:
             # To the parser nothing is required, since --config may give it.
             help_text = f"{field.description} [required]" if field.is_required() else field.description
             default = None if field.is_required() or field.default in ([], {}) else field.default
-            annotation: Any = Annotated[field.annotation, Parameter(help=help_text)]
+            kind: Any = field.annotation
+            annotation: Any = Annotated[kind | None if default is None else kind, Parameter(help=help_text)]
             flags.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
             )

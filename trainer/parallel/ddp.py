@@ -49,7 +49,7 @@ class ReplicatedLearner(Learner):
         if strategy.world.size > 1:
             # An architecture that we do not know may have parts that text never reaches, such as a vision tower.
             self.module = DistributedDataParallel(
-                network, broadcast_buffers=False, find_unused_parameters=not network.packed
+                network, forward_sync_buffers=False, find_unused_parameters=not network.packed
             )
 
     def _accumulate(self, loss: Loss[S], samples: list[S], weight: float, last: bool) -> dict[str, Tensor]:

@@ -82,7 +82,9 @@ def test_any_class_of_a_classifier_can_be_the_score(tmp_path):
 def test_a_model_with_no_trained_head_is_refused(base, tmp_path):
     with pytest.raises(InputError, match="has no trained head"):
         scored_class(opened(base))
-    with pytest.raises(InputError, match="has the classes LABEL_0, LABEL_1, LABEL_2. As a judge, it needs judge_label"):
+    with pytest.raises(
+        InputError, match=r"has the classes LABEL_0, LABEL_1, LABEL_2\. As a judge, it needs judge_label"
+    ):
         scored_class(opened(classifier(tmp_path, "bert", labels=3)))
 
 

@@ -133,7 +133,10 @@ def test_added_tokens_start_from_an_old_one_learn_and_survive_export(base, sft, 
 
 
 def test_an_added_token_that_the_template_writes_cannot_come_from_text(tiny_model, sft, tmp_path):
-    template = "{% for m in messages %}{{ '<Human>' if m.role == 'user' }}{{ m.content }}{{ '<Bot>' if m.role == 'user' else eos_token }}{% endfor %}"
+    template = (
+        "{% for m in messages %}{{ '<Human>' if m.role == 'user' }}{{ m.content }}"
+        "{{ '<Bot>' if m.role == 'user' else eos_token }}{% endfor %}"
+    )
     (tmp_path / "chat.jinja").write_text(template)
     trained = sft(tiny_model("gpt2"), chat_template=tmp_path / "chat.jinja", added_tokens=["<Human>= the", "<Bot>= a"])
     renderer = opened(model_of(trained)).renderer
