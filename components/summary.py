@@ -53,7 +53,8 @@ def headline(stage: str, metrics: Metrics) -> str:
 
 def _data(metrics: Metrics) -> str:
     kinds = {kind: metrics[kind] for kind in KINDS if kind in metrics}
-    dropped = sum(sum(counts["dropped"].values()) for counts in kinds.values())
+    # A prompt that two other kinds share is no row lost.
+    dropped = sum(sum(counts["dropped"].values()) for counts in kinds.values() if not counts.get("derived"))
     kept = ", ".join(f"{counts['train']}+{counts['heldout']} {kind}" for kind, counts in kinds.items())
     return f"{kept} (train+held-out); {dropped} dropped"
 

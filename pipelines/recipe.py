@@ -56,6 +56,7 @@ class Recipe:
                 raise InputError(f"{where} needs data. Say where it is, as in: --set data.preferences=FILE")
             sections["prepare"] = sections.get("prepare", {}) | sections["data"]
 
+        RewardGateSettings.parse(sections.get("reward_gate", {}), f"{where}, reward_gate")  # Even with no such step.
         given = {stage: _take_inputs(stage, sections[stage], where) for stage in STAGES if stage in sections}
         steps = wiring.connect(given, has_base=head.model is not None, left_out=left_out, where=where)
         sources = sections.get("prepare", {})

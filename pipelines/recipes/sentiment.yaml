@@ -26,9 +26,7 @@ ppo:
   ppo_epochs: 2
   lr: 4e-5
   lr_schedule: linear
-  kl_coef: 0.07
-  kl_target: 6.5
-  kl_horizon: 256
+  kl_coef: 0.08
 
 evaluate:
   baseline: model

@@ -103,7 +103,7 @@ def test_bad_input_in_several_processes_is_still_one_message(flags, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.invariant(36)
+@pytest.mark.invariant(number=36)
 def test_a_killed_run_resumes_in_two_processes_to_the_same_model(rlhf, flags, tmp_path):
     options = {"max_steps": 150, "save_interval": 10, "batch_size": 4, "lr": 1e-4, "added_tokens": "$${x}$(HOME)= cat"}
     with subprocess.Popen([*RLHF, "sft", *flags(**options)]) as process:

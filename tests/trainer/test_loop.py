@@ -63,7 +63,7 @@ def test_the_learning_rate_warms_up_and_decays(schedule, expected):
     assert [loop.learning_rate(settings, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.invariant(36)
+@pytest.mark.invariant(number=36)
 @pytest.mark.parametrize(("crash_at", "values"), [(4, {}), (3, {"lora_rank": 2}), (6, {"precision": "fp16"})])
 @pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "moe"])
 def test_a_resumed_run_equals_an_unbroken_one(train, steps_run, tmp_path, stage, crash_at, values):
@@ -79,7 +79,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, steps_run, tmp_path, stage,
     assert_same_weights(resumed, unbroken, tolerance=0)
 
 
-@pytest.mark.invariant(37)
+@pytest.mark.invariant(number=37)
 @pytest.mark.parametrize("fault", ["unfinished", "corrupt"])
 def test_a_bad_checkpoint_gives_way_to_the_one_before(train, steps_run, tmp_path, place, fault, capsys):
     steps_run.crash_at = 5

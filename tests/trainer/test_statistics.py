@@ -11,7 +11,7 @@ def test_the_interval_is_scipys(wins, count):
     assert wilson_interval(wins / count, count) == pytest.approx(binomtest(wins, count).proportion_ci(method="wilson"))
 
 
-@pytest.mark.invariant(14)
+@pytest.mark.invariant(number=14)
 def test_a_tie_never_counts_as_correct():
     metrics = preference_metrics(margins=[1.0, 0.0, 0.0, -3.0], length_margins=[2, 1, 1, 0])
     assert (metrics["heldout_accuracy"], metrics["longer_wins_accuracy"], metrics["heldout_margin"]) == (

@@ -13,6 +13,8 @@ def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
     metrics = prepare_data(job.sources, job.settings.fraction(), folder)
     for kind, counts in metrics.items():
         derived = kind == "prompts" and not job.settings.prompts and metrics.keys() != {"prompts"}
+        if derived:
+            counts["derived"] = True
         report.say(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
     return metrics
 

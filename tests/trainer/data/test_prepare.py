@@ -62,7 +62,7 @@ def hashed_below(fraction, texts):
     return {text for text in texts if int(hashlib.sha256(text.encode()).hexdigest(), 16) / 2**256 < fraction}
 
 
-@pytest.mark.invariant(9)
+@pytest.mark.invariant(number=9)
 def test_no_prompt_is_on_both_sides_in_any_kind_this_week_or_a_later_one(prepare):
     weeks = [
         prepare(instructions=completions(questions(range(100))), preferences=pairs(questions(range(50, 150)))),
@@ -77,7 +77,7 @@ def test_no_prompt_is_on_both_sides_in_any_kind_this_week_or_a_later_one(prepare
     assert train == set(questions(range(400))) - heldout
 
 
-@pytest.mark.invariant(9)
+@pytest.mark.invariant(number=9)
 def test_a_prompt_keeps_its_side_in_another_spelling_and_in_a_longer_conversation(prepare):
     prompts = [f"caf\u00e9 {number}" for number in range(60)]
     respelled = [f"  \uff23AFE\u0301\u00a0\n{number} " for number in range(60)]
@@ -88,7 +88,7 @@ def test_a_prompt_keeps_its_side_in_another_spelling_and_in_a_longer_conversatio
     assert prepared.openings("heldout", ["preferences"]) == {respelled[prompts.index(each)] for each in expected}
 
 
-@pytest.mark.invariant(9)
+@pytest.mark.invariant(number=9)
 def test_a_row_with_no_prompt_is_split_by_its_replies(prepare):
     rows = [{"chosen": f"good {number}", "rejected": f"bad {number}"} for number in range(100)]
     swapped = [{"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows]
@@ -99,7 +99,7 @@ def test_a_row_with_no_prompt_is_split_by_its_replies(prepare):
     assert list(prepared.metrics) == ["instructions", "preferences"]
 
 
-@pytest.mark.invariant(9)
+@pytest.mark.invariant(number=9)
 def test_the_users_own_heldout_prompts_are_removed_from_training_in_every_kind(prepare):
     prepared = prepare(
         fraction=0,

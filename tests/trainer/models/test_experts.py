@@ -8,7 +8,7 @@ from tests import oracle, tiny
 from tests.stages import opened
 
 
-@pytest.mark.invariant(32)
+@pytest.mark.invariant(number=32)
 @pytest.mark.parametrize("architecture", UPCYCLED)
 @pytest.mark.parametrize(("routing", "tied"), [(Routing(4, 2), False), (Routing(3, 1), True)])
 def test_a_dense_model_turned_into_experts_gives_the_same_logits(tmp_path, architecture, routing, tied):

@@ -27,7 +27,7 @@ def gradients(model):
     return {name: weight.grad for name, weight in model.named_parameters()}
 
 
-@pytest.mark.invariant(7)
+@pytest.mark.invariant(number=7)
 @pytest.mark.parametrize("architecture", [*sorted(PACKED_MODEL_TYPES), *PADDED])
 def test_a_batch_gives_the_log_probabilities_and_gradients_of_single_sequences(tiny_model, architecture):
     model, plain = LanguageModel.load(opened(tiny_model(architecture))), oracle.causal(tiny_model(architecture))
@@ -42,7 +42,7 @@ def test_a_batch_gives_the_log_probabilities_and_gradients_of_single_sequences(t
     assert_close(gradients(model.model), gradients(plain), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.invariant(7)
+@pytest.mark.invariant(number=7)
 def test_packed_and_padded_batches_agree(base):
     packed, padded = LanguageModel.load(opened(base)), LanguageModel(oracle.causal(base))
     assert (packed.packed, padded.packed) == (True, False)
@@ -50,7 +50,7 @@ def test_packed_and_padded_batches_agree(base):
     assert_close(packed(batch)[:3], padded(batch)[:3], atol=1e-5, rtol=0)
 
 
-@pytest.mark.invariant(7)
+@pytest.mark.invariant(number=7)
 def test_changing_a_sequence_leaves_its_neighbours_alone(base):
     model, (before, middle, after) = LanguageModel.load(opened(base)), examples(6, 7, 8)
     one = model(pack([before, middle, after])).logprobs
@@ -93,7 +93,7 @@ def test_what_is_not_a_causal_model_is_refused(tiny_model, tmp_path):
         require_causal(opened(tiny.build(tmp_path, "gpt2", auto_class=AutoModelForSequenceClassification)))
 
 
-@pytest.mark.invariant(37)
+@pytest.mark.invariant(number=37)
 def test_a_model_with_a_weight_that_is_not_finite_is_not_exported(tiny_model, tmp_path):
     pretrained = opened(tiny_model("llama"))
     model = LanguageModel.load(pretrained)

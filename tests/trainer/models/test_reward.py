@@ -25,8 +25,8 @@ def classifier(folder, architecture, labels=1):
     return tiny.build(folder, architecture, auto_class=AutoModelForSequenceClassification, num_labels=labels)
 
 
-@pytest.mark.invariant(7)
-@pytest.mark.invariant(11)
+@pytest.mark.invariant(number=7)
+@pytest.mark.invariant(number=11)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "opt", "bloom", "bert"])
 def test_a_score_and_its_gradient_are_those_of_the_sequence_alone(tmp_path, architecture):
     folder = classifier(tmp_path, architecture)
@@ -38,7 +38,7 @@ def test_a_score_and_its_gradient_are_those_of_the_sequence_alone(tmp_path, arch
     assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.invariant(11)
+@pytest.mark.invariant(number=11)
 def test_a_decoder_computes_a_pairs_prompt_once_and_an_encoder_twice(tmp_path):
     embedded = {}
     for architecture in ("llama", "bert"):
@@ -50,7 +50,7 @@ def test_a_decoder_computes_a_pairs_prompt_once_and_an_encoder_twice(tmp_path):
     assert (embedded["llama"].count(11), embedded["bert"].count(11)) == (1, 2)
 
 
-@pytest.mark.invariant(12)
+@pytest.mark.invariant(number=12)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_decoders_head_starts_at_one_over_the_root_of_its_width(tmp_path, architecture):
     pretrained = opened(tiny.build(tmp_path, architecture, hidden_size=8, initializer_range=0.02))
@@ -78,7 +78,7 @@ def test_any_class_of_a_classifier_can_be_the_score(tmp_path):
         scored_class(opened(folder), "LABEL1")
 
 
-@pytest.mark.invariant(16)
+@pytest.mark.invariant(number=16)
 def test_a_model_with_no_trained_head_is_refused(base, tmp_path):
     with pytest.raises(InputError, match="has no trained head"):
         scored_class(opened(base))
@@ -88,8 +88,8 @@ def test_a_model_with_no_trained_head_is_refused(base, tmp_path):
         scored_class(opened(classifier(tmp_path, "bert", labels=3)))
 
 
-@pytest.mark.invariant(7)
-@pytest.mark.invariant(24)
+@pytest.mark.invariant(number=7)
+@pytest.mark.invariant(number=24)
 def test_a_value_is_read_before_its_action_and_starts_as_the_calibrated_score(base, reward_model):
     folder = model_of(reward_model(base))
     plain = oracle.classifier(folder)

@@ -70,8 +70,8 @@ def assert_same_result(one, other):
         assert_same_weights(one, other, tolerance=1e-4)
 
 
-@pytest.mark.invariant(8)
-@pytest.mark.invariant(17)
+@pytest.mark.invariant(number=8)
+@pytest.mark.invariant(number=17)
 @pytest.mark.parametrize("name", NAMES)
 def test_the_micro_batch_size_changes_nothing(cases, alone, tmp_path, name):
     stage, values = cases[name]
@@ -79,18 +79,18 @@ def test_the_micro_batch_size_changes_nothing(cases, alone, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.invariant(8)
-@pytest.mark.invariant(17)
-@pytest.mark.invariant(25)
-@pytest.mark.invariant(29)
-@pytest.mark.invariant(34)
+@pytest.mark.invariant(number=8)
+@pytest.mark.invariant(number=17)
+@pytest.mark.invariant(number=25)
+@pytest.mark.invariant(number=29)
+@pytest.mark.invariant(number=34)
 @pytest.mark.parametrize("name", NAMES)
 def test_the_number_of_processes_changes_nothing(alone, together, name):
     assert_same_result(Artifact.open(together[0] / name), alone[name])
 
 
 @pytest.mark.slow
-@pytest.mark.invariant(29)
+@pytest.mark.invariant(number=29)
 def test_ranks_generate_and_learn_on_disjoint_shards_in_equal_steps(together):
     seen = [rank["ppo llama"] for rank in together[1]]
     prompts = [tuple(prompt) for rank in seen for group in rank["generated"] for prompt in group]

@@ -49,12 +49,12 @@ def rig(policy, reward_model, tmp_path):
     return lambda **values: Rig(tmp_path, **{"model": policy, "reward_model": reward_model(policy).uri, **values})
 
 
-@pytest.mark.invariant(20)
-@pytest.mark.invariant(21)
-@pytest.mark.invariant(23)
-@pytest.mark.invariant(24)
-@pytest.mark.invariant(25)
-@pytest.mark.invariant(28)
+@pytest.mark.invariant(number=20)
+@pytest.mark.invariant(number=21)
+@pytest.mark.invariant(number=23)
+@pytest.mark.invariant(number=24)
+@pytest.mark.invariant(number=25)
+@pytest.mark.invariant(number=28)
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_experience_is_what_the_paper_says(rig, policy, lora_rank):
     ppo = rig(temperature=0.8, gamma=1, gae_lambda=1, lora_rank=lora_rank)
@@ -78,7 +78,7 @@ def test_experience_is_what_the_paper_says(rig, policy, lora_rank):
     assert Buffer(episodes).figures()["kl"] > 0.01
 
 
-@pytest.mark.invariant(22)
+@pytest.mark.invariant(number=22)
 def test_a_reply_that_never_stops_is_penalised_unless_that_is_off(rig):
     free, fined = rig(no_stop_penalty=0).rollout(), rig(no_stop_penalty=2.5).rollout()
     stopped = [episode.reply.stopped for episode in fined]
@@ -88,7 +88,7 @@ def test_a_reply_that_never_stops_is_penalised_unless_that_is_off(rig):
     assert Buffer(fined).figures()["stop_rate"] == sum(stopped) / len(stopped)
 
 
-@pytest.mark.invariant(28)
+@pytest.mark.invariant(number=28)
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_the_reference_and_the_reward_model_never_change(rig, lora_rank):
     ppo = rig(lora_rank=lora_rank)
@@ -106,7 +106,7 @@ def test_the_reference_and_the_reward_model_never_change(rig, lora_rank):
     assert (ppo.roles.reference.model is ppo.roles.actor.model) == bool(lora_rank)
 
 
-@pytest.mark.invariant(28)
+@pytest.mark.invariant(number=28)
 def test_a_mixtures_router_stays_fixed_under_lora_so_that_the_reference_does(tiny_model, reward_model, tmp_path):
     ppo = Rig(tmp_path, model=tiny_model("mixtral"), reward_model=reward_model(tiny_model("gpt2")).uri, lora_rank=2)
     ppo.learn()
@@ -116,7 +116,7 @@ def test_a_mixtures_router_stays_fixed_under_lora_so_that_the_reference_does(tin
     assert not torch.allclose(episode.logprobs, expected, atol=1e-3)
 
 
-@pytest.mark.invariant(27)
+@pytest.mark.invariant(number=27)
 def test_the_critic_starts_from_the_first_model_that_fits(tiny_model, reward_model, tmp_path):
     policy = tiny_model("gpt2")
     same, other, encoder = (reward_model(tiny_model(name)).uri for name in ("gpt2", "llama", "bert"))
@@ -136,8 +136,8 @@ def test_the_critic_starts_from_the_first_model_that_fits(tiny_model, reward_mod
         critic(reward_model=same, critic_model=other)
 
 
-@pytest.mark.invariant(15)
-@pytest.mark.invariant(27)
+@pytest.mark.invariant(number=15)
+@pytest.mark.invariant(number=27)
 def test_a_reward_model_with_another_tokenizer_gets_text(tiny_model, reward_model, tmp_path):
     judge = model_of(reward_model(tiny_model("bert")))
     episodes = Rig(tmp_path, model=tiny_model("gpt2"), reward_model=judge, no_stop_penalty=0).rollout()
@@ -149,7 +149,7 @@ def test_a_reward_model_with_another_tokenizer_gets_text(tiny_model, reward_mode
         assert episode.score == pytest.approx((raw - mean) / std, abs=1e-3)
 
 
-@pytest.mark.invariant(29)
+@pytest.mark.invariant(number=29)
 def test_each_ppo_epoch_visits_every_sample_once():
     minibatches = list(Buffer(list(range(10))).minibatches(size=4, epochs=2, seed=(0,)))
     first, second = [*itertools.chain(*minibatches[:3])], [*itertools.chain(*minibatches[3:])]

@@ -19,7 +19,7 @@ def sampler(folder, stop_ids=STOPS, **values):
     return Sampler(LanguageModel.load(opened(folder)), stop_ids, loose_settings(**values), strategy(**values))
 
 
-@pytest.mark.invariant(20)
+@pytest.mark.invariant(number=20)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "opt", "qwen3", "granitemoe", "bloom", "gemma2", "mamba"])
 def test_cached_decoding_gives_the_probabilities_of_a_full_pass(tiny_model, architecture):
     replies = sampler(tiny_model(architecture), temperature=0.6, micro_batch_tokens=16).sample(PROMPTS * 2, (0,))
@@ -33,7 +33,7 @@ def test_cached_decoding_gives_the_probabilities_of_a_full_pass(tiny_model, arch
         assert reply.entropies == pytest.approx(table.entropy().tolist(), abs=1e-4)
 
 
-@pytest.mark.invariant(20)
+@pytest.mark.invariant(number=20)
 def test_tokens_follow_the_whole_distribution_whatever_the_generation_config_says(tmp_path):
     folder = tiny.build(tmp_path, "llama")
     GenerationConfig(do_sample=True, top_k=2, top_p=0.3, temperature=0.1, repetition_penalty=5.0).save_pretrained(
@@ -44,7 +44,7 @@ def test_tokens_follow_the_whole_distribution_whatever_the_generation_config_say
     assert chisquare(np.bincount([reply.ids[0] for reply in replies], minlength=len(expected)), expected).pvalue > 0.001
 
 
-@pytest.mark.invariant(20)
+@pytest.mark.invariant(number=20)
 def test_a_draw_is_exact_and_never_lands_on_an_impossible_token():
     probabilities = torch.tensor([0.5, 0.0, 0.25, 0.01, 0.0, 0.0, 0.24])
     counts = torch.bincount(draw(probabilities.expand(20_000, 7), [np.random.default_rng(0)] * 20_000))
@@ -53,13 +53,13 @@ def test_a_draw_is_exact_and_never_lands_on_an_impossible_token():
     assert chisquare(counts[[0, 2, 3, 6]], [10_000, 5000, 200, 4800]).pvalue > 0.001
 
 
-@pytest.mark.invariant(20)
+@pytest.mark.invariant(number=20)
 def test_a_temperature_of_zero_is_refused():
     with pytest.raises(InputError, match="'temperature' is 0, but it should be greater than 0"):
         loose_settings(temperature=0)
 
 
-@pytest.mark.invariant(21)
+@pytest.mark.invariant(number=21)
 def test_any_stop_token_ends_a_reply_and_a_finished_reply_leaves_the_batch(base):
     drawing, rows = sampler(base), []
     drawing.model.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
@@ -74,7 +74,7 @@ def test_any_stop_token_ends_a_reply_and_a_finished_reply_leaves_the_batch(base)
     assert rows == [sum(len(reply.ids) > done for reply in replies) for done in range(12)]
 
 
-@pytest.mark.invariant(21)
+@pytest.mark.invariant(number=21)
 def test_the_stop_tokens_are_the_templates_the_tokenizers_and_the_generation_configs(tmp_path):
     folder = tiny.build(tmp_path, "llama")
     GenerationConfig(eos_token_id=[2, 5]).save_pretrained(folder)
@@ -82,7 +82,7 @@ def test_the_stop_tokens_are_the_templates_the_tokenizers_and_the_generation_con
     assert pretrained.tokenizer.convert_ids_to_tokens(pretrained.renderer.stop_ids) == ["<|end|>", "</s>", "<|unused|>"]
 
 
-@pytest.mark.invariant(29)
+@pytest.mark.invariant(number=29)
 def test_a_reply_comes_from_the_seed_and_not_from_its_batch(base):
     def sample(seed, **values):
         return [reply.ids for reply in sampler(base, **values).sample([*PROMPTS, PROMPTS[0]], seed)]

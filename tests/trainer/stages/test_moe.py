@@ -24,7 +24,7 @@ def examples_for(folder):
     return [renderer.example(row["messages"]) for row in ROWS]
 
 
-@pytest.mark.invariant(33)
+@pytest.mark.invariant(number=33)
 @pytest.mark.parametrize("architecture", [*MIXTURES, "padded mixtral"])
 def test_each_loss_is_that_of_unpadded_sequences_one_at_a_time(tiny_model, tmp_path, moe, architecture):
     padded = architecture not in MIXTURES
@@ -65,7 +65,7 @@ def test_each_loss_is_that_of_unpadded_sequences_one_at_a_time(tiny_model, tmp_p
     assert oracle.weights(model_of(trained)).keys() == oracle.weights(folder).keys()
 
 
-@pytest.mark.invariant(33)
+@pytest.mark.invariant(number=33)
 @pytest.mark.parametrize("term", ["aux_loss", "router_z_loss", "z_loss"])
 def test_each_auxiliary_loss_puts_a_gradient_on_every_router(tiny_model, term):
     model, examples = LanguageModel.load(opened(tiny_model("mixtral"))), examples_for(tiny_model("mixtral"))
@@ -74,7 +74,7 @@ def test_each_auxiliary_loss_puts_a_gradient_on_every_router(tiny_model, term):
     assert all(block.mlp.gate.weight.grad.abs().max() > 1e-6 for block in model.blocks())
 
 
-@pytest.mark.invariant(32)
+@pytest.mark.invariant(number=32)
 def test_a_dense_model_starts_at_its_own_loss_and_its_experts_grow_apart(tiny_model, moe):
     dense = tiny_model("llama")
     trained = moe(dense, num_experts=3, lr=1e-2, epochs=4)
@@ -100,7 +100,7 @@ def test_lora_trains_the_experts_and_merges_them(tiny_model, tmp_path, architect
     assert not any(before[name].equal(after[name]) for name in before if "_moe" in name)
 
 
-@pytest.mark.invariant(34)
+@pytest.mark.invariant(number=34)
 def test_an_expert_with_no_tokens_does_no_harm(idle_expert_model, moe):
     trained = moe(idle_expert_model, lr=1e-3, epochs=3)
     assert [layer[3] for layer in trained.metrics["expert_load"]] == [0, 0]

@@ -22,7 +22,7 @@ def ppo(tmp_path, reward_model):
     return train
 
 
-@pytest.mark.invariant(19)
+@pytest.mark.invariant(number=19)
 @pytest.mark.parametrize("lora_rank", [0, 2])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom"])
 def test_the_first_kl_is_0_and_each_iterations_first_ratio_is_1(tiny_model, ppo, architecture, lora_rank):
@@ -32,13 +32,13 @@ def test_the_first_kl_is_0_and_each_iterations_first_ratio_is_1(tiny_model, ppo,
     assert max(curve(trained, "ratio_gap")) < 1e-4
 
 
-@pytest.mark.invariant(19)
+@pytest.mark.invariant(number=19)
 def test_in_bf16_the_gap_is_small_and_logged(base, ppo):
     gaps = curve(ppo(base, precision="bf16"), "ratio_gap")
     assert max(gaps) < 0.02
 
 
-@pytest.mark.invariant(19)
+@pytest.mark.invariant(number=19)
 def test_no_role_has_dropout(base, ppo, monkeypatch):
     real, rates = torch.nn.functional.dropout, []
 
@@ -60,7 +60,7 @@ def test_every_step_has_the_documented_figures(tiny_model, ppo):
     assert curve(trained, "kl_coef")[:2] == pytest.approx([0.05, 0.04])  # The first KL is 0, far below the target.
 
 
-@pytest.mark.invariant(30)
+@pytest.mark.invariant(number=30)
 def test_a_pretraining_mix_of_0_is_plain_ppo_and_reads_no_instructions(base, ppo, tmp_path):
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["messages"][:-1]} for row in ROWS])
     plain, faint = ppo(base, "plain", data=prompts, ptx_coef=0), ppo(base, "faint", ptx_coef=1e-30)
@@ -83,7 +83,7 @@ def test_the_pretraining_mix_adds_the_language_model_loss(base, ppo):
 
 
 @pytest.mark.slow
-@pytest.mark.invariant(31)
+@pytest.mark.invariant(number=31)
 def test_a_true_measure_that_the_reward_model_never_sees_improves(base, tmp_path):
     """People like replies about animals. The reward model sees only comparisons, never the count of animal words."""
     draw, animals = random.Random(0), {"cat", "dog"}

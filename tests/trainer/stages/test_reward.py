@@ -36,8 +36,8 @@ def plain_scores(folder, rows):
     return [[oracle.score(model, ids) for ids in pair] for pair in sequences(folder, rows)]
 
 
-@pytest.mark.invariant(16)
-@pytest.mark.invariant(17)
+@pytest.mark.invariant(number=16)
+@pytest.mark.invariant(number=17)
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom", "bert"])
 def test_the_held_out_figures_are_those_of_the_reloaded_model(tiny_model, reward, architecture, lora_rank):
@@ -59,8 +59,8 @@ def test_the_loss_is_the_mean_over_the_steps_pairs(base, reward, reward_model, l
     assert curve(reward(start, PAIRS[:10], loss_fn=loss_fn)) == pytest.approx([expected], abs=1e-5)
 
 
-@pytest.mark.invariant(1)
-@pytest.mark.invariant(11)
+@pytest.mark.invariant(number=1)
+@pytest.mark.invariant(number=11)
 @pytest.mark.parametrize("pad", [None, "<|end|>", "<|unused|>"])
 def test_plain_transformers_reads_the_score_at_the_stop_token_in_a_padded_batch(tmp_path, reward, pad):
     trained = reward(tiny.build(tmp_path / "base", "llama", tiny.piece_tokenizer(pad_token=pad)))
@@ -71,7 +71,7 @@ def test_plain_transformers_reads_the_score_at_the_stop_token_in_a_padded_batch(
     assert (scores[:, 0] - scores[:, 1]).mean().item() == pytest.approx(trained.metrics["heldout_margin"], abs=1e-5)
 
 
-@pytest.mark.invariant(14)
+@pytest.mark.invariant(number=14)
 def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(base, reward):
     same = [{"prompt": f"x{n}", "chosen": "cat " * 60 + "good", "rejected": "cat " * 60 + "bad"} for n in range(5)]
     trained = reward(base, PAIRS[:4] + same[:3], PAIRS[4:6] + same[3:], max_length=48)
@@ -83,7 +83,7 @@ def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(base,
         reward(base, same, name="none", max_length=48)
 
 
-@pytest.mark.invariant(15)
+@pytest.mark.invariant(number=15)
 def test_calibrated_scores_have_mean_0_and_deviation_1_and_the_constants_travel(base, reward, tmp_path):
     folder = model_of(reward(base))
     raw = [value for pair in plain_scores(folder, PAIRS[:48]) for value in pair]
@@ -97,7 +97,7 @@ def test_calibrated_scores_have_mean_0_and_deviation_1_and_the_constants_travel(
     assert (statistics.fmean(scores), statistics.pstdev(scores)) == pytest.approx((0, 1), abs=1e-4)
 
 
-@pytest.mark.invariant(18)
+@pytest.mark.invariant(number=18)
 def test_true_labels_are_learned_and_random_ones_give_chance(base, reward):
     rows, coin = tiny.pairs(600), random.Random(0)
     swapped = [

@@ -66,7 +66,7 @@ def test_the_held_out_loss_is_that_of_the_model_before_and_of_the_export(base, t
     assert oracle.weights(model_of(trained)).keys() == oracle.weights(base).keys()
 
 
-@pytest.mark.invariant(1)
+@pytest.mark.invariant(number=1)
 @pytest.mark.parametrize(
     ("architecture", "make"),
     [("gpt2", tiny.byte_tokenizer), ("llama", tiny.piece_tokenizer), ("bloom", tiny.byte_tokenizer)],
@@ -83,7 +83,7 @@ def test_it_does_not_matter_whether_the_pad_token_is_the_end_token(tmp_path, sft
     assert_same_weights(*results, tolerance=0)
 
 
-@pytest.mark.invariant(2)
+@pytest.mark.invariant(number=2)
 def test_an_overfitted_model_stops_in_plain_transformers(base, sft):
     folder = model_of(sft(base, [{"messages": tiny.turns("hello", "the cat sat")}], lr=1e-2, max_steps=30))
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -92,7 +92,7 @@ def test_an_overfitted_model_stops_in_plain_transformers(base, sft):
     assert tokenizer.decode(reply).strip() in ("the cat sat<|eos|>", "the cat sat<|end|>")
 
 
-@pytest.mark.invariant(3)
+@pytest.mark.invariant(number=3)
 def test_train_on_last_learns_the_last_reply_only(base, sft):
     messages = tiny.turns("hello", "the cat sat", "a dog", "ran")
     trained, renderer = sft(base, [{"messages": messages}], train_on="last"), opened(base).renderer
@@ -101,7 +101,7 @@ def test_train_on_last_learns_the_last_reply_only(base, sft):
     assert curve(trained) == pytest.approx([expected.item()], abs=1e-5)
 
 
-@pytest.mark.invariant(6)
+@pytest.mark.invariant(number=6)
 def test_rows_with_nothing_to_learn_are_counted_and_a_stage_with_none_left_fails(base, sft, tmp_path, monkeypatch):
     long = [{"messages": tiny.turns(f"{n} " + "the cat " * 40, "sat")} for n in range(3)]
     trained = sft(base, [*long, {"messages": tiny.turns("hello", "cat")}], max_length=32)
@@ -113,7 +113,7 @@ def test_rows_with_nothing_to_learn_are_counted_and_a_stage_with_none_left_fails
     assert not (tmp_path / "none").exists()
 
 
-@pytest.mark.invariant(10)
+@pytest.mark.invariant(number=10)
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_added_tokens_start_from_an_old_one_learn_and_survive_export(base, sft, lora_rank):
     rows = [{"messages": tiny.turns(f"<pet>{word}", f"{word}<pet>")} for word in tiny.WORDS]
