@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from kfp_rlhf.components.card import model_card
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.lineage import descent
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.registry import Entry, Registry
 
+_WITHDRAWN = "It was rolled back, or comes from a model that was. Only `rlhf rollback --to VERSION` restores one."
 _OVERTAKEN = "It was judged against a model that is not the one in production now."
 
 
@@ -32,8 +34,13 @@ def promote(root: Location, evaluations: Sequence[Artifact], run: str | None = N
             raise InputError(f"{evaluation.uri} is a {evaluation.manifest.stage} artifact. Give an evaluation.")
     ranked = sorted(evaluations, key=_strength, reverse=True)
     registry = Registry(root)
-    if run and (entry := next((each for each in registry.history() if each.run == run), None)):
+    if entry := registry.promotion_by(run):
         return Decision(Artifact.open(entry.evaluation), entry)  # This step is being retried.
+
+    # One run's candidates are near copies of each other, so a rollback of one, or of its parent, counts against all.
+    lines = {model.content for each in ranked for model in descent(each.manifest.inputs["model"][0])}
+    if lines & registry.withdrawn():
+        return Decision(ranked[0], reasons=[_WITHDRAWN])
 
     objections = [_objections(evaluation, registry) for evaluation in ranked]
     if all(objections):
@@ -58,8 +65,6 @@ def _objections(evaluation: Artifact, registry: Registry) -> list[str]:
     production = registry.production
     if production and candidate.content == production.content:
         return ["It is in production already."]
-    if candidate.content in registry.withdrawn():
-        return ["It was rolled back. Only `rlhf rollback --to VERSION` restores it."]
     overtaken = production is not None and baseline.content != production.content
     return [*evaluation.metrics["reasons"], *([_OVERTAKEN] if overtaken else [])]
 

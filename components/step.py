@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.components.summary import markdown, stage_summary
 from kfp_rlhf.trainer.config import RewardGateSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.gates import reward_gate
+from kfp_rlhf.trainer.gates import reward_figures, reward_gate
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.report import emit, say
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -37,6 +38,11 @@ def run_step(
     with recorded(*record) as note:
         given = {name: as_typed(value) for name, value in {**inputs, "output": root}.items() if value}
         request = Request.parse(stage, parse_json(settings, f"The settings of {stage}") | given, where=stage)
+        if request.launch.launcher == "local" and find_spec("torch") is None:
+            raise InputError(
+                f"{stage}: this image has no trainer. In the settings, give `launcher` (pytorchjob or trainjob) and "
+                "`image`, or run this step on the trainer's image."
+            )
         job = Job.plan(request.settings, under_root=True)
         note(uri=job.output.location.uri)  # From here on, `rlhf gc` leaves it alone.
         artifact, reused = launch(Request(job.settings, request.launch))
@@ -51,7 +57,7 @@ def run_step(
 def gate_step(reward_model: str, settings: str, record: tuple[str, str], summary: dsl.Markdown) -> str:
     with recorded(*record) as note:
         limits = RewardGateSettings.parse(parse_json(settings, "The settings of reward_gate"), "reward_gate")
-        reasons = reward_gate(Artifact.open(as_typed(reward_model)).metrics, limits)
+        reasons = reward_gate(reward_figures(as_typed(reward_model)), limits)
         note(reasons=reasons, done=True)
         verdict = "The reward model is refused." if reasons else "The reward model passes its gate."
         say(" ".join([verdict, *reasons]))

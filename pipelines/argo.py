@@ -117,7 +117,7 @@ def _container(task: Task, graph: Graph) -> argo.Template:
 def _environment(task: Task, graph: Graph) -> list[dict[str, Any]]:
     return [
         {"name": POD_NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-        *({"name": name, "value": text.replace("$", "$$")} for name, text in graph.cluster.variables().items()),
+        *({"name": name, "value": text} for name, text in graph.variables().items()),
         *(
             {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
             for secret, keys in task.secrets.items()
@@ -127,14 +127,13 @@ def _environment(task: Task, graph: Graph) -> list[dict[str, Any]]:
 
 
 def _shared_volumes(graph: Graph) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """The jobs' claims, each as a volume and its mount. The steps read the same inputs, and write the same root."""
-    claims = [volume for volume in graph.cluster.volumes if "persistentVolumeClaim" in volume]
+    """Each claim as a volume and its mount."""
     return [
         (
             {"name": f"shared-{number}", "persistentVolumeClaim": volume["persistentVolumeClaim"]},
             {"name": f"shared-{number}", "mountPath": volume["mountPath"], "subPath": volume.get("subPath")},
         )
-        for number, volume in enumerate(claims)
+        for number, volume in enumerate(graph.claims())
     ]
 
 

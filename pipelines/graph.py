@@ -1,6 +1,7 @@
 """A recipe as a graph of tasks. The KFP and the Argo back end each translate it, and decide nothing."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from kfp_rlhf.components.stages import COMPONENTS
@@ -45,6 +46,19 @@ class Graph:
     tasks: list[Task]  # They run one after another.
     last: Task  # It runs however the others ended.
     cluster: ClusterSettings
+
+    def claims(self) -> list[dict[str, Any]]:
+        """The jobs' volumes that the steps mount too, since they read the same inputs and write the same root."""
+        return [volume for volume in self.cluster.volumes if "persistentVolumeClaim" in volume]
+
+    def variables(self) -> dict[str, str]:
+        """The jobs' environment, escaped for Kubernetes, less the paths into volumes that the steps do not have."""
+        theirs = [volume["mountPath"] for volume in self.cluster.volumes if volume not in self.claims()]
+        return {
+            name: text.replace("$", "$$")
+            for name, text in self.cluster.variables().items()
+            if not any(map(PurePosixPath(text).is_relative_to, theirs))
+        }
 
 
 def build_graph(recipe: Recipe, root: str | None) -> Graph:

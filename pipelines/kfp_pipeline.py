@@ -12,12 +12,15 @@ from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Graph, Parameter, Run
 from kfp_rlhf.pipelines.recipe import Recipe
 
 
-def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None) -> None:
-    """The stages run as PyTorchJobs, unless the recipe's `cluster` names another launcher."""
+def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None, in_pods: bool = True) -> None:
+    """The stages run as PyTorchJobs, unless the recipe's `cluster` names another launcher.
+
+    Steps that are not `in_pods` keep the environment of whoever runs them.
+    """
     graph = build_graph(recipe.on(None), root)
 
     def pipeline(*values: Any) -> None:
-        builder = _Builder(graph, dict(zip(graph.parameters, values, strict=True)))
+        builder = _Builder(graph, dict(zip(graph.parameters, values, strict=True)), in_pods)
         with dsl.ExitHandler(builder.add(graph.last), name="run"), contextlib.ExitStack() as scopes:
             previous, entered = None, 0
             for task in graph.tasks:
@@ -44,8 +47,8 @@ def _declared(parameter: Parameter) -> inspect.Parameter:
 
 
 class _Builder:
-    def __init__(self, graph: Graph, parameters: dict[str, Any]) -> None:
-        self.cluster, self.parameters = graph.cluster, parameters
+    def __init__(self, graph: Graph, parameters: dict[str, Any], in_pods: bool) -> None:
+        self.graph, self.parameters, self.in_pods = graph, parameters, in_pods
         self.tasks: dict[str, dsl.PipelineTask] = {}
 
     def value(self, argument: object) -> Any:
@@ -60,14 +63,20 @@ class _Builder:
         added.set_display_name(task.name).set_container_image(self.parameters["launcher_image"])
         # KFP's cache cannot see new bytes behind an old URI. Fingerprints can, and a stage reuses its own output.
         added.set_caching_options(False)
-        for name, value in self.cluster.variables().items():
-            added.set_env_variable(name, value.replace("$", "$$"))
-        for secret, keys in task.secrets.items():
-            kubernetes.use_secret_as_env(added, secret, keys)
-        if self.cluster.image_pull_secrets:
-            kubernetes.set_image_pull_secrets(added, self.cluster.image_pull_secrets)
-        for volume in self.cluster.volumes:
-            if claim := volume.get("persistentVolumeClaim"):
-                kubernetes.mount_pvc(added, claim["claimName"], volume["mountPath"], volume.get("subPath", ""))
+        if self.in_pods:
+            self._configure_pod(added, task)
         self.tasks[task.name] = added
         return added
+
+    def _configure_pod(self, added: dsl.PipelineTask, task: Task) -> None:
+        # KFP sets the rest of what the `restricted` Pod Security level asks for.
+        kubernetes.set_security_context(added, run_as_non_root=True)
+        for name, value in self.graph.variables().items():
+            added.set_env_variable(name, value)
+        for secret, keys in task.secrets.items():
+            kubernetes.use_secret_as_env(added, secret, keys)
+        if self.graph.cluster.image_pull_secrets:
+            kubernetes.set_image_pull_secrets(added, self.graph.cluster.image_pull_secrets)
+        for volume in self.graph.claims():
+            claim = volume["persistentVolumeClaim"]["claimName"]
+            kubernetes.mount_pvc(added, claim, volume["mountPath"], volume.get("subPath", ""))

@@ -15,7 +15,7 @@ from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer import report
 from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.runs import Result
 from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
@@ -24,7 +24,7 @@ from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
 def run_locally(recipe: Recipe, root: str) -> Result:
     """The steps run here, each in a process of its own. The recipe's launcher says where their stages do."""
     root, scratch = locate(root).uri, scratch_folder()
-    compile_pipeline(recipe, scratch / "pipeline.yaml", root)
+    compile_pipeline(recipe, scratch / "pipeline.yaml", root, in_pods=False)
     pipeline = components.load_component_from_file(str(scratch / "pipeline.yaml"))
     local.init(local.SubprocessRunner(use_venv=False), str(scratch / "kfp"), workspace_root=str(scratch / "workspace"))
 
@@ -84,7 +84,9 @@ class _StepOutput(io.TextIOBase):
 def _alone(root: str) -> Iterator[None]:
     """Under the system's cron, a slow run must not meet the next."""
     try:
-        lock = FileLock(cache_folder() / "locks" / digest(root), timeout=0).acquire()
+        lock = FileLock(
+            cache_folder() / "locks" / digest(root if scheme(root) else os.path.realpath(root)), timeout=0
+        ).acquire()
     except Timeout:
         raise RlhfError(f"Another `rlhf run` on this machine is still working under {root}.") from None
     with lock:

@@ -582,11 +582,12 @@ components:
                     "evaluate", "inputs": {"model": "ppo", "baseline": "production",
                     "judge": "reward", "data": "prepare"}}, "promote": {"kind": "promote",
                     "inputs": {"evaluation": "evaluate", "other_evaluation": "evaluate_ppo"}}},
-                    "settings": {"prepare": {}, "sft": {"lr": "3e-4", "epochs": 2},
-                    "reward": {"lr": "1e-4", "epochs": 2}, "reward_gate": {}, "ppo":
-                    {"lr": "1e-5", "max_steps": 10, "rollout_size": 32, "ppo_epochs":
-                    1, "max_new_tokens": 32, "temperature": 1.0}, "moe": {"num_experts":
-                    3, "top_k": 2, "lr": "5e-6", "max_steps": 6}, "evaluate": {"max_new_tokens":
+                    "settings": {"prepare": {}, "sft": {"lr": "3e-4", "max_steps":
+                    40}, "reward": {"lr": "1e-4", "max_steps": 44, "freeze_layer_ratio":
+                    0.5}, "reward_gate": {}, "ppo": {"lr": "5e-5", "lr_schedule":
+                    "linear", "max_steps": 10, "rollout_size": 32, "ppo_epochs": 1,
+                    "max_new_tokens": 32, "temperature": 1.0}, "moe": {"num_experts":
+                    3, "top_k": 2, "lr": "5e-6", "max_steps": 4}, "evaluate": {"max_new_tokens":
                     32}}, "cluster": {"launcher": "pytorchjob"}, "notify": {}}'
               reward_gate_settings:
                 componentInputParameter: pipelinechannel--reward_gate_settings
@@ -1457,3 +1458,41 @@ root:
         parameterType: STRING
 schemaVersion: 2.1.0
 sdkVersion: kfp-2.18.2
+---
+platforms:
+  kubernetes:
+    deploymentSpec:
+      executors:
+        exec-evaluate:
+          securityContext:
+            runAsNonRoot: true
+        exec-evaluate-2:
+          securityContext:
+            runAsNonRoot: true
+        exec-finish:
+          securityContext:
+            runAsNonRoot: true
+        exec-moe:
+          securityContext:
+            runAsNonRoot: true
+        exec-ppo:
+          securityContext:
+            runAsNonRoot: true
+        exec-prepare:
+          securityContext:
+            runAsNonRoot: true
+        exec-promote:
+          securityContext:
+            runAsNonRoot: true
+        exec-reward:
+          securityContext:
+            runAsNonRoot: true
+        exec-reward-gate:
+          securityContext:
+            runAsNonRoot: true
+        exec-sft:
+          securityContext:
+            runAsNonRoot: true
+        exec-start:
+          securityContext:
+            runAsNonRoot: true

@@ -13,6 +13,7 @@ from kfp_rlhf.trainer.data.snapshot import open_sources
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.templates import read_template
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.gates import reward_figures
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
@@ -43,7 +44,7 @@ def preflight(recipe: Recipe, root: str) -> Found:
                 value = [source.content for source in sources.get(name, [])]
             elif name in settings.marked(Use.TEMPLATE):
                 value = read_template(value)
-            elif name in settings.marked(Use.MODEL, Use.DATA) and value not in (None, PRODUCTION, *recipe.steps):
+            elif name in settings.artifact_inputs() and value not in (None, PRODUCTION, *recipe.steps):
                 is_data = name in settings.marked(Use.DATA)
                 found = DataInput.find(value, settings.kinds(), 0) if is_data else find_model(value, name)
                 reads.append(found.uri)
@@ -54,6 +55,8 @@ def preflight(recipe: Recipe, root: str) -> Found:
                 yield name, value
 
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
+    if "reward_gate" in recipe.steps and recipe.steps["reward_gate"].inputs["reward_model"] not in recipe.steps:
+        reward_figures(recipe.steps["reward_gate"].inputs["reward_model"])
     base = recipe.model and find_model(recipe.model, "model").content
     versions = {stage: settings.version for stage, settings in STAGES.items()}
     gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate").model_dump()

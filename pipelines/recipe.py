@@ -2,27 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
-
-from pydantic import Field
+from typing import Annotated, Any, Self
 
 from kfp_rlhf.components.launch import LaunchSettings, Request, all_settings
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
 from kfp_rlhf.components.launch.settings import LAUNCHER_IMAGE
-from kfp_rlhf.components.launch.shapes import Image
+from kfp_rlhf.components.launch.shapes import Image, matching
 from kfp_rlhf.pipelines import wiring
-from kfp_rlhf.pipelines.notify import NotifySettings
+from kfp_rlhf.pipelines.notify import NotifySettings, holds_a_key
 from kfp_rlhf.pipelines.recipe_file import read_recipe
-from kfp_rlhf.trainer.config import KINDS, STAGES, RewardGateSettings, Settings, Use
+from kfp_rlhf.trainer.config import KINDS, STAGES, RewardGateSettings, Settings
 from kfp_rlhf.trainer.config.base import Uri, with_underscores
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import public
 
 Section = dict[str, Any]
 
 
 class _Head(Settings):
-    name: str = Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?$")
+    name: Annotated[
+        str, matching(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?", "a name has up to 40 lower-case letters, digits and '-'")
+    ]
     model: Uri | None = None
 
 
@@ -56,9 +55,10 @@ class Recipe:
                 raise InputError(f"{where} needs data. Say where it is, as in: --set data.preferences=FILE")
             sections["prepare"] = sections.get("prepare", {}) | sections["data"]
 
-        RewardGateSettings.parse(sections.get("reward_gate", {}), f"{where}, reward_gate")  # Even with no such step.
         given = {stage: _take_inputs(stage, sections[stage], where) for stage in STAGES if stage in sections}
         steps = wiring.connect(given, has_base=head.model is not None, left_out=left_out, where=where)
+        if sections.get("reward_gate") and "reward_gate" not in steps:
+            raise InputError(f"{where}: `reward_gate` sets limits, and no stage reads a reward model. Remove it.")
         sources = sections.get("prepare", {})
         data = {kind: _listed(sources.pop(kind, [])) for kind in KINDS} if "prepare" in steps else {}
         settings = {step.kind: sections.get(step.kind, {}) for step in steps.values() if step.kind != "promote"}
@@ -110,7 +110,7 @@ class Recipe:
         merged = dict(self.settings)
         for kind in merged.keys() & settings.keys():
             override = with_underscores(settings[kind], f"{kind}_settings")
-            fixed = ("output", *STAGES[kind].marked(Use.MODEL, Use.DATA), *KINDS) if kind in STAGES else ()
+            fixed = ("output", *STAGES[kind].artifact_inputs(), *KINDS) if kind in STAGES else ()
             for name in override.keys() & fixed:
                 raise InputError(f"{kind}_settings cannot change {name}. Use the run's parameters, or the recipe.")
             merged[kind] = merged[kind] | override
@@ -128,15 +128,14 @@ class Recipe:
         """Compiled YAML is there for all to read."""
         for request in self.requests("s3://given/later").values():
             for_pods(request)
-        webhook = self.notify.get("webhook")
-        if webhook and public(webhook) != webhook:
-            raise InputError("notify.webhook holds credentials or a query. Put it in a Secret, and set notify.secret.")
+        if holds_a_key(self.notify.get("webhook") or ""):
+            raise InputError("notify.webhook seems to hold a key. Put the address in a Secret, and set notify.secret.")
 
 
 def _take_inputs(stage: str, section: Section, where: str) -> dict[str, str]:
     if "output" in section:
         raise InputError(f"{where}, {stage}: a recipe does not set `output`. Every stage writes under the run's root.")
-    inputs = {name: section.pop(name) for name in STAGES[stage].marked(Use.MODEL, Use.DATA) if name in section}
+    inputs = {name: section.pop(name) for name in STAGES[stage].artifact_inputs() if name in section}
     for name, value in inputs.items():
         if not isinstance(value, str | None):
             raise InputError(f"{where}, {stage}: '{name}' is {value!r}, but it should be one name or address.")
@@ -148,6 +147,6 @@ def _listed(sources: Any) -> Any:
 
 
 def _without_step_names(request: Request, steps: Mapping[str, wiring.Step]) -> Request:
-    inputs = request.settings.model_dump(include=set(request.settings.marked(Use.MODEL, Use.DATA)))
+    inputs = request.settings.model_dump(include=set(request.settings.artifact_inputs()))
     pending = {name: None for name, value in inputs.items() if value in (*steps, wiring.PRODUCTION)}
     return replace(request, settings=request.settings.model_copy(update=pending))

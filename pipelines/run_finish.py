@@ -1,5 +1,6 @@
 """A run's last step, however the others ended: work out the outcome, write the report, and tell the webhook."""
 
+import sys
 from html import escape
 
 from kfp import dsl
@@ -9,38 +10,59 @@ from kfp_rlhf.components.summary import markdown
 from kfp_rlhf.pipelines.notify import notify
 from kfp_rlhf.pipelines.report import render_report
 from kfp_rlhf.pipelines.wiring import POLICIES
-from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.report import emit
+from kfp_rlhf.trainer.errors import RlhfError, first_line
+from kfp_rlhf.trainer.report import emit, say
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.location import Location, locate
+from kfp_rlhf.trainer.store.registry import Registry
 from kfp_rlhf.trainer.store.runs import REPORT, Result, Run, StageResult, StepRecord
 
 
 def finish_step(root: str, run_id: str, name: str, settings: str, summary: dsl.Markdown, report: dsl.HTML) -> str:
+    result, page, stored = Result(name=name, run=run_id, outcome="failed"), "", False
     try:
-        run = Run.of(as_typed(root), run_id)
-        result = outcome_of(run, name, run_id).model_copy(update={"report": f"{run.location.uri}/{REPORT}"})
-        page = render_report(result)
-        run.location.write(REPORT, page.encode(errors="replace"))
-        run.end(locate(as_typed(root)), result)
+        location, run = locate(as_typed(root)), Run.of(as_typed(root), run_id)
+        result = _outcome(location, run, result)
+        page = _write_report(run, result)
+        run.end(location, result)
+        stored = True
     except RlhfError as error:  # With the root out of reach, the webhook is the only one who can be told.
-        result = Result(name=name, run=run_id, outcome="failed", reasons=[str(error)], exit_code=error.exit_code)
-        page = f"<p>{escape(str(error))}</p>"
+        result.reasons.append(str(error))
+        if result.outcome != "promoted":
+            result.outcome, result.exit_code = "failed", error.exit_code
     notify(result, parse_json(settings, "The settings of notify").get("webhook"))
-    show(report, page)
-    show(summary, "\n\n".join([f"# {result.outcome}", *map(markdown, filter(None, [*result.reasons, result.model]))]))
+
+    lines = list(filter(None, [*result.reasons, result.model]))
+    show(report, page or "".join(f"<p>{escape(line)}</p>" for line in [result.outcome, *lines]))
+    show(summary, "\n\n".join([f"# {result.outcome}", *map(markdown, lines)]))
     emit({"event": "ended", "result": result.model_dump(mode="json")})
+    if result.outcome == "failed" and not stored:  # Every other step may have succeeded.
+        sys.exit(result.exit_code)
     return result.outcome
 
 
-def outcome_of(run: Run, name: str, run_id: str) -> Result:
+def _write_report(run: Run, result: Result) -> str:
+    """A report that cannot be made does not change what the run did."""
+    try:
+        page = render_report(result)
+        run.location.write(REPORT, page.encode(errors="replace"))
+    except Exception as error:
+        say(f"The run has no report: {type(error).__name__}: {first_line(error)}.")
+        return ""
+    result.report = f"{run.location.uri}/{REPORT}"
+    return page
+
+
+def _outcome(root: Location, run: Run, result: Result) -> Result:
     plan, records = run.plan(), run.records()
-    result = Result(name=name, run=run_id, outcome="failed")
     if plan and plan.repeats:
         reused = {step: StageResult(uri=stage.uri, reused=True) for step, stage in plan.repeats.stages.items()}
         reasons = [f"The data, the recipe and the stages are those of run {plan.repeats.run}."]
         same = {"model": plan.repeats.model, "key": plan.key}
         return result.model_copy(update={"outcome": "unchanged", "stages": reused, "reasons": reasons, **same})
+    # The registry has the last word, since the step may have been lost just after it promoted.
+    if entry := Registry(root).promotion_by(run.location.uri):
+        records["promote"] = StepRecord(done=True, uri=entry.evaluation, version=entry.version)
 
     for step in ["start", *(plan.steps if plan else ())]:
         record = records.get(step, StepRecord())

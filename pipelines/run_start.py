@@ -12,10 +12,9 @@ from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.data.snapshot import freeze
 from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.garbage import SNAPSHOTS
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import Plan, Result, Run, last_finished
+from kfp_rlhf.trainer.store.runs import SNAPSHOTS, Plan, Result, Run, last_finished
 
 SECTIONS = (*STAGES, "reward_gate")
 

@@ -31,10 +31,12 @@ def connect(given: Mapping[str, Inputs], has_base: bool, left_out: Collection[st
         _check(step.inputs, available, f"{where}, {stage}")
 
     steps: dict[str, Step] = {}
+    gated = None if "reward_gate" in left_out else _gated(stages)
     for stage in _in_order(stages, where):
         steps[stage] = stages[stage]
-        if stage == "reward" and "reward_gate" not in left_out and _is_read("reward", stages):
-            steps["reward_gate"] = Step("reward_gate", {"reward_model": "reward"})
+        # The gate comes as early as it can.
+        if gated and "reward_gate" not in steps and (gated in steps or gated not in stages):
+            steps["reward_gate"] = Step("reward_gate", {"reward_model": gated})
     if "evaluate" in steps:
         evaluations = {"evaluation": "evaluate"}
         # MoE may undo what PPO gained, or PPO what MoE did, so each is a candidate.
@@ -43,6 +45,11 @@ def connect(given: Mapping[str, Inputs], has_base: bool, left_out: Collection[st
             steps[f"evaluate_{other}"] = Step("evaluate", stages["evaluate"].inputs | {"model": other})
             evaluations["other_evaluation"] = f"evaluate_{other}"
         if "promote" not in left_out:
+            if stages["evaluate"].inputs.get("baseline", PRODUCTION) != PRODUCTION:
+                raise InputError(
+                    f"{where}: only a model that has beaten the one in production can replace it. Leave "
+                    "evaluate.baseline unset, or set `promote: false`."
+                )
             steps["promote"] = Step("promote", evaluations)
     return steps
 
@@ -81,8 +88,11 @@ def _check(inputs: Inputs, available: set[str], where: str) -> None:
             )
 
 
-def _is_read(stage: str, steps: Mapping[str, Step]) -> bool:
-    return any(stage in step.inputs.values() for step in steps.values())
+def _gated(stages: Mapping[str, Step]) -> str | None:
+    """The reward model that PPO will optimise, or else a new one that will judge."""
+    if "ppo" in stages:
+        return stages["ppo"].inputs.get("reward_model")
+    return "reward" if any("reward" in step.inputs.values() for step in stages.values()) else None
 
 
 def _in_order(steps: Mapping[str, Step], where: str) -> list[str]:

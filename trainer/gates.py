@@ -7,8 +7,20 @@ from typing import Any
 
 from kfp_rlhf.trainer.config import EvaluateSettings, RewardGateSettings
 from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.artifact import Artifact
 
 _TESTS = {"above": operator.gt, "at least": operator.ge, "at most": operator.le}
+
+
+def reward_figures(uri: str) -> Metrics:
+    artifact = Artifact.at(uri)
+    if artifact is None or artifact.manifest.stage != "reward":
+        raise InputError(
+            f"{uri} is not an artifact of the reward stage, so it has no held-out figures for the reward gate. "
+            "To use it on trust, set `reward_gate: false`."
+        )
+    return artifact.metrics
 
 
 def reward_gate(metrics: Metrics, limits: RewardGateSettings) -> list[str]:
@@ -36,7 +48,9 @@ def promotion_gate(metrics: Metrics, limits: EvaluateSettings) -> list[str]:
         *_require("The gain in the judge's mean score", operator.sub(*sides("score")), "above", -math.inf),
         *_require("The lower end of the win rate", low, "above", limits.min_win_rate),
         *_require("The KL from the baseline", _figure(metrics, "kl"), "at most", limits.max_kl),
-        *_require("The growth in reply length", length / old_length - 1, "at most", limits.max_length_growth),
+        *_require(
+            "The growth in reply length", length / (old_length or math.nan) - 1, "at most", limits.max_length_growth
+        ),
         *_require("The stop rate", stops, "at least", limits.min_stop_rate),
         *_require("The drop in stop rate", old_stops - stops, "at most", limits.max_stop_rate_drop),
         *_require(

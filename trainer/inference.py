@@ -1,6 +1,7 @@
 """Using a trained model: a reply from a policy, or scores from a reward model."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
@@ -9,25 +10,28 @@ from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
 from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
 from kfp_rlhf.trainer.data.records import Conversation, Message, Metrics, Record
+from kfp_rlhf.trainer.data.samples import count_cut
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.reward import scored_class
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.report import progress
-from kfp_rlhf.trainer.rl.judges import ModelJudge, open_scorer
+from kfp_rlhf.trainer.rl.judges import ModelJudge
 from kfp_rlhf.trainer.rl.sampler import Sampler
 from kfp_rlhf.trainer.statistics import wilson_interval
 
 
 def generate(settings: GenerateSettings, text: str) -> dict[str, Any]:
-    if not text.strip():
-        raise InputError("The prompt is empty.")
+    if not text.strip() or re.search("[\ud800-\udfff]", text + (settings.system or "")):
+        raise InputError("The prompt is empty, or is not UTF-8 text.")
     pretrained = Pretrained(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
     renderer = require_causal(pretrained).renderer
     system = [Message(role="system", content=settings.system)] if settings.system else []
     prompt = renderer.prompt([*system, Message(role="user", content=text)], settings.max_new_tokens)
+    count_cut([prompt])
 
     strategy = strategy_for(settings)
     model = strategy.frozen(LanguageModel.load(pretrained))
@@ -41,7 +45,8 @@ def score(settings: ScoreSettings) -> Metrics:
     records = [row.record for row in rows if row.record]
     if not records:
         raise InputError(f"{settings.data} has no row to score.")
-    pretrained = open_scorer(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
+    pretrained = Pretrained(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
+    scored_class(pretrained)
     judge = ModelJudge(pretrained, strategy_for(settings))
 
     scores: list[list[float]] = []

@@ -7,13 +7,13 @@ from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import STEPS
 from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
-from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.output import Output
 
 
 class LiveLog:
     """Writes into the stage's folder, and copies to its output for at most 5% of the time: a bucket cannot append."""
 
-    def __init__(self, folder: Path, output: Location, tensorboard: bool) -> None:
+    def __init__(self, folder: Path, output: Output, tensorboard: bool) -> None:
         self.folder, self.output = folder, output
         self.written = 0
         self.next_copy = 0.0
@@ -39,7 +39,7 @@ class LiveLog:
         started = time.monotonic()
         if started >= self.next_copy:
             for path in (self.folder / STEPS, *self.folder.glob("tensorboard/*")):
-                self.output.write(path.relative_to(self.folder).as_posix(), path.read_bytes())
+                self.output.show(path.relative_to(self.folder).as_posix(), path.read_bytes())
             self.next_copy = started + 20 * (time.monotonic() - started)
 
     def close(self) -> None:

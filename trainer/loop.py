@@ -48,7 +48,7 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
     total = settings.max_steps or settings.epochs * task.data.steps_per_epoch(task.samples_per_step)
     checkpoints = Checkpoints(job.output, world, task.state)
     steps = checkpoints.restore()
-    log = LiveLog(folder, job.output.location, settings.tensorboard and world.is_leader)
+    log = LiveLog(folder, job.output, settings.tensorboard and world.is_leader)
 
     with contextlib.closing(log), progress(settings.stage, total, done=len(steps)) as advance:
         for number in range(len(steps) + 1, total + 1):

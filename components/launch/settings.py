@@ -24,7 +24,11 @@ SECRET_KEYS = {
     "s3_secret": {"AWS_ACCESS_KEY_ID": "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY": "AWS_SECRET_ACCESS_KEY"},
     "hub_secret": {"HF_TOKEN": "HF_TOKEN"},
 }
-_CREDENTIALS = {"AWS_SECRET_ACCESS_KEY": "s3_secret", "AWS_SESSION_TOKEN": "s3_secret", "HF_TOKEN": "hub_secret"}
+_CREDENTIALS = {
+    **dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"), "s3_secret"),
+    **dict.fromkeys(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"), "hub_secret"),
+    "RLHF_WEBHOOK": "notify.secret",
+}
 
 
 class PlacementSettings(Settings):

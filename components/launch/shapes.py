@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.errors import InputError
 Object = dict[str, Any]
 
 
-def _matching(pattern: str, advice: str) -> AfterValidator:
+def matching(pattern: str, advice: str) -> AfterValidator:
     """For a text, a list of texts or None. On a type inside a list or a union, the flag parser would run it first."""
 
     def validate(value: Any) -> Any:
@@ -55,17 +55,17 @@ MOUNT_KEYS = {"mountPath", "subPath", "readOnly"}
 _Text = Annotated[str | StrictInt, AfterValidator(str)]
 _from_number = BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
 _from_one = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_named = _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
+_named = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
 
 Name = Annotated[str | None, _named]
 Names = Annotated[list[str], _from_one, _named]
-Image = Annotated[str, _matching(r"\S+", "it should name an image, as in REGISTRY/NAME:TAG")]
-Endpoint = Annotated[str | None, _matching(r"https?://\S+", "it should start with http:// or https://")]
+Image = Annotated[str, matching(r"\S+", "it should name an image, as in REGISTRY/NAME:TAG")]
+Endpoint = Annotated[str | None, matching(r"https?://\S+", "it should start with http:// or https://")]
 Runtime = Annotated[
-    str, _matching(r"((Cluster)?TrainingRuntime/)?[a-z0-9][a-z0-9.-]*", "it should be NAME or TrainingRuntime/NAME")
+    str, matching(r"((Cluster)?TrainingRuntime/)?[a-z0-9][a-z0-9.-]*", "it should be NAME or TrainingRuntime/NAME")
 ]
-Cores = Annotated[str | None, _from_number, _matching(r"\d+m|\d+(\.\d+)?", "it should look like 4 or 500m")]
-Bytes = Annotated[str | None, _from_number, _matching(r"\d+(\.\d+)?[MGT]i?", "it should look like 32Gi or 512Mi")]
+Cores = Annotated[str | None, _from_number, matching(r"\d+m|\d+(\.\d+)?", "it should look like 4 or 500m")]
+Bytes = Annotated[str | None, _from_number, matching(r"\d+(\.\d+)?[MGT]i?", "it should look like 32Gi or 512Mi")]
 Pairs = Annotated[
     Any,
     _structured(

@@ -58,7 +58,8 @@ def _print_run(result: Result) -> None:
         print(f"  {printable(reason)}")
     if result.model:
         print(f"Model:   {result.model}")
-    print(f"Report:  {result.report}")
+    if result.report:
+        print(f"Report:  {result.report}")
 
 
 def check(

@@ -19,6 +19,9 @@ reward:
   lr: 3e-5
   freeze_layer_ratio: 0.5
 
+# A slice leaves too few held-out pairs to prove a reward model. Remove this line when you train on all the data.
+reward_gate: false
+
 ppo:
   max_length: 256
   max_new_tokens: 64

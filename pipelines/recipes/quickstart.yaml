@@ -9,14 +9,16 @@ data:
 
 sft:
   lr: 3e-4
-  epochs: 2
+  max_steps: 40
 
 reward:
   lr: 1e-4
-  epochs: 2
+  max_steps: 44
+  freeze_layer_ratio: 0.5
 
 ppo:
-  lr: 1e-5
+  lr: 5e-5
+  lr_schedule: linear
   max_steps: 10
   rollout_size: 32
   ppo_epochs: 1
@@ -29,7 +31,7 @@ moe:
   num_experts: 3
   top_k: 2
   lr: 5e-6
-  max_steps: 6
+  max_steps: 4
 
 evaluate:
   max_new_tokens: 32

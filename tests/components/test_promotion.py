@@ -75,7 +75,7 @@ def test_rollbacks_walk_back_and_a_withdrawn_model_is_not_promoted_again(root, r
     first, second, third = promote_in_turn(root, "first", "second", "third")
     assert rlhf("rollback", "--root", root, "--json").json["artifact"] == second.uri
     again = rlhf("promote", "--root", root, "--evaluation", evaluation(root, third, second).uri, "--json").json
-    assert (again["outcome"], again["reasons"][0][:19]) == ("rejected", "It was rolled back.")
+    assert (again["outcome"], again["reasons"][0][:18]) == ("rejected", "It was rolled back")
     assert rlhf("rollback", "--root", root, "--json").json["artifact"] == first.uri
     assert "does not hold an earlier model" in rlhf("rollback", "--root", root).err
 
@@ -90,6 +90,15 @@ def test_rollbacks_walk_back_and_a_withdrawn_model_is_not_promoted_again(root, r
         (1, "promote", False),
     ]
     assert rlhf("history", "--root", root).out.splitlines()[0].endswith(f"{third.uri}/model  in production")
+
+
+def test_a_rollback_is_not_undone_by_the_models_child_or_its_sibling_candidate(root):
+    first, second = promote_in_turn(root, "first", "second")
+    Registry(locate(root)).rollback()
+    child, sibling = model(root, "child", stage="ppo", model=second), model(root, "sibling")
+    for candidates in ([child], [sibling, second]):
+        assert promote(locate(root), [evaluation(root, each, first) for each in candidates]).entry is None
+    assert promote(locate(root), [evaluation(root, sibling, first)]).entry
 
 
 def test_a_rollback_to_a_model_that_is_gone_changes_nothing(root):

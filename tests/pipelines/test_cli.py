@@ -134,6 +134,7 @@ def test_check_says_what_it_found_and_leaves_nothing(rlhf, tmp_path):
         ("evaluate.judge=./absent", "as the judge"),
         ("data.preferences=builtin://smoke/instructions.jsonl", "instructions.jsonl, line 1"),
         ("data.instructions=[]", "sft reads instructions, and the recipe has none"),
+        ("ppo.reward_model=builtin://tiny-llama", "no held-out figures for the reward gate"),
         ("moe.data=absent.csv", "absent.csv"),
         ("ppo.lr", "expected KEY=VALUE"),
     ],

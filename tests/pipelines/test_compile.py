@@ -5,6 +5,8 @@ import pytest
 import yaml
 
 from kfp_rlhf.pipelines.generated import generated_files
+from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+from kfp_rlhf.pipelines.recipe import Recipe
 from tests.compiled import argo_steps, argo_template, kfp_steps
 
 CLUSTER = [
@@ -45,7 +47,7 @@ def test_ppo_waits_behind_both_conditions_and_the_last_step_behind_none(compiled
 
 
 def test_parameters_are_typed_and_described_and_nothing_is_cached_or_installed(compiled):
-    [pipeline] = compiled("kfp", "cluster.gpus=4")
+    pipeline, _ = compiled("kfp", "cluster.gpus=4")
     parameters = pipeline["root"]["inputDefinitions"]["parameters"]
     kinds = {
         name: parameters[name]["parameterType"] for name in ("root", "model", "preferences", "gpus", "ppo_settings")
@@ -63,6 +65,7 @@ def test_steps_get_the_clusters_secrets_by_name(compiled, monkeypatch):
     executors = documents[1]["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     assert executors.keys() == documents[0]["deploymentSpec"]["executors"].keys()
     for name, executor in executors.items():
+        assert executor["securityContext"] == {"runAsNonRoot": True}
         assert [each["secretName"] for each in executor["secretAsEnv"]] == [
             "keys",
             *(["hook"] if "finish" in name else []),
@@ -75,6 +78,19 @@ def test_steps_get_the_clusters_secrets_by_name(compiled, monkeypatch):
     assert "hunter2" not in json.dumps([documents, argo])
 
 
+def test_steps_get_the_jobs_variables_but_not_paths_into_volumes_that_they_lack(compiled, tmp_path):
+    volumes = "[{mountPath: /cache, emptyDir: {}}, {mountPath: /data, persistentVolumeClaim: {claimName: a}}]"
+    overrides = [f"cluster.volumes={volumes}", "cluster.env={HF_HOME: /cache/hub, CA: /data/ca, PRICE: $(HOME)}"]
+    for executor in compiled("kfp", *overrides)[0]["deploymentSpec"]["executors"].values():
+        assert {each["name"]: each["value"] for each in executor["container"]["env"]} == {
+            "CA": "/data/ca",
+            "PRICE": "$$(HOME)",
+        }
+    compile_pipeline(Recipe.load("smoke", overrides), tmp_path / "here.yaml", in_pods=False)
+    executors = yaml.safe_load((tmp_path / "here.yaml").read_text())["deploymentSpec"]["executors"]
+    assert not any("env" in executor["container"] for executor in executors.values())
+
+
 def test_an_address_with_credentials_is_not_compiled(rlhf, tmp_path):
     code, _, err = rlhf(
         "compile", "smoke", "--output", tmp_path / "a", "--set", "data.prompts=https://me:hunter2@host/a"
@@ -83,5 +99,7 @@ def test_an_address_with_credentials_is_not_compiled(rlhf, tmp_path):
 
 
 def test_the_committed_files_are_fresh():
-    stale = [path for path, text in generated_files() if (Path(__file__).parents[2] / path).read_text() != text]
-    assert not stale, "Run `make generated`."
+    for path, text in generated_files():
+        # Importing Hera changes how PyYAML quotes long strings, so YAML is compared by what it says.
+        read = (lambda text: list(yaml.safe_load_all(text))) if path.endswith(".yaml") else str
+        assert read((Path(__file__).parents[2] / path).read_text()) == read(text), "Run `make generated`."

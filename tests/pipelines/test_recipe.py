@@ -45,6 +45,7 @@ def test_a_stage_can_be_left_out_or_be_an_existing_artifact(load):
     recipe = load(ALL, "sft=false", "reward=false", "moe=false", "promote=false", "ppo.reward_model=s3://old/reward")
     assert reads(recipe) == {
         "prepare": "",
+        "reward_gate": "s3://old/reward",
         "ppo": "model s3://old/reward",
         "evaluate": "ppo production s3://old/reward",
     }
@@ -54,7 +55,11 @@ def test_a_stage_can_be_left_out_or_be_an_existing_artifact(load):
 def test_paths_start_at_the_recipe_and_those_of_overrides_where_they_are_typed(load, tmp_path, monkeypatch):
     (tmp_path / "local").mkdir()
     monkeypatch.chdir(tmp_path / "local")
-    recipe = load(ALL.replace("evaluate:", "evaluate: {judge: 'j.py:f', baseline: local}"), "data.prompts=p/*.csv")
+    recipe = load(
+        ALL.replace("evaluate:", "evaluate: {judge: 'j.py:f', baseline: local}"),
+        "data.prompts=p/*.csv",
+        "promote=false",
+    )
     assert (recipe.name, recipe.model) == ("my-recipe", "org/base")
     assert recipe.data == {
         "instructions": [f"{tmp_path}/a.jsonl"],
@@ -104,7 +109,10 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         (HEAD + "sft: {model: prepare}", "which gives no model"),
         (HEAD + "sft: {model: moe}\nmoe:", "wait for each other"),
         (HEAD + "cluster: {node: 2}", "cluster: Unknown setting 'node'. Did you mean 'nodes'"),
-        (HEAD + "reward_gate: {accuracy: 1}", "Did you mean 'min_accuracy'"),
+        (ALL + "reward_gate: {accuracy: 1}", "Did you mean 'min_accuracy'"),
+        (HEAD + "reward_gate: {min_accuracy: 1}", "no stage reads a reward model"),
+        (ALL.replace("evaluate:", "evaluate: {baseline: sft}"), "set `promote: false`"),
+        (HEAD + "cluster: {env: {RLHF_WEBHOOK: x}}", "Name a Secret in notify.secret"),
         (HEAD + "promote: {min_win_rate: 1}", "settings of `evaluate`"),
         (HEAD + "notify: {webhook: nowhere}", "notify: 'webhook'"),
         ("data: {instruction: a}", "Did you mean 'instructions'"),
@@ -134,6 +142,7 @@ def test_what_a_cluster_cannot_reach_or_must_not_see_is_refused(load):
         (remote[:1], None, "preferences is the local path"),
         ([*remote, "data.prompts=https://me:hunter2@host/a.csv"], None, r"https://\*\*\*@host"),
         ([*remote, "notify.webhook=https://host/hook?key=hunter2"], None, "set notify.secret"),
+        ([*remote, "notify.webhook=https://host/T0/B0/hunter2hunter2hunter2abc"], None, "set notify.secret"),
     ]:
         with pytest.raises(InputError, match=message) as raised:
             load(ALL, *overrides).require_remote(root)

@@ -12,7 +12,7 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
-from kfp_rlhf.trainer.store.runs import Run, StepRecord
+from kfp_rlhf.trainer.store.runs import Plan, Run, StepRecord, last_finished
 from kfp_rlhf.trainer.store.scratch import cache_folder
 from tests import artifacts, tiny
 
@@ -67,6 +67,27 @@ def test_a_step_that_leaves_no_word_fails_the_run(call, root, tmp_path):
     assert call("finish") == "failed"
     assert "The step prepare was stopped or lost" in (tmp_path / "html").read_text()
     assert call("start", run_id="2").Output == "yes"
+
+
+def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webhook_fail(
+    call, root, monkeypatch, capsys
+):
+    run = Run.of(root, "1")
+    run.begin(Plan(steps=["promote"], key="key"))
+    run.record("start", StepRecord(done=True))
+    promote(locate(root), [artifacts.evaluation(root, artifacts.model(root, "first"))], run.location.uri)
+    monkeypatch.setattr("kfp_rlhf.pipelines.run_finish.render_report", lambda result: 1 / 0)
+    monkeypatch.setattr("kfp_rlhf.pipelines.notify._PAUSES", (0,))
+    assert call("finish", "notify.webhook=http://[bad") == "promoted"
+    assert (last_finished(locate(root)).key, run.result().version, run.result().report) == ("key", 1, None)
+    assert "The webhook was not told" in capsys.readouterr().err
+
+
+def test_a_root_that_cannot_be_written_fails_the_last_step_too(call, tmp_path):
+    (tmp_path / "root").touch()
+    with pytest.raises(SystemExit, match="2"):
+        call("finish")
+    assert "Cannot write" in (tmp_path / "md").read_text()
 
 
 def test_production_is_the_base_model_until_there_is_one(call, root):

@@ -34,7 +34,7 @@ def prompts(first, count):
 
 
 def votes(first, count, best):
-    others = [reply for reply in ("no", "maybe", "yes") if reply != best]
+    others = [reply for reply in ("N", "M", "Y") if reply != best]
     return [{"prompt": p, "chosen": best, "rejected": others[n % 2]} for n, p in enumerate(prompts(first, count))]
 
 
@@ -94,15 +94,15 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
         replies = [row[side] for row in Artifact.open(result["stages"]["evaluate"]["uri"]).rows("samples.jsonl")]
         return max(replies, key=replies.count)
 
-    # Week 1: people like "maybe", and the first model beats the base.
+    # Week 1: people like "M", and the first model beats the base.
     arrives(
         "logs/a.jsonl",
-        [{"prompt": p, "completion": ("no", "maybe", "yes")[n % 3]} for n, p in enumerate(prompts(0, 150))],
+        [{"prompt": p, "completion": ("N", "M", "Y")[n % 3]} for n, p in enumerate(prompts(0, 150))],
     )
-    arrives("votes/1.jsonl", votes(0, 150, best="maybe"))
+    arrives("votes/1.jsonl", votes(0, 150, best="M"))
     first, trained = monday()
     assert (first["outcome"], trained) == ("promoted", ["prepare", "sft", "reward", "ppo", "evaluate"])
-    assert (production()["model"], usual_reply(first, "candidate")) == (first["model"], "maybe")
+    assert (production()["model"], usual_reply(first, "candidate")) == (first["model"], "M")
 
     page = Page(first["report"])
     order = ["Promoted as version 1", "The judge is the reward model that PPO optimised", "PPO KL", "calibration"]
@@ -119,7 +119,7 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
 
     # Week 3: the labels are coin tosses.
     coin = random.Random(0)
-    tossed = [(prompt, *coin.sample(["no", "maybe", "yes"], 2)) for prompt in prompts(1000, 3000)]
+    tossed = [(prompt, *coin.sample(["N", "M", "Y"], 2)) for prompt in prompts(1000, 3000)]
     arrives("votes/3.jsonl", [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in tossed])
     ppo_files = (root / "ppo").names()
     third, trained = monday()
@@ -134,13 +134,13 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
     assert (failed["outcome"], failed["failed_step"]) == ("failed", "prepare")
     assert "3.jsonl, line 1" in failed["reasons"][0]
 
-    # Week 4: good data, in which people have come to like "yes".
+    # Week 4: good data, in which people have come to like "Y".
     inbox.delete(["votes/3.jsonl"])
-    arrives("votes/4.jsonl", votes(5000, 900, best="yes"))
+    arrives("votes/4.jsonl", votes(5000, 900, best="Y"))
     fourth, trained = monday()
     assert (fourth["outcome"], trained) == ("promoted", ["prepare", "reward", "ppo", "evaluate"])
     assert fourth["stages"]["sft"] == {"uri": first["stages"]["sft"]["uri"], "reused": True}
-    assert (usual_reply(fourth, "baseline"), usual_reply(fourth, "candidate")) == ("maybe", "yes")
+    assert (usual_reply(fourth, "baseline"), usual_reply(fourth, "candidate")) == ("M", "Y")
     assert (production()["version"], production()["model"]) == (2, fourth["model"])
 
     lineage = rlhf("lineage", "production", "--root", root.uri).out

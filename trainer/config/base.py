@@ -98,6 +98,11 @@ class StageSettings(Settings):
     output: Annotated[Uri, Use.PLACEMENT]
     """Where the artifact goes: a folder, or an s3:// prefix."""
 
+    @classmethod
+    def artifact_inputs(cls) -> list[str]:
+        """The settings that may name another stage's output."""
+        return cls.marked(Use.MODEL, Use.DATA)
+
     def kinds(self) -> tuple[str, ...]:
         """The kinds of data that the stage reads from `data`."""
         return ()

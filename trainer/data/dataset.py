@@ -71,7 +71,7 @@ class Dataset(Generic[T]):
 
     def sample(self, size: int, seed: int) -> list[T]:
         """At most `size` samples, drawn without replacement."""
-        return self.batch(1, size, seed)
+        return self.batch(1, size, seed) if self else []
 
     def steps_per_epoch(self, size: int) -> int:
         return -(-len(self) // size)

@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.report import say
@@ -51,7 +52,23 @@ def _exists(address: str) -> bool:
 
 def _visible(folder: str) -> list[str]:
     """Without hidden files, and without the `_SUCCESS` and `_temporary` of data tools."""
-    return [name for name in locate(folder).names() if not any(part[:1] in "._" for part in name.split("/"))]
+    names = locate(folder).names() if scheme(folder) else sorted(_through_links(Path(folder)))
+    return [name for name in names if not any(part[:1] in "._" for part in name.split("/"))]
+
+
+def _through_links(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """A store never follows a link to a folder, since it also deletes. Data is often linked in."""
+    if not folder.is_dir() or folder.resolve() in above:
+        return
+    try:
+        entries = list(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
+    for entry in entries:
+        if entry.is_dir():
+            yield from (f"{entry.name}/{name}" for name in _through_links(entry, (*above, folder.resolve())))
+        else:
+            yield entry.name
 
 
 def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -1,10 +1,10 @@
 """The one place where a conversation becomes token ids and a loss mask."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from kfp_rlhf.trainer.data import templates
@@ -34,17 +34,20 @@ class Renderer:
         self.max_length = max_length
         self.plain = tokenizer.chat_template in (templates.PLAIN, templates.BOS + templates.PLAIN)
 
-        opening = self._template([_QUESTION], cue=True)
-        if _QUESTION["content"] not in opening:
-            raise InputError(f"The chat template does not write a turn's text. {_OTHER_TEMPLATE}")
-        added = tokenizer.added_tokens_decoder
-        controls = {id_: token.content for id_, token in added.items() if token.special or token.content in opening}
+        opening, exchange = self._template([_QUESTION], cue=True), self._template([_QUESTION, _ANSWER], cue=False)
+        if _QUESTION["content"] not in opening or _ANSWER["content"] not in exchange:
+            raise InputError(f"The chat template leaves out the user's or the assistant's text. {_OTHER_TEMPLATE}")
+        controls = {
+            id_: token.content
+            for id_, token in tokenizer.added_tokens_decoder.items()
+            if token.special or (token.content in opening and token.content.strip())
+        }
         self._encoder = TextEncoder(tokenizer, controls)
         self._cue_length = len(self._encoder.encode(opening.rpartition(_QUESTION["content"])[2], after=" "))
 
         # The token with which the template ends a reply stops one too, even if the model's files leave it out.
-        closing = self._template([_QUESTION, _ANSWER], cue=False).rpartition(_ANSWER["content"])[2]
-        end_of_turn = [id_ for id_ in self._encoder.encode(closing, after=" ") if id_ in controls][:1]
+        self._closing = exchange.rpartition(_ANSWER["content"])[2]
+        end_of_turn = [id_ for id_ in self._encoder.encode(self._closing, after=" ") if id_ in controls][:1]
         self.stop_ids: list[int] = list(dict.fromkeys([*end_of_turn, tokenizer.eos_token_id, *stop_ids]))
         self._stop = re.compile("|".join(re.escape(controls[id_]) for id_ in self.stop_ids if id_ in controls))
 
@@ -73,27 +76,42 @@ class Renderer:
         return Example(ids[: len(mask)], mask)
 
     def prompt(self, messages: Conversation, reserve: int) -> Prompt:
-        """A generation prompt that leaves `reserve` tokens free. It loses its oldest turns, then its first tokens."""
+        """A generation prompt that leaves `reserve` tokens free. It loses its oldest turns, then its first words."""
         room = self.max_length - reserve
         for shorter in _shorter_and_shorter(messages):
             ids = [id_ for piece_ids in self._encode(self._pieces(shorter)) for id_ in piece_ids]
             if len(ids) <= room:
-                return Prompt(ids, messages)
-        start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
+                return Prompt(ids, messages, cut=len(shorter) < len(messages))
+        # What stands before the last turn's text stays, unless it would take more room than that text.
+        start = self._encoder.encode(self._opening([*shorter[:-1], _QUESTION]).rpartition(_QUESTION["content"])[0])
+        if 2 * len(start) > room - self._cue_length:
+            start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
         if room <= len(start) + self._cue_length:
             raise InputError(
                 f"A length of {self.max_length} tokens, with {reserve} of them for the reply, leaves no room for a "
                 "prompt and the assistant's cue. Raise max_length, as far as the model allows, or shorten the replies."
             )
-        return Prompt(start + ids[len(start) - room :], messages)
+        return Prompt(start + ids[len(start) - room :], messages, cut=True)
 
-    def comparison(self, prompt: Conversation, replies: Sequence[str]) -> Comparison:
-        """Replies to be scored. When space runs out, the prompt keeps at least half of it."""
+    def comparison(self, prompt: Conversation, replies: Sequence[str], prompt_share: float = 0.5) -> Comparison:
+        """Replies to be scored. When space runs out, the prompt keeps at least its share."""
         cue = self._pieces(prompt)[-1].text
         texts = [self._last_reply(prompt, Message(role="assistant", content=reply)) for reply in replies]
         encoded = [self._encoder.encode(text, after=cue) for text in texts]
-        ids = self.prompt(prompt, reserve=min(max(map(len, encoded)), self.max_length // 2)).ids
+        least = max(math.ceil(prompt_share * self.max_length), min(self._cue_length + 2, self.max_length // 2))
+        ids = self.prompt(prompt, reserve=min(max(map(len, encoded)), self.max_length - least)).ids
         return Comparison(ids, [reply[: self.max_length - len(ids)] for reply in encoded])
+
+    def scoring_template(self) -> str:
+        """The template, made to end a conversation at its stop token, which is where a reward model is read."""
+        template, stop = str(self.tokenizer.get_chat_template()), self._stop.search(self._closing)
+        if stop and stop.end() == len(self._closing):
+            return template
+        ended = f"text[:{stop.end() - len(self._closing)}]" if stop else "text ~ eos_token"
+        return (
+            "{% set text %}" + template.removesuffix("\n") + "{% endset %}"
+            "{{ " + ended + " if messages[-1].role == 'assistant' and not add_generation_prompt else text }}"
+        )
 
     def text(self, reply: Sequence[int]) -> str:
         """A sampled reply as text. A stray control token stays in view, so that no judge overlooks it."""
@@ -150,7 +168,7 @@ class Renderer:
     def _template(self, messages: Conversation, cue: bool) -> str:
         try:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue))
-        except jinja2.TemplateError as error:
+        except Exception as error:  # A template is a program, and can fail as any can.
             roles = ", ".join(turn["role"] for turn in messages)
             raise InputError(
                 f"The chat template fails on a conversation with the turns {roles}: {first_line(error)}. "

@@ -1,8 +1,10 @@
 """Rendered rows. A sample's length is the number of tokens that a model must compute for it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kfp_rlhf.trainer.data.records import Conversation
+from kfp_rlhf.trainer.report import say
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ class Prompt:
 
     ids: list[int]
     messages: Conversation
+    cut: bool  # Whether the ids lack some of the text.
 
     def __len__(self) -> int:
         return len(self.ids)
+
+
+def count_cut(prompts: Iterable[Prompt]) -> int:
+    """How many prompts lost their start. The user is told of any."""
+    if count := sum(prompt.cut for prompt in prompts):
+        say(f"Prompts that lose their start, to leave room for max_new_tokens within max_length: {count}.")
+    return count

@@ -1,10 +1,11 @@
 """A run's data, frozen when the run starts: a list of the files, and a copy of each under the hash of its bytes."""
 
 import functools
-import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
 
 from kfp_rlhf.trainer.data.listing import list_files
 from kfp_rlhf.trainer.data.sources import Source, open_source
@@ -12,16 +13,15 @@ from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location, locate, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry
+from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX
 from kfp_rlhf.trainer.store.scratch import scratch_folder
-
-SUFFIX = ".snapshot"
 
 
 def open_sources(uris: Iterable[str]) -> list[Source]:
     """Each address is a file, a folder, a prefix, a glob or a snapshot."""
     sources: list[Source] = []
     for uri in uris:
-        sources += _thaw(uri) if uri.endswith(SUFFIX) else map(open_source, list_files(uri))
+        sources += _thaw(uri) if uri.endswith(SNAPSHOT_SUFFIX) else map(open_source, list_files(uri))
     return sources
 
 
@@ -40,16 +40,17 @@ def freeze(sources: Sequence[Source], copies: Location, folder: Location, name: 
                 copies.upload(sha256, copy)
             entry["copy"] = f"{copies.uri}/{sha256}"
         entries.append(entry)
-    folder.write(name + SUFFIX, to_json(entries, indent=2).encode())
-    return f"{folder.uri}/{name}{SUFFIX}"
+    folder.write(name + SNAPSHOT_SUFFIX, to_json(entries, indent=2).encode())
+    return f"{folder.uri}/{name}{SNAPSHOT_SUFFIX}"
 
 
 def _thaw(uri: str) -> Iterator[Source]:
     folder, _, name = locate(uri).uri.rpartition("/")
-    listing = locate(folder).read(name)
-    if listing is None:
-        raise InputError(f"There is no snapshot {uri}.")
-    for entry in json.loads(listing):
+    try:
+        entries = TypeAdapter(list[dict[str, str]]).validate_json(locate(folder).read(name) or b"")
+    except ValidationError:
+        raise InputError(f"There is no run's snapshot at {uri}. A data file needs another ending.") from None
+    for entry in entries:
         copy = functools.cache(functools.partial(_copy, entry))
         yield Source(entry["uri"], entry["content"], copy) if "copy" in entry else open_source(entry["uri"])
 

@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import attention_options
+from kfp_rlhf.trainer.report import say
 
 MIXTURES = ("granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
 # The mixture that has the same attention and norms as each dense architecture.
@@ -39,6 +40,8 @@ def plan_routing(config: PreTrainedConfig, num_experts: int | None, top_k: int |
     routing = Routing(num_experts or 4, top_k or 2)
     if routing.top_k > routing.num_experts:
         raise InputError(f"top_k ({routing.top_k}) is more than num_experts ({routing.num_experts}). Lower it.")
+    if routing.top_k == 1:
+        say("With top_k 1, a token's one weight is always 1, so the new routers learn only to balance the load.")
     return routing
 
 

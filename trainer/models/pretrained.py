@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from kfp_rlhf.trainer.data import templates
@@ -36,9 +35,20 @@ class Pretrained:
         with self._explained():
             self.config = AutoConfig.from_pretrained(**self._address, trust_remote_code=False)
             self.tokenizer = AutoTokenizer.from_pretrained(**self._address, trust_remote_code=False)
-        if not hasattr(self.tokenizer, "backend_tokenizer") or self.tokenizer.vocab_size <= len(self._specials()):
+        if not hasattr(self.tokenizer, "backend_tokenizer") or self.tokenizer.vocab_size <= len(
+            self.tokenizer.all_special_ids
+        ):
             raise InputError(f"{self.uri} has no usable tokenizer. Put its tokenizer.json beside the weights.")
 
+        if getattr(self.config, "quantization_config", None):
+            raise InputError(
+                f"{self.uri} is quantized, and cannot be loaded in fp32. Give the model that it came from."
+            )
+        vocabulary = getattr(self.config.get_text_config(), "vocab_size", self.tokenizer.vocab_size)
+        if self.tokenizer.vocab_size > vocabulary:
+            raise InputError(f"{self.uri} has {vocabulary} embeddings, too few for its tokenizer. Is that another's?")
+
+        self.has_template = chat_template != "auto" or bool(self.tokenizer.chat_template)
         self._choose_template(templates.read_template(chat_template), fallback_template)
         self.new_tokens = add_tokens(self.tokenizer, added_tokens)
         self.renderer = Renderer(self.tokenizer, self._listed_stop_ids(), self._fitting(max_length))
@@ -73,9 +83,6 @@ class Pretrained:
         initialise_embeddings(model, self.new_tokens)
         return model, fresh
 
-    def _specials(self) -> list[int]:
-        return list(self.tokenizer.all_special_ids)
-
     def _choose_template(self, chosen: str | None, fallback: str) -> None:
         tokenizer = self.tokenizer
         tokenizer.eos_token = tokenizer.eos_token or tokenizer.sep_token
@@ -85,9 +92,8 @@ class Pretrained:
             return
         template = fallback if chosen is None else chosen
         first = tokenizer("a").input_ids[0]
-        if template in (templates.DEFAULT, templates.PLAIN) and first in set(self._specials()) - {
-            tokenizer.unk_token_id
-        }:
+        adds_bos = first != tokenizer("a", add_special_tokens=False).input_ids[0]
+        if adds_bos and template in (templates.DEFAULT, templates.PLAIN):
             tokenizer.bos_token = tokenizer.convert_ids_to_tokens(first)
             template = templates.BOS + template
         tokenizer.chat_template = template
@@ -112,5 +118,7 @@ class Pretrained:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
-            raise InputError(f"Cannot load {self.uri}: {first_line(error)}.") from None
+        except (MemoryError, RuntimeError):
+            raise
+        except Exception as error:  # A damaged file makes the libraries fail in ways of all kinds.
+            raise InputError(f"Cannot load {self.uri}: {type(error).__name__}: {first_line(error)}.") from None

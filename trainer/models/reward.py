@@ -1,11 +1,18 @@
 """A reward model: a sequence classifier with one output."""
 
+import functools
 import math
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError, suggest
@@ -44,14 +51,21 @@ def scored_class(pretrained: Pretrained, label: str | None = None) -> int:
         raise InputError(f"{pretrained.uri} has no trained head, so it cannot score. Train one with `rlhf reward`.")
     classes: dict[str, int] = {name: index for index, name in pretrained.config.id2label.items()}
     if label is None and len(classes) > 2:
-        raise InputError(f"{pretrained.uri} has the classes {', '.join(classes)}. As a judge, it needs judge_label.")
+        raise InputError(
+            f"{pretrained.uri} has the classes {', '.join(classes)}. Only `evaluate` takes it, with judge_label."
+        )
     if label is not None and label not in classes:
         raise InputError(f"{pretrained.uri} has no class '{label}'. {suggest(label, classes)}")
     return len(classes) - 1 if label is None else classes[label]
 
 
 class RewardModel(Network):
-    scored = 0  # The output that is the score. Among several, it counts as its log-odds against the rest.
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model)
+        self.scored = 0  # The output that is the score. Among several, it counts as its log-odds against the rest.
+        for name, module in model.named_modules():
+            if type(module) is nn.Linear and ("pooler" in name or not name.startswith(f"{model.base_model_prefix}.")):
+                module.forward = functools.partial(_in_fp32, module)
 
     @classmethod
     def load(cls, pretrained: Pretrained, label: str | None = None) -> Self:
@@ -74,16 +88,14 @@ class RewardModel(Network):
 
     def forward(self, batch: Batch) -> Tensor:
         """The raw score of each of the batch's S sequences. -> [S]"""
-        if self.is_decoder:
-            with self.autocast():
-                states = self.hidden(batch).states[batch.ends]
-            logits: Tensor = self.model.score(states.float())  # In fp32, or close scores would round into ties.
-        else:
-            # An encoder looks both ways, so each reply gets its own copy of the prompt.
-            rows = batch.padded()
-            tokens = rows.tokens.masked_fill(~rows.mask, self.model.config.pad_token_id or 0)
-            with self.autocast():
-                logits = self.model(tokens, attention_mask=rows.mask.long()).logits.float()
+        with self.autocast():
+            if self.is_decoder:
+                logits: Tensor = self.model.score(self.hidden(batch).states[batch.ends])
+            else:
+                # An encoder looks both ways, so each reply gets its own copy of the prompt.
+                rows = batch.padded()
+                tokens = rows.tokens.masked_fill(~rows.mask, self.model.config.pad_token_id or 0)
+                logits = self.model(tokens, attention_mask=rows.mask.long()).logits
         others = [index for index in range(logits.shape[1]) if index != self.scored]
         return logits[:, self.scored] - (logits[:, others].logsumexp(-1) if others else 0)
 
@@ -92,4 +104,11 @@ class RewardModel(Network):
         model.config.reward_calibration = calibration._asdict()
         if self.is_decoder:
             ensure_distinct_pad(model, pretrained.tokenizer, pretrained.renderer.stop_ids)
+        pretrained.tokenizer.chat_template = pretrained.renderer.scoring_template()
         export(model, pretrained.tokenizer, folder)
+
+
+def _in_fp32(head: nn.Linear, states: Tensor) -> Tensor:
+    """In half precision, close scores would round into ties."""
+    with torch.autocast(states.device.type, enabled=False):
+        return nn.functional.linear(states.float(), head.weight.float(), head.bias)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -30,5 +31,8 @@ def build_tiny_llama(folder: Path) -> Path:
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        LlamaForCausalLM(config).save_pretrained(folder)
+        weights = LlamaForCausalLM(config).state_dict()
+    # Not the model's `save_pretrained`, which writes only in the first of several processes.
+    config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors")
     return folder

@@ -21,6 +21,7 @@ def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
     """A critic reads the policy's ids from left to right."""
     return (
         type(candidate.config) not in MODEL_FOR_MASKED_LM_MAPPING
+        and (candidate.config.num_labels <= 2 or not candidate.is_a("ForSequenceClassification"))
         and not candidate.config.is_encoder_decoder
         and policy.shares_vocabulary(candidate)
         and candidate.renderer.max_length >= policy.renderer.max_length

@@ -8,6 +8,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from kfp_rlhf.trainer.errors import InputError
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,10 @@ class World:
         """The group that torchrun started, or this process alone."""
         cuda = torch.cuda.is_available()
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if cuda else torch.device("cpu")
+        if cuda and device.index >= torch.cuda.device_count():
+            raise InputError(
+                f"There are more processes than this node's {torch.cuda.device_count()} GPUs. Lower nproc."
+            )
         if cuda:
             torch.cuda.set_device(device)
         if "LOCAL_RANK" not in os.environ or os.environ["WORLD_SIZE"] == "1":

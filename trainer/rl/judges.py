@@ -6,8 +6,8 @@ import runpy
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.records import Conversation
+from kfp_rlhf.trainer.data.samples import Comparison
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, scored_class
@@ -21,35 +21,46 @@ class Judge(Protocol):
         """The scores of each prompt's replies."""
 
 
-def open_judge(source: ModelSource, max_length: int, label: str | None = None) -> Callable[[Strategy], Judge]:
+def open_judge(
+    source: ModelSource, max_length: int, label: str | None = None, plain: bool = False
+) -> Callable[[Strategy], Judge]:
     """Check a judge of either kind now. What is returned loads it."""
     if source.function:
         return functools.partial(FunctionJudge, source.uri, _load_function(source, source.function))
-    return functools.partial(ModelJudge, open_scorer(source, max_length, label=label), label=label)
-
-
-def open_scorer(
-    source: ModelSource, max_length: int, chat_template: str = "auto", label: str | None = None
-) -> Pretrained:
-    """A classifier from elsewhere has no chat template, and was trained on bare text."""
-    pretrained = Pretrained(source, max_length, chat_template, fallback_template=templates.PLAIN)
+    pretrained = Pretrained(source, max_length)
     scored_class(pretrained, label)
-    return pretrained
+    return functools.partial(ModelJudge, pretrained, label=label, plain=plain)
 
 
 class ModelJudge:
-    """A trained reward model or classifier, with its own tokenizer, template and calibration."""
+    """A trained reward model or classifier, with its own tokenizer, template and calibration.
 
-    def __init__(self, pretrained: Pretrained, strategy: Strategy, label: str | None = None) -> None:
+    `plain` says that replies continue their prompts' text, which matters to a classifier that has no template.
+    """
+
+    def __init__(
+        self, pretrained: Pretrained, strategy: Strategy, label: str | None = None, plain: bool = False
+    ) -> None:
         self.model = strategy.frozen(RewardModel.load(pretrained, label))
         self.calibration = Calibration.of(pretrained.config)
-        self.renderer = pretrained.renderer
-        self.strategy = strategy
+        self.pretrained, self.strategy = pretrained, strategy
+        self.separator = "" if plain else "\n\n"
 
     def compare(self, prompts: Sequence[Conversation], replies: Sequence[Sequence[str]]) -> list[list[float]]:
-        comparisons = [self.renderer.comparison(*row) for row in zip(prompts, replies, strict=True)]
+        comparisons = [self._render(prompt, texts) for prompt, texts in zip(prompts, replies, strict=True)]
         raw = raw_scores(self.model, comparisons, self.strategy)
         return [list(map(self.calibration.apply, scores)) for scores in raw]
+
+    def _render(self, prompt: Conversation, replies: Sequence[str]) -> Comparison:
+        """The prompt gives way first, or the end of a reply would go unjudged."""
+        renderer, tokenizer = self.pretrained.renderer, self.pretrained.tokenizer
+        if self.pretrained.has_template:
+            return renderer.comparison(prompt, replies, prompt_share=0)
+        # It was trained on bare text, as its own tokenizer gives it.
+        texts = [self.separator.join([*(turn["content"] for turn in prompt), reply]) for reply in replies]
+        tokenizer.truncation_side = "left"
+        encoded = tokenizer(texts, truncation=True, max_length=renderer.max_length, split_special_tokens=True)
+        return Comparison([], encoded.input_ids)
 
 
 class FunctionJudge:

@@ -17,11 +17,12 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.reward import scored_class
 from kfp_rlhf.trainer.models.value import ValueModel, can_be_critic
 from kfp_rlhf.trainer.parallel import Strategy
 from kfp_rlhf.trainer.rl import scoring
 from kfp_rlhf.trainer.rl.experience import Experience
-from kfp_rlhf.trainer.rl.judges import Judge, ModelJudge, open_scorer
+from kfp_rlhf.trainer.rl.judges import Judge, ModelJudge
 from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
 
 
@@ -116,7 +117,8 @@ class Cast(NamedTuple):
     def open(cls, job: Job[PpoSettings]) -> Self:
         max_length = job.settings.max_length
         policy = require_causal(Pretrained(job.models["model"], max_length, job.settings.chat_template))
-        reward = open_scorer(job.models["reward_model"], max_length)
+        reward = Pretrained(job.models["reward_model"], max_length)
+        scored_class(reward)
         if "critic_model" not in job.models:
             return cls(policy, reward, reward if can_be_critic(reward, policy) else policy)
         critic = Pretrained(job.models["critic_model"], max_length)
@@ -140,7 +142,8 @@ class Roles(NamedTuple):
         actor = Actor(cast.policy, settings, strategy)
         original = actor.model if settings.lora_rank else strategy.frozen(LanguageModel.load(cast.policy))
         reference = Reference(original, settings.temperature, strategy)
-        return cls(actor, Critic(cast.critic, settings, strategy), reference, ModelJudge(cast.reward, strategy))
+        reward_model = ModelJudge(cast.reward, strategy, plain=cast.policy.renderer.plain)
+        return cls(actor, Critic(cast.critic, settings, strategy), reference, reward_model)
 
 
 def _joined(episodes: Sequence[Experience], name: str, device: torch.device) -> Tensor:

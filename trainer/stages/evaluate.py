@@ -8,7 +8,8 @@ from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.inputs import RawData
 from kfp_rlhf.trainer.data.records import Conversation, Metrics, Record
-from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.data.samples import Example, count_cut
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.gates import promotion_gate
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
@@ -20,8 +21,9 @@ from kfp_rlhf.trainer.rl.judges import open_judge
 from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
 from kfp_rlhf.trainer.stages.sft import heldout_loss
 from kfp_rlhf.trainer.statistics import comparison_metrics, mean
-from kfp_rlhf.trainer.store.artifact import SAMPLES
+from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
+from kfp_rlhf.trainer.store.lineage import ancestry
 
 
 def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
@@ -29,7 +31,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     candidate = _Side(job, "model", prompts, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
     baseline = _Side(job, "baseline", prompts, templates.PLAIN if candidate.renderer.plain else templates.DEFAULT)
-    load_judge = open_judge(job.models["judge"], settings.max_length, settings.judge_label)
+    load_judge = open_judge(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
 
     candidate.answer(strategy)
     kl = baseline.kl_from_here(candidate, baseline.answer(strategy), strategy)
@@ -61,7 +63,9 @@ class _Side:
             job.models[name], self.settings.max_length, self.settings.chat_template, fallback_template=fallback
         )
         self.renderer = require_causal(self.pretrained).renderer
-        self.prompts = [self.renderer.prompt(prompt, self.settings.max_new_tokens).ids for prompt in prompts]
+        rendered = [self.renderer.prompt(prompt, self.settings.max_new_tokens) for prompt in prompts]
+        count_cut(rendered)
+        self.prompts = [prompt.ids for prompt in rendered]
         records = _heldout(job, "instructions") if "instructions" in self.settings.kinds() else ()
         self.conversations = Dataset(
             "held-out conversations", records, lambda row: self.renderer.example(row["messages"], "last")
@@ -102,7 +106,27 @@ def _heldout(job: Job[EvaluateSettings], kind: str) -> Iterator[Record]:
     return job.data.records(kind, "train" if whole_file else "heldout")
 
 
+def _require_unseen(job: Job[EvaluateSettings]) -> None:
+    """A raw file that training read is held out only as far as training held it out."""
+    models = filter(None, (Artifact.at(model.uri) for model in job.models.values()))
+    for artifact in (each for model in models for each in ancestry(model)):
+        read, fraction = (
+            artifact.manifest.inputs.get("data", []),
+            artifact.manifest.settings.get("heldout_fraction") or 0,
+        )
+        if (
+            any(entry.content == job.data.content for entry in read)
+            and not 0 < job.settings.heldout_fraction <= fraction
+        ):
+            remedy = f"Set heldout_fraction to {fraction}, as it did" if fraction else "Give other prompts"
+            raise InputError(
+                f"{artifact.uri} was trained on {job.data.uri}, so its prompts are not held out. {remedy}."
+            )
+
+
 def _prompts(job: Job[EvaluateSettings]) -> list[Conversation]:
+    if isinstance(job.data, RawData):
+        _require_unseen(job)
     prompts = Dataset("held-out prompts", _heldout(job, "prompts"), lambda record: record["prompt"])
     if job.settings.max_prompts:
         return prompts.sample(job.settings.max_prompts, job.settings.seed)

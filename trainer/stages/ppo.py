@@ -10,7 +10,7 @@ from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.loop import Step, Task, train
 from kfp_rlhf.trainer.parallel import strategy_for
@@ -24,6 +24,7 @@ _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     settings, strategy, cast = job.settings, strategy_for(job.settings), Cast.open(job)
     prompts, pretraining = _data(job, cast.policy.renderer)
+    cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
 
     torch.manual_seed(settings.seed)
     roles = Roles.together(cast, settings, strategy)
@@ -57,7 +58,7 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         **{name: steps[-1][name] for name in ("reward", "kl", "stop_rate", "response_length")},
         "steps": len(steps),
         "critic_from": cast.critic.uri,
-        "rows": {"train": prompts.counts()},
+        "rows": {"train": prompts.counts() | {"cut": cut}},
     }
 
 

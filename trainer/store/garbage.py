@@ -3,20 +3,19 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.lineage import ancestry
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
 from kfp_rlhf.trainer.store.output import CHECKPOINTS, STARTED
 from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import all_runs, last_finished
+from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
-SNAPSHOTS = "snapshots"
+Files = dict[str, FileInfo]
 
 
 class Garbage(NamedTuple):
@@ -27,35 +26,24 @@ class Garbage(NamedTuple):
 
 def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage]:
     """Spares the last `keep` entries of the history, the last run, what is young or running, and all they read."""
-    items: dict[str, dict[str, FileInfo]] = defaultdict(dict)
+    items: dict[str, Files] = defaultdict(dict)
     for top in (*STAGES, SNAPSHOTS):
         for name, info in (root / top).files().items():
             item, _, inner = name.partition("/")
             items[f"{top}/{item}"][inner] = info
+    runs = all_runs(root)
+    running = [run for run in runs if run.result() is None]
+
     cutoff = time.time() - min_age_days * 86400
     young = {path for path, files in items.items() if max(file.modified for file in files.values()) > cutoff}
-
-    runs = [(run, run.result()) for run in all_runs(root)]
-    running = [run for run, result in runs if result is None]
     # An unfinished output is known to be dead only when every run that began it has ended.
-    began = {record.uri for run in running for record in run.records().values()}
-    dead = {record.uri for run, result in runs if result for record in run.records().values()} - began
-    unfinished = {path for path, files in items.items() if STARTED in files and MANIFEST not in files}
-    alive = young | {path for path in unfinished if f"{root.uri}/{path}" not in dead}
+    dead = set(map(_path, _outputs(runs))) - set(map(_path, _outputs(running)))
+    alive = young | {path for path, files in items.items() if STARTED in files and MANIFEST not in files} - dead
 
-    wanted = {*_promoted(root, keep), *filter(None, began), *(f"{root.uri}/{path}" for path in alive)}
-    wanted |= {uri for run in running if (plan := run.plan()) for uri in plan.reads}
-    wanted |= {stage.uri for result in filter(None, [last_finished(root)]) for stage in result.stages.values()}
-    manifests = [started for path in alive & unfinished if (started := Manifest.read(root / path, STARTED))]
-    wanted |= {entry.uri for manifest in manifests for entries in manifest.inputs.values() for entry in entries}
-    seen: set[str] = set()
-    for artifact in filter(None, (Artifact.at(uri) for uri in wanted if uri.startswith(root.uri))):
-        manifests += [each.manifest for each in ancestry(artifact, seen)]
-
-    contents = {entry.content for manifest in manifests for entries in manifest.inputs.values() for entry in entries}
-    contents |= {content for run in running for content in _snapshot_contents(run.location)}
-    kept = alive | {uri.removeprefix(f"{root.uri}/") for uri in wanted | seen}
-    kept |= {f"{SNAPSHOTS}/{content.removeprefix('sha256:')}" for content in contents}
+    wanted = [*alive, *_outputs(running), *(uri for run in running if (plan := run.plan()) for uri in plan.reads)]
+    wanted += [uri for entry in islice(Registry(root).history(), keep) for uri in (entry.artifact, entry.evaluation)]
+    wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
+    kept = _with_ancestors(root, wanted) | {_copy(content) for run in running for content in _frozen(run)}
     return [
         each for path, files in sorted(items.items()) for each in _garbage(path, files, path in kept, path in alive)
     ]
@@ -68,27 +56,56 @@ def remove(root: Location, garbage: Garbage) -> None:
     location = root / garbage.path
     if manifest := location.read(MANIFEST):
         location.write(STARTED, manifest)  # If this dies halfway, what is left is an unfinished output.
-    order = sorted(location.names(), key=lambda name: (name == STARTED, not name.endswith(MANIFEST)))
-    location.delete(order)
+    location.delete(sorted(location.names(), key=lambda name: (name == STARTED, not name.endswith(MANIFEST))))
 
 
-def _garbage(path: str, files: dict[str, FileInfo], kept: bool, alive: bool) -> Iterator[Garbage]:
+def _path(uri: str) -> str:
+    """`<stage>/<fingerprint>`. What comes before says nothing, since a root has many names: links, mounts and copies."""
+    return "/".join(uri.removesuffix("/model").split("/")[-2:])
+
+
+def _copy(content: str) -> str:
+    return f"{SNAPSHOTS}/{content.removeprefix('sha256:')}"
+
+
+def _with_ancestors(root: Location, uris: Iterable[str]) -> set[str]:
+    kept: set[str] = set()
+    waiting = list(uris)
+    while waiting:
+        uri = waiting.pop()
+        if (path := _path(uri)) in kept:
+            continue
+        kept.add(path)
+        for manifest in _manifests(root, uri):
+            for setting, entries in manifest.inputs.items():
+                kept |= {_copy(entry.content) for entry in entries}
+                waiting += [entry.uri for entry in entries if setting in STAGES[manifest.stage].artifact_inputs()]
+    return kept
+
+
+def _manifests(root: Location, uri: str) -> list[Manifest]:
+    """Of the output in this root, finished or not, or else of an artifact elsewhere, which may descend from ours."""
+    is_ours = _path(uri).partition("/")[0] in STAGES
+    found = [each for name in (MANIFEST, STARTED) if is_ours and (each := Manifest.read(root / _path(uri), name))]
+    return found or [outside.manifest for outside in filter(None, [Artifact.at(uri)])]
+
+
+def _outputs(runs: Iterable[Run]) -> list[str]:
+    return [record.uri for run in runs for record in run.records().values() if record.uri]
+
+
+def _frozen(run: Run) -> Iterator[str]:
+    for name in run.location.names():
+        if name.endswith(SNAPSHOT_SUFFIX):
+            yield from (entry["content"] for entry in json.loads(run.location.read(name) or b"[]"))
+
+
+def _garbage(path: str, files: Files, kept: bool, alive: bool) -> Iterator[Garbage]:
     size = sum(file.size for file in files.values())
     checkpoints = sum(file.size for name, file in files.items() if name.startswith(f"{CHECKPOINTS}/"))
-    if path.startswith(f"{SNAPSHOTS}/"):
-        yield from [] if kept else [Garbage(path, "snapshot", size)]
+    if not kept and path.startswith(f"{SNAPSHOTS}/"):
+        yield Garbage(path, "snapshot", size)
     elif not kept and files.keys() & {MANIFEST, STARTED}:  # A folder with neither is not ours.
         yield Garbage(path, "artifact" if MANIFEST in files else "unfinished output", size)
     elif MANIFEST in files and checkpoints and not alive:
         yield Garbage(f"{path}/{CHECKPOINTS}", "checkpoints", checkpoints)
-
-
-def _promoted(root: Location, keep: int) -> Iterator[str]:
-    for entry in islice(Registry(root).history(), keep):
-        yield from (entry.artifact, entry.evaluation)
-
-
-def _snapshot_contents(run: Location) -> Iterator[str]:
-    for name in run.names():
-        if name.endswith(".snapshot"):
-            yield from (entry["content"] for entry in json.loads(run.read(name) or b"[]"))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, InputEntry
 
-_ARTIFACT_INPUTS = ("model", "reward_model", "critic_model", "baseline", "judge", "data")
+_ARTIFACT_INPUTS = {name for settings in STAGES.values() for name in settings.artifact_inputs()}
 
 
 def parent(setting: str, entry: InputEntry) -> Artifact | None:
@@ -23,6 +24,13 @@ def ancestry(artifact: Artifact, seen: set[str] | None = None) -> Iterator[Artif
         for setting, entries in artifact.manifest.inputs.items():
             for found in filter(None, (parent(setting, entry) for entry in entries)):
                 yield from ancestry(found, seen)
+
+
+def descent(model: InputEntry) -> Iterator[InputEntry]:
+    """A model, the one that it was trained from, and so on back to the base."""
+    yield model
+    if (artifact := Artifact.at(model.uri)) and "model" in artifact.manifest.inputs:
+        yield from descent(artifact.manifest.inputs["model"][0])
 
 
 def evaluations(root: Location) -> Iterator[Artifact]:

@@ -64,7 +64,8 @@ def local_path(uri: str) -> Path:
     """The absolute path behind a path or a file:// URI."""
     if scheme(uri) == "file":
         uri = unquote(uri[len("file://") :].removeprefix("localhost"))
-    return Path(uri).expanduser().absolute()
+    path = Path(uri).expanduser().absolute()
+    return path.resolve() if ".." in path.parts else path
 
 
 def public(uri: str) -> str:

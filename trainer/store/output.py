@@ -1,12 +1,13 @@
 """An artifact in the making: who may write to it, and its checkpoints."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kfp_rlhf.trainer.config import STAGES, Use
+from kfp_rlhf.trainer.config import KINDS, STAGES, Use
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json
@@ -16,6 +17,11 @@ from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
 # The manifest to be, without its files. It marks an unfinished output as ours, and says whose.
 STARTED = "started.json"
 CHECKPOINTS = "checkpoints"
+# All that a stage writes, drafts included. Nothing else is ever deleted.
+_OURS = re.compile(
+    r"((started|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl)(\.\w+\.draft)?"
+    rf"|(model|tensorboard|{CHECKPOINTS}/step-\d+)/.+|({'|'.join(KINDS)})/(train|heldout)\.parquet(\.\w+\.draft)?"
+)
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,13 @@ class Output:
         if artifact := Artifact.find(self.location):
             self._require_same_work(artifact.manifest, "a finished")
             return artifact
-        if started := Manifest.read(self.location, STARTED):
-            if self._checkpoint_names():
-                self._require_same_work(started, "an unfinished")
-        elif strangers := [name for name in self.location.names() if not name.startswith(STARTED)]:
+        started = Manifest.read(self.location, STARTED)
+        if started and self._checkpoint_names():
+            self._require_same_work(started, "an unfinished")
+        names = [name for name in self.location.names() if not name.startswith(STARTED)]
+        if strangers := [name for name in names if not (started and _OURS.fullmatch(name))]:
             raise InputError(
-                f"The output {self.location.uri} holds files that no stage wrote, such as {strangers[0]}. "
+                f"The output {self.location.uri} holds files that this stage did not write, such as {strangers[0]}. "
                 "Choose an empty or a new place."
             )
         return None
@@ -49,12 +56,20 @@ class Output:
         try:
             yield
         except InputError:
-            if not self._checkpoint_names() and self.location.read(MANIFEST) is None:
-                self._delete_all_but(STARTED)
-                self.location.delete([STARTED])
+            with contextlib.suppress(InputError):
+                if self._is_open() and not self._checkpoint_names():
+                    self._delete_all_but(STARTED)
+                    self.location.delete([STARTED])
             raise
 
+    def show(self, name: str, content: bytes) -> None:
+        """Write a file that grows while the stage runs."""
+        if self._is_open():
+            self.location.write(name, content)
+
     def publish(self, folder: Path, metrics: Mapping[str, Any], keep_checkpoint: bool = False) -> Artifact:
+        if not self._is_open():
+            return Artifact.open(self.location.uri)
         (folder / METRICS).write_text(to_json(metrics, indent=2) + "\n")
         artifact = Artifact.publish(self.location, self.manifest, folder)
         self.location.delete([STARTED])
@@ -62,12 +77,20 @@ class Output:
         return artifact
 
     def save_checkpoint(self, step: int, folder: Path) -> None:
-        Artifact.publish(self.location / f"{CHECKPOINTS}/step-{step:08d}", self.manifest, folder)
-        self._prune(keep=2)  # The one before stands in for a damaged one.
+        if self._is_open():
+            Artifact.publish(self.location / f"{CHECKPOINTS}/step-{step:08d}", self.manifest, folder)
+            self._prune(keep=2)  # The one before stands in for a damaged one.
 
     def checkpoints(self) -> Iterator[Location]:
         """The complete checkpoints, newest first."""
         return (self.location / name.rstrip("/") for name in self._checkpoint_names())
+
+    def _is_open(self) -> bool:
+        """False once a twin of this run has finished the work. Raises if other work has taken the place meanwhile."""
+        finished = Manifest.read(self.location, MANIFEST)
+        if theirs := finished or Manifest.read(self.location, STARTED):
+            self._require_same_work(theirs, "a finished" if finished else "an unfinished")
+        return finished is None
 
     def _checkpoint_names(self) -> list[str]:
         names = (self.location / CHECKPOINTS).names()
@@ -79,7 +102,8 @@ class Output:
             self.location.delete(sorted(files, key=lambda file: not file.endswith(MANIFEST)))
 
     def _delete_all_but(self, *prefixes: str) -> None:
-        self.location.delete([name for name in self.location.names() if not name.startswith(prefixes)])
+        names = filter(_OURS.fullmatch, self.location.names())
+        self.location.delete([name for name in names if not name.startswith(prefixes)])
 
     def _require_same_work(self, theirs: Manifest, state: str) -> None:
         ours = self.manifest

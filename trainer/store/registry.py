@@ -54,6 +54,9 @@ class Registry:
                 Entry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}") if entry.previous else None
             )
 
+    def promotion_by(self, run: str | None) -> Entry | None:
+        return next((entry for entry in self.history() if run and entry.run == run), None)
+
     def withdrawn(self) -> set[str]:
         """The contents of the models that were rolled back, and not restored since."""
         withdrawn: set[str] = set()

@@ -15,6 +15,8 @@ Outcome = Literal["promoted", "rejected", "unchanged", "finished", "failed"]
 PLAN = "plan.json"
 RESULT = "result.json"
 REPORT = "report.html"
+SNAPSHOTS = "snapshots"
+SNAPSHOT_SUFFIX = ".snapshot"
 _LATEST = "latest.json"
 
 
@@ -73,13 +75,13 @@ class Run:
         return cls(locate(root) / "runs" / run_id)
 
     def begin(self, plan: Plan) -> None:
-        self.location.delete([RESULT])  # KFP's "retry" runs the same id again.
         self.location.write(PLAN, plan.encode())
 
     def plan(self) -> Plan | None:
         return Plan.read(self.location, PLAN)
 
     def record(self, step: str, record: StepRecord) -> None:
+        self.location.delete([RESULT])  # KFP and Argo can retry a run that has ended, from the step that failed.
         self.location.write(f"steps/{step}.json", record.encode())
 
     def records(self) -> dict[str, StepRecord]:

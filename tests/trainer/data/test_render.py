@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from kfp_rlhf.trainer.data import templates
@@ -9,7 +9,7 @@ from kfp_rlhf.trainer.data.dataset import Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError
 from tests.stages import opened
-from tests.tiny import CHAT, byte_tokenizer, piece_tokenizer, turns
+from tests.tiny import CHAT, build, byte_tokenizer, piece_tokenizer, turns
 
 
 def learned(renderer, example):
@@ -197,6 +197,14 @@ def test_a_long_prompt_loses_its_start_and_keeps_the_bos_and_the_cue():
 
 
 @pytest.mark.invariant(number=6)
+def test_a_cut_falls_inside_the_turn_when_there_is_room_for_its_header():
+    renderer = chat(max_length=60)
+    prompt = renderer.prompt([{"role": "system", "content": "big"}, *turns("the cat " * 50 + "hello")], reserve=10)
+    assert (len(prompt), prompt.cut, renderer.prompt(turns("hello"), 10).cut) == (50, True, False)
+    assert renderer.tokenizer.decode(prompt.ids).startswith("<s><|turn|>system\nbig<|end|>\n<|turn|>user\n")
+
+
+@pytest.mark.invariant(number=6)
 def test_the_oldest_turns_go_first_and_the_system_turn_stays():
     system, recent = [{"role": "system", "content": "big"}], turns("a dog", "sat")
     long = [*system, *turns("the cat " * 50, "good"), *recent]
@@ -221,3 +229,33 @@ def test_a_stray_control_token_in_a_sampled_reply_stays_in_view():
     renderer = chat()
     ids = renderer.tokenizer("cat<|turn|>dog<|end|>", add_special_tokens=False).input_ids
     assert renderer.text(ids) == "cat<|turn|>dog"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (CHAT.replace("{{ m.content }}", "{{ m.content if m.role in ('user', 'bot') }}"), "leaves out the user's or"),
+        (CHAT.replace("m.content", "m.content + 1"), "fails on a conversation"),
+        ("{% for %}", "fails on a conversation"),
+    ],
+)
+def test_a_template_that_does_not_work_is_refused(template, message):
+    with pytest.raises(InputError, match=message):
+        chat(template)
+
+
+def test_white_space_that_is_an_added_token_is_not_a_control_token():
+    tokenizer = byte_tokenizer(chat_template=templates.DEFAULT.replace("eos_token", "'\\n' ~ eos_token"))
+    tokenizer.add_tokens(["\n", "\n\n"])
+    renderer = Renderer(tokenizer, [], 100)
+    assert renderer.stop_ids == [tokenizer.eos_token_id]
+    assert renderer.prompt(turns("a\n\nb"), 1).ids.count(tokenizer.convert_tokens_to_ids("\n\n")) == 2
+
+
+@pytest.mark.invariant(number=4)
+def test_a_bos_that_is_also_the_unknown_token_is_kept(tmp_path):
+    tokenizer = byte_tokenizer(bos_token="<|eos|>", unk_token="<|eos|>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<|eos|> $A", special_tokens=[("<|eos|>", 0)]
+    )
+    assert opened(build(tmp_path, "opt", tokenizer)).renderer.prompt(turns("a"), 1).ids[0] == 0

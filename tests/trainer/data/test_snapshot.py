@@ -66,3 +66,18 @@ def test_a_file_that_changes_while_it_is_frozen_stops_the_run(tmp_path):
     (tmp_path / "a.jsonl").write_text("two")
     with pytest.raises(RlhfError, match="changed while it was read"):
         freeze(sources, locate(str(tmp_path / "copies")), locate(str(tmp_path / "run")), "prompts")
+
+
+def test_a_folder_that_is_linked_in_is_read_and_a_loop_ends(tmp_path):
+    for folder in ("inbox/one", "elsewhere"):
+        locate(str(tmp_path / folder)).write("a.jsonl", b"")
+    (tmp_path / "inbox/two").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "inbox")
+    expected = [f"{tmp_path}/inbox/{name}/a.jsonl" for name in ("one", "two")]
+    assert list_files(f"{tmp_path}/inbox") == list_files(f"{tmp_path}/inbox/*/*.jsonl") == expected
+
+
+def test_a_file_that_only_has_a_snapshots_ending_is_refused(tmp_path):
+    (tmp_path / "a.snapshot").write_text("prompt\nhello")
+    with pytest.raises(InputError, match="no run's snapshot at"):
+        open_sources([str(tmp_path / "a.snapshot")])

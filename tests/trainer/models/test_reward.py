@@ -11,7 +11,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.reward import RewardModel, scored_class
 from kfp_rlhf.trainer.models.value import ValueModel
 from tests import oracle, tiny
-from tests.stages import model_of, opened
+from tests.stages import model_of, opened, strategy
 
 COMPARISONS = [
     Comparison([11, 12, 13, 14], [[20, 21], [22, 23, 24, 25, 26]]),
@@ -59,6 +59,13 @@ def test_a_decoders_head_starts_at_one_over_the_root_of_its_width(tmp_path, arch
     assert heads.std().item() == pytest.approx(1 / math.sqrt(9), rel=0.1)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_close_scores_do_not_round_into_ties_in_bf16(tmp_path, architecture):
+    model = strategy(precision="bf16").frozen(RewardModel.load(opened(classifier(tmp_path, architecture))))
+    scores = model(pack([Comparison([11, 12], [[token, 13] for token in range(20, 120)])]))
+    assert len(set(scores.tolist())) == 100 > len(set(scores.bfloat16().tolist()))
+
+
 def test_a_reward_model_that_trains_on_keeps_its_head(tmp_path):
     folder = classifier(tmp_path, "llama")
     assert RewardModel.start_from(opened(folder)).model.score.weight.equal(oracle.weights(folder)["score.weight"])
@@ -83,7 +90,7 @@ def test_a_model_with_no_trained_head_is_refused(base, tmp_path):
     with pytest.raises(InputError, match="has no trained head"):
         scored_class(opened(base))
     with pytest.raises(
-        InputError, match=r"has the classes LABEL_0, LABEL_1, LABEL_2\. As a judge, it needs judge_label"
+        InputError, match=r"has the classes LABEL_0, LABEL_1, LABEL_2\. Only `evaluate` takes it, with judge_label"
     ):
         scored_class(opened(classifier(tmp_path, "bert", labels=3)))
 

@@ -17,6 +17,10 @@ def folder(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("llama"), tmp_path / "copy")
 
 
+def edit_config(folder, **values):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
+
+
 def test_a_folder_counts_by_its_content_wherever_it_is(folder, tiny_model, place):
     for file in folder.iterdir():
         locate(place).write(file.name, file.read_bytes())
@@ -52,6 +56,14 @@ def test_a_model_that_is_not_there_is_named(name):
     [
         (lambda folder: (folder / "model.safetensors").unlink(), "holds no weights"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"x" * 99), "Cannot load"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "Cannot load"),
+        (
+            lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin").write_text("v1"),
+            "Cannot load",
+        ),
+        (lambda folder: edit_config(folder, hidden_size="32"), "Cannot load"),
+        (lambda folder: edit_config(folder, vocab_size=9), "too few for its tokenizer"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "is quantized"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
         (lambda folder: (folder / "config.json").write_text(json.dumps({"model_type": "novel"})), "novel"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),

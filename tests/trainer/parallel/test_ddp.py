@@ -37,7 +37,7 @@ def cases(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
                 "judge": reward_model(model).uri,
                 "max_new_tokens": 6,
             }
-        values |= {"batch_size": 4, "lr": 1e-3, "max_grad_norm": 0.1, "lora_rank": 2 if variant == "lora" else 0}
+        values |= {"batch_size": 4, "lr": 1e-3, "max_grad_norm": 0.02, "lora_rank": 2 if variant == "lora" else 0}
         if stage == "ppo":
             values |= {"reward_model": reward_model(model).uri, "rollout_size": 4, "batch_size": 3, "ptx_coef": 0.1}
             values |= {"max_new_tokens": 6, "kl_target": 1.0, "kl_horizon": 8}
@@ -66,7 +66,7 @@ def assert_same_result(one, other):
     rows = "samples.jsonl" if one.manifest.stage == "evaluate" else "steps.jsonl"
     assert figures(one.rows(rows)) == pytest.approx(figures(other.rows(rows)), abs=1e-4)
     if one.files("model/"):
-        assert one.rows(rows)[0]["grad_norm"] > 0.1  # So that clipping binds.
+        assert one.rows(rows)[0]["grad_norm"] > 0.02  # So that clipping binds.
         assert_same_weights(one, other, tolerance=1e-4)
 
 

@@ -6,6 +6,7 @@ import torch
 from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.inference import generate, score
+from kfp_rlhf.trainer.store.artifact import Artifact
 from tests import oracle, tiny
 from tests.stages import model_of, opened, run
 
@@ -97,7 +98,7 @@ def test_prepared_data_gives_only_its_held_out_prompts(evaluate, tmp_path):
 
 
 def test_the_held_out_loss_is_measured_when_it_has_a_limit(evaluate, models, tmp_path):
-    data = tiny.write_rows(tmp_path / "rows.jsonl", [row | {"completion": "bad cat"} for row in PROMPTS])
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"completion": "bad cat"} | row for row in PROMPTS])
     metrics = evaluate("good", "bad", data=data, max_loss_increase=0.5).metrics
     examples = [opened(models["good"]).renderer.example(tiny.turns(row["prompt"], "bad cat")) for row in PROMPTS]
     for side, name in (("candidate", "good"), ("baseline", "bad")):
@@ -109,9 +110,17 @@ def test_the_held_out_loss_is_measured_when_it_has_a_limit(evaluate, models, tmp
 def test_with_nothing_held_out_the_candidate_fails(evaluate, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", PROMPTS)
     metrics = evaluate(
-        "good", "bad", data=run("prepare", tmp_path / "data", prompts=rows, heldout_fraction=0).uri
+        "good", "bad", data=run("prepare", tmp_path / "data", prompts=rows, heldout_fraction=0).uri, max_prompts=5
     ).metrics
     assert metrics["reasons"][0] == "The number of held-out prompts is 0, and must be at least 20."
+
+
+def test_a_raw_file_that_training_read_gives_only_what_training_held_out(evaluate, models):
+    data = f"{models['good']}.jsonl"
+    with pytest.raises(InputError, match=r"was trained on .* Set heldout_fraction to 0\.1"):
+        evaluate("good", "bad", data=data)
+    heldout = Artifact.open(models["good"]).metrics["rows"]["heldout"]["used"]
+    assert evaluate("good", "bad", data=data, heldout_fraction=0.1).metrics["prompts"] == heldout
 
 
 JUDGES = """

@@ -21,7 +21,7 @@ def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_pat
 
     assert metrics == {
         "preferences": {"read": 5, "train": 2, "heldout": 1, "dropped": {"identical_sides": 1, "heldout_overlap": 1}},
-        "prompts": {"read": 2, "train": 1, "heldout": 1, "dropped": {}},
+        "prompts": {"read": 2, "train": 1, "heldout": 1, "dropped": {}, "derived": True},
     }
     prompts = pq.ParquetFile(draft / "prompts/train.parquet").read().to_pylist()
     assert prompts == [{"prompt": [{"role": "user", "content": "Café?"}]}]

@@ -71,6 +71,18 @@ def test_plain_transformers_reads_the_score_at_the_stop_token_in_a_padded_batch(
     assert (scores[:, 0] - scores[:, 1]).mean().item() == pytest.approx(trained.metrics["heldout_margin"], abs=1e-5)
 
 
+@pytest.mark.invariant(number=16)
+@pytest.mark.parametrize("ending", ["<|end|>\n", "<|end|></s>", "\n"])
+def test_the_exported_template_ends_where_the_score_is_read(tmp_path, reward, ending):
+    template = tiny.CHAT.replace("<|end|>\n", ending + "{{ '' }}") + "\n"
+    base = tiny.build(tmp_path / "base", "llama", tiny.piece_tokenizer(chat_template=template))
+    folder = model_of(reward(base))
+    [[ours, _]] = sequences(base, PAIRS[:1])
+    conversation = tiny.turns(PAIRS[0]["prompt"], PAIRS[0]["chosen"])
+    assert AutoTokenizer.from_pretrained(folder).apply_chat_template(conversation)["input_ids"] == ours
+    assert sequences(folder, PAIRS[:1])[0][0] == ours
+
+
 @pytest.mark.invariant(number=14)
 def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(base, reward):
     same = [{"prompt": f"x{n}", "chosen": "cat " * 60 + "good", "rejected": "cat " * 60 + "bad"} for n in range(5)]

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import json
 
@@ -82,5 +83,28 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(tmp_path, change, message)
 
 def test_a_place_with_someones_files_is_not_an_output(place):
     locate(place).write("model/mine.txt", b"precious")
-    with pytest.raises(InputError, match=r"holds files that no stage wrote, such as model/mine\.txt"):
+    with pytest.raises(InputError, match=r"holds files that this stage did not write, such as model/mine\.txt"):
         Output(locate(place), MANIFEST).finished()
+
+
+def test_a_dead_runs_place_is_not_taken_again_once_it_holds_someones_files(place):
+    output = Output(locate(place), MANIFEST)
+    with output.claimed():
+        output.show("steps.jsonl", b"{}")
+    assert output.finished() is None
+    locate(place).write("try2/model/weights", b"precious")
+    with pytest.raises(InputError, match="such as try2/model/weights"):
+        output.finished()
+
+
+@pytest.mark.parametrize("fingerprint", ["abc", "other"])
+def test_a_run_that_was_overtaken_leaves_the_finished_artifact_alone(publish, place, tmp_path, fingerprint):
+    slow = Output(locate(place), MANIFEST.model_copy(update={"fingerprint": fingerprint}))
+    refused = pytest.raises(InputError, match="holds a finished sft run")
+    with refused if fingerprint == "other" else contextlib.nullcontext(), slow.claimed():
+        locate(place).delete(["started.json"])
+        first = publish()
+        slow.show("metrics.json", b"torn")
+        slow.publish(tmp_path, {"loss": 9})
+    assert Artifact.open(place).manifest == first.manifest
+    assert Artifact.open(place).metrics["loss"] == 1.5

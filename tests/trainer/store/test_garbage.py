@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 
 import pytest
@@ -101,3 +102,21 @@ def test_a_removal_that_breaks_off_leaves_a_place_that_a_stage_can_use_again(tmp
     with pytest.raises(ZeroDivisionError):
         remove(Folder(tmp_path), found)
     assert output(str(tmp_path), "sft", "old").finished() is None
+
+
+@pytest.mark.parametrize("name", ["link", "copy", "link/../root"])
+def test_a_root_under_another_name_loses_nothing_that_it_needs(tmp_path, name):
+    root = str(tmp_path / "root")
+    promote(locate(root), [evaluation(root, model(root, "aligned", stage="ppo", model=model(root, "tuned")))])
+    model(root, "orphan")
+    (tmp_path / "link").symlink_to(root)
+    shutil.copytree(root, tmp_path / "copy")
+    assert garbage(f"{tmp_path}/{name}") == {"sft/orphan": "artifact"}
+
+
+def test_a_run_that_is_retried_after_it_ended_is_running_again(tmp_path):
+    run, record = Run.of(str(tmp_path), "1"), StepRecord(uri=unfinished(str(tmp_path), "retried"))
+    run.record("ppo", record)
+    run.end(Folder(tmp_path), Result(name="", run="1", outcome="failed"))
+    run.record("ppo", record)
+    assert garbage(str(tmp_path)) == {}
