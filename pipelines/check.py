@@ -33,6 +33,8 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
                 yield from (_shape(open_source(uri), kind) for kind in request.settings.kinds())
     if on_cluster:
         yield from _cluster(recipe, root)
+    elif recipe.cluster:
+        yield "The cluster was not checked. Add --cluster for that."
 
 
 def _shape(source: Source, kind: str) -> str:

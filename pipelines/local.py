@@ -57,8 +57,6 @@ class _StepOutput(io.TextIOBase):
         for line in filter(str.strip, lines):
             if line.lstrip().startswith(report.RELAY_PREFIX):
                 self._take(json.loads(line.lstrip().removeprefix(report.RELAY_PREFIX)))
-            elif " - INFO - Executing task" in line:
-                self.tail.clear()
             elif " - ERROR - " in line:
                 self.crash = self.crash or list(self.tail)
             else:
@@ -74,7 +72,10 @@ class _StepOutput(io.TextIOBase):
             self.result = Result.model_validate(event["result"])
         elif event["event"] == "failed":
             self.explained = True
+        elif event["event"] == "close":
+            report.show(event)
         else:
+            self.tail.clear()  # The step was alive until now.
             if event["event"] == "progress":
                 self._bars.add(event["label"])
             report.show(event)

@@ -48,6 +48,11 @@ class Recipe:
         where = f"Recipe {name_or_path}"
         values = read_recipe(name_or_path, overrides)
         head = _Head.parse({key: values[key] for key in _Head.model_fields if key in values}, where)
+        if head.model in (wiring.PRODUCTION, *STAGES):
+            raise InputError(
+                f"{where}: `model` is the base model, which the first run needs. To go on from the model in "
+                "production, give the first stage `model: production`."
+            )
         left_out = {key for key, value in values.items() if value is False}
         sections = {key: dict(value) for key, value in values.items() if isinstance(value, dict)}
         if "data" in sections:

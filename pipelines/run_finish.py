@@ -67,7 +67,8 @@ def _outcome(root: Location, run: Run, result: Result) -> Result:
     for step in ["start", *(plan.steps if plan else ())]:
         record = records.get(step, StepRecord())
         if not record.done:
-            result.reasons = [record.error or f"The step {step} was stopped or lost before it could say why."]
+            silent = f"The step {step} was stopped or lost, perhaps for lack of memory. The next run resumes it."
+            result.reasons = [record.error or silent]
             result.exit_code, result.failed_step = record.exit_code or RlhfError.exit_code, step
             return result
         if step == "promote" and record.uri:

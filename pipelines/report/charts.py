@@ -53,4 +53,4 @@ def _ticks(values: Sequence[float]) -> list[float]:
     rough = (high - low) / 5
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
-    return [round(n * step, 12) for n in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
+    return [round(n * step, 12) for n in range(math.floor(low / step + 0.02), math.ceil(high / step - 0.02) + 1)]

@@ -120,6 +120,7 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         ("data:\nsft:", "needs data"),
         ("name: Big Name\n" + HEAD, "'name' is 'Big Name'"),
         ("model: org/base", "nothing to run"),
+        ("model: production", "give the first stage `model: production`"),
         ("- a\n- b", "expected lines of the form"),
         ("a:\n\tb: 1", "line 2: not valid YAML"),
     ],

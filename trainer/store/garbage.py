@@ -60,7 +60,7 @@ def remove(root: Location, garbage: Garbage) -> None:
 
 
 def _path(uri: str) -> str:
-    """`<stage>/<fingerprint>`. What comes before says nothing, since a root has many names: links, mounts and copies."""
+    """`<stage>/<fingerprint>`. What comes before says nothing, as a root has many names: links, mounts, copies."""
     return "/".join(uri.removesuffix("/model").split("/")[-2:])
 
 
