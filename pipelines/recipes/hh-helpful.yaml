@@ -19,7 +19,7 @@ reward:
   lr: 3e-5
   freeze_layer_ratio: 0.5
 
-# A slice leaves too few held-out pairs to prove a reward model. Remove this line when you train on all the data.
+# On a slice's few held-out pairs the gate's verdict is luck. Remove this line when you train on all the data.
 reward_gate: false
 
 ppo:
