@@ -65,7 +65,7 @@ class RewardModel(Network):
         self.scored = 0  # The output that is the score. Among several, it counts as its log-odds against the rest.
         for name, module in model.named_modules():
             if type(module) is nn.Linear and ("pooler" in name or not name.startswith(f"{model.base_model_prefix}.")):
-                module.forward = functools.partial(_in_fp32, module)
+                module.forward = functools.partial(_in_fp32, module)  # type: ignore[method-assign]
 
     @classmethod
     def load(cls, pretrained: Pretrained, label: str | None = None) -> Self:
