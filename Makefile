@@ -36,7 +36,7 @@ lint: setup
 	mkdir -p .mypy && ln -sfn .. .mypy/kfp_rlhf
 	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases \
 		-p kfp_rlhf.trainer -p kfp_rlhf.components -p kfp_rlhf.pipelines
-	$(BIN)/mypy examples images
+	MYPYPATH=.mypy $(BIN)/mypy --explicit-package-bases examples images
 
 format: setup
 	$(BIN)/ruff check --fix-only .
