@@ -20,7 +20,8 @@ RUN case "$DEVICE" in \
  && pip install --requirement /tmp/trainer.txt \
  && python -c "import torch; assert bool(torch.version.cuda) == ('$DEVICE' == 'cuda'), 'not the $DEVICE build of torch'"
 COPY . /tmp/source
-RUN pip install --no-deps /tmp/source && pip check
+RUN pip install --no-deps /tmp/source && pip check \
+ && pip install --no-deps --requirement /tmp/source/images/requirements/colossalai.txt
 
 FROM ${BASE}
 COPY --from=build /opt/venv /opt/venv

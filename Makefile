@@ -15,9 +15,10 @@ LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
 
 setup: .venv/installed
 
-.venv/installed: setup.cfg constraints.txt
+.venv/installed: setup.cfg constraints.txt images/requirements/colossalai.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --requirement images/requirements/colossalai.txt
 	touch $@
 
 quickstart: setup

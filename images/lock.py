@@ -21,7 +21,8 @@ def locks() -> dict[Path, str]:
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     needed = [Requirement(line) for line in setup["options"]["install_requires"].strip().splitlines()]
-    images = {"trainer": needed, "launcher": [each for each in needed if each.name not in TRAINER_ONLY]}
+    ray = Requirement(setup["options.extras_require"]["ray"].strip())
+    images = {"trainer": [*needed, ray], "launcher": [each for each in needed if each.name not in TRAINER_ONLY]}
     return {ROOT / "images" / "requirements" / f"{image}.txt": _lock(roots) for image, roots in images.items()}
 
 

@@ -21,6 +21,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
     OMP_NUM_THREADS="1",
+    RAY_USAGE_STATS_ENABLED="0",
 )
 
 

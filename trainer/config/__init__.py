@@ -3,8 +3,10 @@
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Use
 from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.config.evaluate import EvaluateSettings, RewardGateSettings
+from kfp_rlhf.trainer.config.moe import MoeSettings
+from kfp_rlhf.trainer.config.ppo import PpoSettings
 from kfp_rlhf.trainer.config.prepare import KINDS, PrepareSettings
-from kfp_rlhf.trainer.config.stages import MoeSettings, PpoSettings, RewardSettings, SftSettings
+from kfp_rlhf.trainer.config.supervised import RewardSettings, SftSettings
 
 STAGES: dict[str, type[StageSettings]] = {
     settings.stage: settings

@@ -1,39 +1,11 @@
-"""The settings of each stage that trains."""
+"""The settings of PPO."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import Uri, Use
-from kfp_rlhf.trainer.config.common import LearningRate, ReplyStageSettings, SupervisedSettings, TrainSettings
-
-
-class SftSettings(SupervisedSettings):
-    """Fine-tune a causal model on conversations."""
-
-    stage: ClassVar[str] = "sft"
-
-    train_on: Literal["all", "last"] = "all"
-    """Which assistant turns are in the loss."""
-
-    def kinds(self) -> tuple[str, ...]:
-        return ("instructions",)
-
-
-class RewardSettings(SupervisedSettings):
-    """Train a reward model on preferences, and measure it on held-out pairs."""
-
-    stage: ClassVar[str] = "reward"
-
-    loss_fn: Literal["log_sig", "log_exp"] = "log_sig"
-    """The pairwise loss: -log sigmoid(margin), or log(1 + exp(-margin)), which is the same function."""
-    freeze_layer_ratio: float = Field(0.0, ge=0, le=1)
-    """Freeze the bottom int(layers x ratio) blocks, and the embeddings below them."""
-    eval_interval: int = Field(100, ge=0)
-    """Steps between measurements on the held-out pairs; 0 measures only at the end."""
-
-    def kinds(self) -> tuple[str, ...]:
-        return ("preferences",)
+from kfp_rlhf.trainer.config.common import LearningRate, ReplyStageSettings, TrainSettings
 
 
 class PpoSettings(ReplyStageSettings, TrainSettings):
@@ -82,22 +54,3 @@ class PpoSettings(ReplyStageSettings, TrainSettings):
 
     def kinds(self) -> tuple[str, ...]:
         return ("prompts", "instructions") if self.ptx_coef else ("prompts",)
-
-
-class MoeSettings(SftSettings):
-    """Fine-tune a mixture-of-experts model. A dense model is first turned into one."""
-
-    stage: ClassVar[str] = "moe"
-
-    num_experts: int | None = Field(None, ge=2)
-    """Experts to copy a dense model's MLP into. By default 4. A mixture of experts keeps its own number."""
-    top_k: int | None = Field(None, ge=1)
-    """Experts that each token visits. By default 2, or a mixture of experts' own number."""
-    router_aux_loss_factor: float = Field(0.01, ge=0)
-    """The weight of the balance loss."""
-    router_z_loss_factor: float = Field(1e-4, ge=0)
-    """The weight of the z-loss on the routers' logits."""
-    z_loss_factor: float = Field(1e-4, ge=0)
-    """The weight of the z-loss on the output logits."""
-    label_smoothing: float = Field(0.0, ge=0, lt=1)
-    """The share of each target's probability that is spread over the vocabulary."""
