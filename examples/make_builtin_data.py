@@ -1,4 +1,4 @@
-"""Writes the data of the `quickstart` and `smoke` recipes: `python examples/make_builtin_data.py`.
+"""Writes the built-in data sets: `python examples/make_builtin_data.py`.
 
 The quickstart is the help desk of an invented bicycle hire. A language model wrote the facts, the questions and the
 rule for which reply is better, so the preferences are model-labelled. This script only combines them, with a seed.
@@ -6,6 +6,7 @@ rule for which reply is better, so the preferences are model-labelled. This scri
 
 import json
 import random
+import string
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -99,8 +100,18 @@ def smoke() -> dict[str, list[dict[str, str]]]:
     }
 
 
+def noise() -> dict[str, list[dict[str, str]]]:
+    """Random characters, which the built-in models read as random tokens: there is nothing in them to learn."""
+    draw = random.Random(0)
+
+    def text() -> str:
+        return "".join(draw.choices(string.ascii_letters + string.digits, k=32))
+
+    return {"instructions": [{"prompt": text(), "completion": text()} for _ in range(100)]}
+
+
 def write(folder: Path = FOLDER) -> None:
-    for recipe in (quickstart, smoke):
+    for recipe in (quickstart, smoke, noise):
         (folder / recipe.__name__).mkdir(parents=True, exist_ok=True)
         for kind, rows in recipe().items():
             (folder / recipe.__name__ / f"{kind}.jsonl").write_text(_json_lines(rows))

@@ -78,6 +78,7 @@ ARCHITECTURES = {
     "mixtral": {"num_local_experts": 4, "router_jitter_noise": 0.1, **_EXPERTS},
     "granitemoe": {"num_local_experts": 4, "logits_scaling": 3.0, **_EXPERTS},
     "olmoe": {"num_experts": 4, **_EXPERTS},
+    "openmoe": {"num_local_experts": 4, "moe_layer_interval": 2, **_EXPERTS},
     "qwen2_moe": {"shared_expert_intermediate_size": 32, **_QWEN_EXPERTS},
     "qwen3_moe": _QWEN_EXPERTS,
     # These cannot take packed attention.

@@ -16,7 +16,7 @@ PACKED = "kfp_rlhf_packed"
 # are their head's output over `logits_scaling`. A test holds each to transformers' own forward pass.
 PACKED_MODEL_TYPES = frozenset(
     {"gpt2", "gpt_neox", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "opt", "phi3"}
-    | {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
+    | {"openmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 )
 
 # (layer, query [B, H, T, D], key and value [B, Hkv, T, D], scale) -> [B, H, T, D]

@@ -10,7 +10,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import attention_options
 from kfp_rlhf.trainer.report import say
 
-MIXTURES = ("granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe")
+MIXTURES = ("granitemoe", "mixtral", "olmoe", "openmoe", "qwen2_moe", "qwen3_moe")
 # The mixture that has the same attention and norms as each dense architecture.
 UPCYCLED = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
 

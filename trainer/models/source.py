@@ -1,9 +1,9 @@
-"""What a model setting names: a hub model, a folder, an artifact or the built-in tiny model. Imports no torch."""
+"""What a model setting names: a hub model, a folder, an artifact or a built-in tiny model. Imports no torch."""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.store.location import local_path, locate, public, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry, digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
-TINY = "builtin://tiny-llama"
+TINY, TEST_OPENMOE = "builtin://tiny-llama", "builtin://openmoe-test"
 _WEIGHTS = (".safetensors", ".bin")
 _MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
 
@@ -30,8 +30,8 @@ class ModelSource:
     @staticmethod
     def find(uri: str, setting: str = "model") -> "ModelSource":
         try:
-            if uri == TINY:
-                return ModelSource(uri, "builtin:1", _build_tiny)
+            if uri in (TINY, TEST_OPENMOE):
+                return ModelSource(uri, f"{uri}:1", lambda: _build_tiny(uri))
             if setting == "judge" and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
                 return _function(*match.groups())
             if scheme(uri) or local_path(uri).exists() or uri.startswith((".", "/", "~")) or uri.count("/") > 1:
@@ -41,10 +41,28 @@ class ModelSource:
             raise InputError(f"Cannot use '{public(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
 
 
-def _build_tiny() -> Path:
-    from kfp_rlhf.trainer.models.tiny import build_tiny_llama
+def _build_tiny(uri: str) -> Path:
+    from kfp_rlhf.trainer.models.tiny import build_test_openmoe, build_tiny_llama
 
-    return build_tiny_llama(scratch_folder())
+    return (build_tiny_llama if uri == TINY else build_test_openmoe)(scratch_folder())
+
+
+def _adapted(source: ModelSource, config: bytes) -> ModelSource:
+    """OpenMoE's published checkpoints call themselves Llamas, and need another config and a tokenizer to load."""
+
+    def fetch() -> Path:
+        from kfp_rlhf.trainer.models.openmoe.published import adopt, download
+
+        published = download(source.uri, source.revision) if source.revision else Path(source.fetch())
+        try:
+            return adopt(published, scratch_folder())
+        except InputError as error:
+            raise InputError(f"Cannot load {source.uri} as OpenMoE. {error}") from None
+
+    match _parsed(config):
+        case {"architectures": ["OpenMoeForCausalLM"], **rest} if rest.get("model_type") != "openmoe":
+            return replace(source, fetch=fetch)
+    return source
 
 
 def _function(file: str, name: str) -> ModelSource:
@@ -63,7 +81,6 @@ def _stored(uri: str) -> ModelSource:
     config = location.read("config.json")
     if config is None:
         raise InputError(f"There is neither a finished artifact nor a model folder (config.json) at {location.uri}.")
-    _require_json(config)
     names = [name for name in location.names() if "/" not in name and name.endswith(_MODEL_FILES)]
     if not any(name.endswith(_WEIGHTS) for name in names):
         raise InputError("Its folder holds no weights (model.safetensors).")
@@ -71,7 +88,7 @@ def _stored(uri: str) -> ModelSource:
     scratch = scratch_folder()
     paths = {name: path for name in names if (path := location.fetch(name, scratch))}
     content = digest({f"model/{name}": FileEntry.of(path).sha256 for name, path in paths.items()})
-    return ModelSource(location.uri, f"sha256:{content}", lambda: paths["config.json"].parent)
+    return _adapted(ModelSource(location.uri, f"sha256:{content}", lambda: paths["config.json"].parent), config)
 
 
 def _on_the_hub(name: str) -> ModelSource:
@@ -88,11 +105,12 @@ def _on_the_hub(name: str) -> ModelSource:
             f"It is not a folder here, and the Hugging Face hub gave no such model ({type(error).__name__}). "
             "Check the name and the network, and set HF_TOKEN for a private or gated model."
         ) from None
-    return ModelSource(name, f"revision:{config.parent.name}", lambda: name, revision=config.parent.name)
+    source = ModelSource(name, f"revision:{config.parent.name}", lambda: name, revision=config.parent.name)
+    return _adapted(source, config.read_bytes())
 
 
-def _require_json(config: bytes) -> None:
+def _parsed(config: bytes) -> Any:
     try:
-        json.loads(config)
+        return json.loads(config)
     except ValueError as error:
         raise InputError(f"Its config.json is not valid JSON: {first_line(error)}.") from None
