@@ -45,9 +45,8 @@ class Job(Generic[S_co]):
         for name in settings.marked(Use.TEMPLATE):
             inputs[name] = [InputEntry(uri=values[name], content=f"sha256:{digest(read_template(values[name]))}")]
 
-        typed = {name: value for name, value in values.items() if name not in settings.marked(*Use)}
         contents = {name: [entry.content for entry in entries] for name, entries in inputs.items()}
-        fingerprint = digest([settings.stage, settings.version, typed, contents])[:32]
+        fingerprint = digest([settings.stage, settings.version, settings.fingerprinted(), contents])[:32]
         if under_root:
             location = location / settings.stage / fingerprint
             settings = settings.model_copy(update={"output": location.uri})

@@ -151,4 +151,6 @@ class Request:
         request = cls(STAGES[stage].parse(given, where), LaunchSettings.parse(placement, where))
         if given.get("strategy") == "naive" and request.launch.nodes * request.launch.nproc > 1:
             raise InputError(f"{where}: the strategy `naive` runs one process. For more, use `ddp`.")
+        if given.get("capacity_factor") and request.launch.nodes * request.launch.nproc > 1:
+            raise InputError(f"{where}: capacity_factor works in one process only. Leave it unset, or use one.")
         return request

@@ -103,6 +103,10 @@ class StageSettings(Settings):
         """The settings that may name another stage's output."""
         return cls.marked(Use.MODEL, Use.DATA)
 
+    def fingerprinted(self) -> dict[str, Any]:
+        """The values that enter the fingerprint as they are typed."""
+        return self.model_dump(mode="json", exclude=set(self.marked(*Use)))
+
     def kinds(self) -> tuple[str, ...]:
         """The kinds of data that the stage reads from `data`."""
         return ()

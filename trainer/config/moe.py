@@ -1,6 +1,6 @@
 """The settings of mixture-of-experts fine-tuning."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -24,3 +24,10 @@ class MoeSettings(SftSettings):
     """The weight of the z-loss on the output logits."""
     label_smoothing: float = Field(0.0, ge=0, lt=1)
     """The share of each target's probability that is spread over the vocabulary."""
+    capacity_factor: float | None = Field(None, gt=0)
+    """For OpenMoE in one process: drop tokens as the original did, which trained at 1.25. Unset, none is dropped."""
+
+    def fingerprinted(self) -> dict[str, Any]:
+        # Which tokens are dropped depends on how a step is cut into passes.
+        passes = {"micro_batch_tokens": self.micro_batch_tokens} if self.capacity_factor else {}
+        return super().fingerprinted() | passes

@@ -11,9 +11,11 @@ from kfp_rlhf.trainer.config import MoeSettings
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.experts import UPCYCLED, plan_routing, upcycle
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.openmoe.feedforward import limit_capacity
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Loss
 from kfp_rlhf.trainer.stages.sft import fine_tune, open_policy
@@ -22,9 +24,13 @@ from kfp_rlhf.trainer.stages.sft import fine_tune, open_policy
 def moe(job: Job[MoeSettings], folder: Path) -> Metrics:
     policy = open_policy(job)
     routing = plan_routing(policy.config, job.settings.num_experts, job.settings.top_k)
+    if job.settings.capacity_factor and policy.config.model_type != "openmoe":
+        raise InputError(f"capacity_factor is for OpenMoE, not for a {policy.config.model_type} model. Leave it unset.")
 
     def load(pretrained: Pretrained) -> LanguageModel:
         model = LanguageModel.load(pretrained)
+        if job.settings.capacity_factor:
+            limit_capacity(model, job.settings.capacity_factor)
         return LanguageModel(upcycle(model.model, routing)) if pretrained.config.model_type in UPCYCLED else model
 
     metrics, steps = fine_tune(job, policy, load, functools.partial(moe_loss, job.settings, routing.top_k), folder)

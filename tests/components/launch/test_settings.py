@@ -64,6 +64,13 @@ def test_a_credential_in_plain_text_is_refused_without_showing_it(values):
     assert "hunter2" not in str(error.value)
 
 
+def test_a_capacity_factor_is_refused_before_several_processes_start():
+    values = {"model": "-", "data": "-", "output": "-", "capacity_factor": 1.25}
+    assert Request.parse("moe", values, "here").settings.capacity_factor == 1.25
+    with pytest.raises(InputError, match="capacity_factor works in one process only"):
+        Request.parse("moe", values | {"nproc": 2}, "here")
+
+
 def test_one_secret_may_serve_both_s3_and_the_hub():
     assert set(parse(s3_secret="all", hub_secret="all").secrets()["all"]) == {
         *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN")

@@ -81,3 +81,10 @@ class OpenMoeSparseMoeBlock(nn.Module):
         _, weights, experts = self.gate(tokens)
         output: Tensor = self.experts(tokens, experts, weights)
         return output.view_as(hidden_states)
+
+
+def limit_capacity(model: nn.Module, factor: float) -> None:
+    """Drop tokens from now on. The config is left alone, so that an export drops none."""
+    for module in model.modules():
+        if isinstance(module, OpenMoeRouter):
+            module.capacity_factor = factor

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.rl.sampler import Sampler
 from tests import openmoe, oracle, tiny
@@ -35,6 +36,22 @@ def test_fine_tuning_starts_at_the_checkpoint_and_exports_what_it_learned(moe, e
     assert exported.keys() == openmoe.WEIGHTS.keys()
     assert not any(exported[name].equal(openmoe.WEIGHTS[name]) for name in exported if "mlp." in name)
     assert torch.tensor(two.metrics["expert_load"]).shape == (2, openmoe.E)
+
+
+def test_a_capacity_factor_drops_tokens_in_training_and_not_in_the_export(moe, examples):
+    trained = moe("out", capacity_factor=0.5, micro_batch_tokens=1, gradient_checkpointing=True)
+    [loss] = curve(trained, "lm_loss")
+    assert loss == pytest.approx(openmoe.mean_loss(examples, capacity_factor=0.5), abs=1e-4)
+    assert loss != pytest.approx(openmoe.mean_loss(examples), abs=1e-3)
+    exported = oracle.mean_loss(oracle.causal(model_of(trained)), examples).item()
+    assert exported == pytest.approx(openmoe.mean_loss(examples, oracle.weights(model_of(trained))), abs=1e-4)
+    with pytest.raises(InputError, match="other settings"):
+        moe("out", capacity_factor=0.5, micro_batch_tokens=2048)
+
+
+def test_a_capacity_factor_is_refused_for_another_model(moe, tiny_model):
+    with pytest.raises(InputError, match="is for OpenMoE, not for a mixtral model"):
+        moe("out", model=tiny_model("mixtral"), capacity_factor=1.25)
 
 
 def test_half_precision_stays_near_the_full_one(moe, examples):
