@@ -19,7 +19,7 @@ _SIZES = {
 
 @strict
 class OpenMoeConfig(MixtralConfig):
-    """Mixtral's fields, and two more. The defaults are those of OpenMoE-base."""
+    """Mixtral's fields, of which `hidden_act` and `router_jitter_noise` are not read. The defaults are `base`."""
 
     model_type = "openmoe"
     default_theta = 10000.0
