@@ -17,6 +17,9 @@ from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_run
 
 Files = dict[str, FileInfo]
 
+# A run that was killed before its last step never gets a result. One that waits in a queue writes nothing either.
+_SILENT_DAYS = 14
+
 
 class Garbage(NamedTuple):
     path: str  # Under the root.
@@ -32,7 +35,8 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
             item, _, inner = name.partition("/")
             items[f"{top}/{item}"][inner] = info
     runs = all_runs(root)
-    running = [run for run in runs if run.result() is None]
+    silence = time.time() - max(min_age_days, _SILENT_DAYS) * 86400
+    running = [run for run in runs if run.result() is None and _last_write(run, items) > silence]
 
     cutoff = time.time() - min_age_days * 86400
     young = {path for path, files in items.items() if max(file.modified for file in files.values()) > cutoff}
@@ -92,6 +96,13 @@ def _manifests(root: Location, uri: str) -> list[Manifest]:
 
 def _outputs(runs: Iterable[Run]) -> list[str]:
     return [record.uri for run in runs for record in run.records().values() if record.uri]
+
+
+def _last_write(run: Run, items: dict[str, Files]) -> float:
+    """To its records, or to an output that it began. Other runs write to those that it reused."""
+    begun = [record.uri for record in run.records().values() if record.uri and not record.done]
+    folders = [run.location.files(), *(items.get(_path(uri), {}) for uri in begun)]
+    return max((file.modified for files in folders for file in files.values()), default=0)
 
 
 def _frozen(run: Run) -> Iterator[str]:

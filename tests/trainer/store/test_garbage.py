@@ -89,6 +89,23 @@ def test_a_running_stage_and_what_a_running_run_needs_are_never_touched(tmp_path
     }
 
 
+def test_a_run_that_was_killed_lets_go_after_two_weeks_of_silence(tmp_path):
+    root = str(tmp_path)
+    run = Run.of(root, "1")
+    run.record("sft", StepRecord(uri=model(root, "reused").uri, done=True))
+    run.record("ppo", StepRecord(uri=unfinished(root, "killed")))
+
+    def last_written(days_ago, folder):
+        for file in folder.rglob("*"):
+            os.utime(file, (0, time.time() - days_ago * 86400))
+
+    last_written(15, tmp_path)
+    assert garbage(root) == {"ppo/killed": "unfinished output", "sft/reused": "artifact"}
+    assert garbage(root, days=16) == {}
+    last_written(13, tmp_path / "ppo")
+    assert garbage(root) == {}
+
+
 def test_the_last_finished_runs_artifacts_stay_for_the_next_to_reuse(tmp_path):
     stages = {"sft": StageResult(uri=model(str(tmp_path), "last").uri, reused=False)}
     Run.of(str(tmp_path), "1").end(Folder(tmp_path), Result(name="", run="1", outcome="rejected", stages=stages))
