@@ -15,6 +15,7 @@ from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer import report
 from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.masking import masked
 from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.runs import Result
@@ -35,7 +36,7 @@ def run_locally(recipe: Recipe, root: str) -> Result:
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
             pipeline()
         if output.result is None or (output.result.outcome == "failed" and not output.explained):
-            report.show({"event": "say", "text": "\n".join(output.crash or output.tail)})
+            report.show({"event": "say", "text": masked("\n".join(output.crash or output.tail))})
     if output.result is None:
         raise RlhfError("The run's last step died, so it has no outcome. The same command resumes it.")
     return output.result

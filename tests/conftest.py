@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.proxy import Proxy
 from tests.s3_server import seaweedfs
 
 # No test may reach a cloud, the hub, or the settings of whoever runs it.
@@ -22,6 +23,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
     OMP_NUM_THREADS="1",
     RAY_USAGE_STATS_ENABLED="0",
+    RLHF_OUTAGE_SECONDS="0",
 )
 
 
@@ -51,6 +53,15 @@ def s3(s3_server, monkeypatch):
     for name, value in s3_server.environment().items():
         monkeypatch.setenv(name, value)
     return f"s3://tests/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(s3_server, s3, monkeypatch):
+    """The network on the way to the S3 server, which a test can make fail."""
+    proxy = Proxy(s3_server.endpoint)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+    yield proxy
+    proxy.go_away()
 
 
 @pytest.fixture(params=["folder", "s3"])

@@ -1,6 +1,5 @@
 """Saving and restoring everything that has state."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -43,16 +42,14 @@ class Checkpoints:
     def restore(self) -> list[Metrics]:
         """Load the newest sound checkpoint, if there is one, and return the steps that led to it."""
         for location in self.output.checkpoints():
-            downloads = scratch_folder()
             try:
-                folder = Artifact.open(location.uri).fetch(into=downloads)
+                folder = Artifact.open(location.uri).fetch()
             except InputError as error:
                 say(f"Passing over a damaged checkpoint. {error}")
                 continue
             for name, part in self.parts.items():
                 part.load_state_dict(torch.load(folder / f"{name}.pt", map_location="cpu", weights_only=True))
             steps = from_json_lines((folder / STEPS).read_bytes())
-            shutil.rmtree(downloads)
             say(f"Resuming after step {len(steps)}.")
             return steps
         return []

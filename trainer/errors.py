@@ -1,13 +1,22 @@
 """The two kinds of failure that have an explanation. Anything else is a bug, and keeps its traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+from kfp_rlhf.trainer.masking import masked
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MAKE_ROOM = "Make room there. The same command then resumes."
 
 
 class RlhfError(Exception):
     """A failure whose message says all there is to say. Trying again may help."""
 
     exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(masked(message))
 
 
 class InputError(RlhfError):

@@ -16,6 +16,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
+from kfp_rlhf.trainer.masking import masked
+
 RELAY_VARIABLE = "RLHF_RELAY"
 RELAY_PREFIX = "rlhf-event "
 _SECONDS_BETWEEN_LINES = 10.0
@@ -24,7 +26,7 @@ Event = dict[str, Any]
 
 
 def say(text: str) -> None:
-    emit({"event": "say", "text": text})
+    emit({"event": "say", "text": masked(text)})
 
 
 @contextlib.contextmanager

@@ -11,13 +11,14 @@ from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.masking import masked
 from kfp_rlhf.trainer.stages import execute
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
 def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     _require_one_node(launch)
-    return shlex.join(_command(settings, launch))
+    return shlex.join(map(masked, _command(settings, launch)))
 
 
 def run(job: Job[StageSettings], launch: LaunchSettings) -> None:

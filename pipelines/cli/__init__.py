@@ -10,6 +10,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from kfp_rlhf.pipelines.cli import kubeflow, models, recipes, registry, schedule, stages
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.masking import masked
 
 
 def build_app() -> App:
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         build_app()(sys.argv[1:] if arguments is None else list(arguments), exit_on_error=False, print_error=False)
     except (CycloptsError, RlhfError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(masked(f"Error: {error}"), file=sys.stderr)
         return error.exit_code if isinstance(error, RlhfError) else InputError.exit_code
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes.", file=sys.stderr)

@@ -12,6 +12,7 @@ from kfp_rlhf.pipelines.recipe_file import built_in_names
 from kfp_rlhf.trainer.errors import error_for
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.patience import impatient
 from kfp_rlhf.trainer.store.runs import Result
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -62,6 +63,7 @@ def _print_run(result: Result) -> None:
         print(f"Report:  {result.report}")
 
 
+@impatient()
 def check(
     recipe: RecipeName,
     /,

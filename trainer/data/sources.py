@@ -66,7 +66,7 @@ def _builtin(uri: str) -> Source:
 def _from_bucket(uri: str) -> Source:
     location = locate(uri)
     parent, _, name = location.uri.rpartition("/")
-    if "://" in parent and name not in (".", "..") and (path := locate(parent).fetch(name, scratch_folder())):
+    if "://" in parent and name not in (".", "..") and (path := locate(parent).local([name]) / name).is_file():
         return _one_file(location.uri, name, path)
     if inside := location.names():
         raise InputError(f"{location.uri} is a folder. Name each data file in it, such as {inside[0]}, as a source.")

@@ -10,7 +10,7 @@ from typing import Any
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import local_path, locate, public, scheme
+from kfp_rlhf.trainer.store.location import in_parallel, local_path, locate, public, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry, digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -85,10 +85,9 @@ def _stored(uri: str) -> ModelSource:
     if not any(name.endswith(_WEIGHTS) for name in names):
         raise InputError("Its folder holds no weights (model.safetensors).")
     # A plain folder has no manifest, so one in a bucket must come down to be hashed.
-    scratch = scratch_folder()
-    paths = {name: path for name in names if (path := location.fetch(name, scratch))}
-    content = digest({f"model/{name}": FileEntry.of(path).sha256 for name, path in paths.items()})
-    return _adapted(ModelSource(location.uri, f"sha256:{content}", lambda: paths["config.json"].parent), config)
+    folder = location.local(names)
+    content = digest(dict(in_parallel(lambda name: (f"model/{name}", FileEntry.of(folder / name).sha256), names)))
+    return _adapted(ModelSource(location.uri, f"sha256:{content}", lambda: folder), config)
 
 
 def _on_the_hub(name: str) -> ModelSource:

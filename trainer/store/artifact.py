@@ -4,16 +4,17 @@ import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-from filelock import FileLock
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
-from kfp_rlhf.trainer.store.location import Location, locate, scheme
+from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, scheme
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
-from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
+
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.store.bucket import Bucket
 
 METRICS = "metrics.json"
 STEPS = "steps.jsonl"
@@ -50,10 +51,13 @@ class Artifact:
     @classmethod
     def publish(cls, location: Location, manifest: Manifest, folder: Path) -> Self:
         """Move a local folder's files to `location`. The manifest goes last, so a half-written one does not exist."""
-        files = {name: FileEntry.of(folder / name) for name in Folder(folder).names()}
-        for name in files:
+
+        def store(name: str) -> tuple[str, FileEntry]:
+            entry = FileEntry.of(folder / name)
             location.upload(name, folder / name)
-        manifest = manifest.model_copy(update={"files": files})
+            return name, entry
+
+        manifest = manifest.model_copy(update={"files": dict(in_parallel(store, Folder(folder).names()))})
         location.write(MANIFEST, manifest.encode())
         shutil.rmtree(folder)
         return cls(location, manifest)
@@ -68,7 +72,11 @@ class Artifact:
 
     def read(self, name: str) -> bytes:
         """A small file's bytes, checked against the manifest."""
-        return self._checked(name, scratch_folder()).read_bytes()
+        if name not in self.manifest.files:
+            raise InputError(f"The {self.manifest.stage} artifact at {self.uri} holds no {name}.")
+        content = self.location.read(name)
+        self._require(name, None if content is None else FileEntry.of_bytes(content))
+        return content or b""
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         """The records of a JSON Lines file, such as `steps.jsonl`."""
@@ -86,29 +94,30 @@ class Artifact:
         """A hash of the files whose names start with `prefix`."""
         return digest({name: entry.sha256 for name, entry in self.files(prefix).items()})
 
-    def fetch(self, prefix: str = "", into: Path | None = None) -> Path:
-        """A local folder that holds the files under `prefix`, each checked against the manifest.
+    def fetch(self, prefix: str = "") -> Path:
+        """A local folder, for reading, that holds the files under `prefix`, each checked against the manifest."""
+        files = self.files(prefix)
 
-        Downloads go `into` a folder of the caller's, or else to the cache, where a machine makes each only once.
-        """
         if isinstance(self.location, Folder):
-            into = self.location.path
-            for name in self.files(prefix):
-                self._checked(name, into)
-            return into / prefix
-        into = into or cache_folder() / "artifacts" / self.content(prefix)
-        into.mkdir(parents=True, exist_ok=True)
-        with FileLock(into / ".lock"):
-            for name, entry in self.files(prefix).items():
-                if not (into / name).is_file() or FileEntry.of(into / name) != entry:
-                    self._checked(name, into)
-        return into / prefix
+            folder = self.location.path
+            in_parallel(lambda name: self._check(name, folder / name), files)
+            return folder / prefix
 
-    def _checked(self, name: str, scratch: Path) -> Path:
-        if name not in self.manifest.files:
-            raise InputError(f"The {self.manifest.stage} artifact at {self.uri} holds no {name}.")
-        path = self.location.fetch(name, scratch)
-        if path is None or FileEntry.of(path) != self.manifest.files[name]:
-            fault = "is missing" if path is None else "does not match its SHA-256 in the manifest"
+        def download(name: str, path: Path) -> None:
+            cast("Bucket", self.location).download(name, path)
+            self._check(name, path)
+
+        sizes = {name: entry.size for name, entry in files.items()}
+        key = self.content(prefix)
+        return cache.filled(key, sizes, lambda name, path: FileEntry.of(path) == files[name], download) / prefix
+
+    def _check(self, name: str, path: Path) -> None:
+        try:
+            self._require(name, FileEntry.of(path) if path.is_file() else None)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+    def _require(self, name: str, found: FileEntry | None) -> None:
+        if found != self.manifest.files[name]:
+            fault = "is missing" if found is None else "does not match its SHA-256 in the manifest"
             raise InputError(f"{self.uri}/{name} {fault}. Restore it, or delete the artifact and make it again.")
-        return path

@@ -4,12 +4,12 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import MAKE_ROOM, NO_ROOM, InputError
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 
 
@@ -38,7 +38,7 @@ class Folder(Location):
             raise InputError(f"Cannot read {self.path / name}: {error.strerror}.") from None
 
     def write(self, name: str, content: bytes) -> None:
-        with self._replacing(name) as draft:
+        with replacing(self.path / name) as draft:
             draft.write_bytes(content)
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
@@ -47,11 +47,11 @@ class Folder(Location):
                 self.write(name, content)
 
     def upload(self, name: str, path: Path) -> None:
-        with self._replacing(name) as draft:
+        with replacing(self.path / name) as draft:
             shutil.move(path, draft)
 
-    def fetch(self, name: str, scratch: Path) -> Path | None:
-        return self.path / name if (self.path / name).is_file() else None
+    def local(self, names: Sequence[str]) -> Path:
+        return self.path
 
     def delete(self, names: list[str]) -> None:
         for name in names:
@@ -61,18 +61,22 @@ class Folder(Location):
                 for parent in Path(name).parents:
                     (self.path / parent).rmdir()
 
-    @contextlib.contextmanager
-    def _replacing(self, name: str) -> Iterator[Path]:
-        """A draft that takes the file's place once it is whole and on disk."""
-        target = self.path / name
-        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.draft")
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            yield draft
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise InputError(f"Cannot write {target}: {error.strerror}. Mend that, or choose another place.") from None
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A draft that takes the file's place once it is whole and on disk."""
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.draft")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        if error.errno is None:  # Not the disk's, but a network library's.
+            raise
+        remedy = MAKE_ROOM if error.errno in NO_ROOM else "Mend that, or choose another place."
+        raise InputError(f"Cannot write {target}: {error.strerror}. {remedy}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

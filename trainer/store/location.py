@@ -2,12 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.masking import public
 
+T = TypeVar("T")
+
+_FILES_AT_ONCE = 8
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
@@ -47,8 +53,8 @@ class Location(ABC):
         """Store a local file, which may be moved away in the process."""
 
     @abstractmethod
-    def fetch(self, name: str, scratch: Path) -> Path | None:
-        """The file on this machine, downloaded to `scratch / name` if need be, or None when it is not there."""
+    def local(self, names: Sequence[str]) -> Path:
+        """A folder on this machine that holds those of the files that exist, as they are now. It is for reading."""
 
     @abstractmethod
     def delete(self, names: list[str]) -> None: ...
@@ -68,12 +74,10 @@ def local_path(uri: str) -> Path:
     return path.resolve() if ".." in path.parts else path
 
 
-def public(uri: str) -> str:
-    """A URI without its credentials: the user and password, and a web address's query, where signatures go."""
-    if not scheme(uri):
-        return uri
-    uri = re.sub(r"^([^/]*//)[^/?#]*@", r"\1***@", uri)
-    return re.sub(r"\?.*", "?***", uri) if scheme(uri) in ("http", "https") else uri
+def in_parallel(transfer: Callable[[str], T], names: Iterable[str]) -> list[T]:
+    """Each file's result, in order. Transfers and hashing both release the interpreter's lock."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        return list(pool.map(transfer, names))
 
 
 def locate(uri: str) -> Location:

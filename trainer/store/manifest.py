@@ -36,6 +36,10 @@ class FileEntry(BaseModel):
         with path.open("rb") as file:
             return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
 
+    @classmethod
+    def of_bytes(cls, content: bytes) -> Self:
+        return cls(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
 
 class InputEntry(BaseModel):
     """Something that a stage read."""

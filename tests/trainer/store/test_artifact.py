@@ -6,7 +6,6 @@ import pytest
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.bucket import Bucket
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import Manifest
 from kfp_rlhf.trainer.store.output import Output
@@ -56,14 +55,6 @@ def test_a_damaged_or_missing_file_is_named(publish, place):
     locate(place).delete(["model/weights"])
     with pytest.raises(InputError, match="model/weights is missing"):
         artifact.fetch("model/")
-
-
-@pytest.mark.parametrize("place", ["s3"], indirect=True)
-def test_a_machine_downloads_a_file_once(publish, monkeypatch):
-    artifact = publish()
-    folder = artifact.fetch("model/")
-    monkeypatch.setattr(Bucket, "fetch", lambda *_: pytest.fail("It was downloaded again."))
-    assert artifact.fetch("model/") == folder
 
 
 @pytest.mark.parametrize(

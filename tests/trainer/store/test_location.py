@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.store.location import locate, public
-from tests.s3_server import READER, free_ports
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.location import in_parallel, locate
+from tests.s3_server import READER
 
 
 def test_files_are_written_listed_read_and_deleted(place):
@@ -26,8 +26,8 @@ def test_a_file_of_many_parts_comes_back_whole(place, tmp_path):
     content = os.urandom(20 * 2**20)
     (tmp_path / "big").write_bytes(content)
     locate(place).upload("big", tmp_path / "big")
-    assert locate(place).fetch("big", tmp_path / "down").read_bytes() == content
-    assert locate(place).fetch("absent", tmp_path / "down") is None
+    assert (locate(place).local(["big", "absent"]) / "big").read_bytes() == content
+    assert not (locate(place).local(["absent"]) / "absent").exists()
 
 
 def test_a_file_uri_is_its_path(tmp_path):
@@ -58,30 +58,17 @@ def test_a_missing_bucket_is_named(s3):
         locate("s3://absent/x").read("manifest.json")
 
 
-def test_a_server_that_is_away_is_not_the_users_fault(s3, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    with pytest.raises(RlhfError, match="Check the server") as raised:
-        locate(s3).read("a")
-    assert raised.value.exit_code == 1
-
-
 def test_a_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"Cannot write .*file/out/a"):
         locate(str(tmp_path / "file" / "out")).write("a", b"")
 
 
-@pytest.mark.parametrize(
-    ("uri", "shown"),
-    [
-        ("https://me:p@ss@host/a.csv?signature=1", "https://***@host/a.csv?***"),
-        ("hf://org/name?split=train", "hf://org/name?split=train"),
-        ("/data/me@home?.csv", "/data/me@home?.csv"),
-    ],
-)
-def test_credentials_are_masked(uri, shown):
-    assert public(uri) == shown
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+def test_a_listing_of_more_than_a_thousand_keys_is_whole(place):
+    names = [f"part-{number:04d}" for number in range(1005)]
+    in_parallel(lambda name: locate(place).write(name, b""), names)
+    assert locate(place).names() == names
 
 
 def test_the_scratch_folder_of_a_killed_process_is_cleared_and_a_live_ones_is_not():

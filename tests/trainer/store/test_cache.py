@@ -1,0 +1,68 @@
+import collections
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kfp_rlhf.trainer.store import cache
+from kfp_rlhf.trainer.store.location import locate
+from tests.artifacts import model
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path / "cache"))
+
+
+def downloads(proxy):
+    keys = (request.path.rpartition("/")[2] for request in proxy.requests if request.method == "GET")
+    return collections.Counter(key for key in keys if key in ("weights", "rows.csv"))
+
+
+def test_the_processes_of_a_machine_download_a_file_once(proxy, s3):
+    artifact = model(s3, "one")
+    locate(s3).write("rows.csv", b"rows")
+    program = f"""
+from kfp_rlhf.trainer.store.artifact import Artifact, locate
+print((Artifact.open("{artifact.uri}").fetch("model/") / "weights").read_text())
+print((locate("{s3}").local(["rows.csv"]) / "rows.csv").read_text())
+"""
+    proxy.requests.clear()
+    ranks = [subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    assert [rank.communicate()[0] for rank in ranks] == ["one\nrows\n"] * 3
+    assert downloads(proxy) == {"weights": 1, "rows.csv": 1}
+
+
+def test_new_bytes_behind_an_old_key_are_downloaded(s3):
+    for content in (b"one", b"two"):
+        locate(s3).write("rows.csv", content)
+        assert (locate(s3).local(["rows.csv"]) / "rows.csv").read_bytes() == content
+
+
+def test_a_copy_that_was_damaged_in_the_cache_is_downloaded_again(s3):
+    artifact = model(s3, "one")
+    (artifact.fetch("model/") / "weights").write_text("two")
+    assert (artifact.fetch("model/") / "weights").read_text() == "one"
+
+
+def test_past_its_limit_the_cache_drops_what_was_unused_for_longest_and_never_what_is_in_use(monkeypatch):
+    monkeypatch.setenv("RLHF_CACHE_GB", "0.0000035")
+
+    def write(name, path):
+        path.parent.mkdir()
+        path.write_bytes(bytes(1000))
+
+    def use(key, at, then_exit=True):
+        folder = cache.filled(key, {"file": 1000}, lambda name, path: path.stat().st_size == 1000, write)
+        for file in folder.parent.rglob("*"):
+            os.utime(file, (at, at))
+        if then_exit:
+            cache._held.pop(folder.parent).close()
+        return sorted(file.parents[1].name for file in folder.parents[1].rglob("file"))
+
+    use("in-use", at=1, then_exit=False)
+    use("first", at=2)
+    assert use("second", at=3) == ["first", "in-use", "second"]
+    use("first", at=4)
+    assert use("third", at=5) == ["first", "in-use", "third"]

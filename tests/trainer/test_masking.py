@@ -1,0 +1,42 @@
+import pytest
+
+from kfp_rlhf.trainer.masking import masked, public
+
+
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("https://me:p@ss@host/a.csv?signature=1", "https://***@host/a.csv?***"),
+        ("https://token@host:8443/me@home.csv", "https://***@host:8443/me@home.csv"),
+        ("https://host:8443/me@home.csv", "https://host:8443/me@home.csv"),
+        ("https://[::1]:8443/me@home.csv", "https://[::1]:8443/me@home.csv"),
+        ("s3://KEY:se/cr+et@bucket/a.csv", "s3://***@bucket/a.csv"),
+        ("s3://bucket/week-?.csv", "s3://bucket/week-?.csv"),
+        ("hf://org/name?split=train", "hf://org/name?split=train"),
+        ("/data/me@home?.csv", "/data/me@home?.csv"),
+    ],
+)
+def test_credentials_are_masked_alone_and_in_a_text(uri, shown):
+    assert public(uri) == public(shown) == shown
+    text = "Cannot read {0}: '{0}' is not in [\"{0}\"] ({0})."
+    assert masked(text.format(uri)) == text.format(shown)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "sft --model https://ann:hunter2@127.0.0.1/m --data builtin://smoke/instructions.jsonl --output {tmp}",
+        "sft --model builtin://tiny-llama --data ftp://ann:hunter2@127.0.0.1/a.csv --output {tmp}",
+        "sft --model m --data d --output s3://KEY:ab/hunter2@bucket/x",
+        "sft --model m --data https://127.0.0.1/a.csv?signature=hunter2 --output {tmp} --dry-run",
+        "sft --model m --data d --output {tmp} --lr https://ann:hunter2@127.0.0.1/a",
+        "sft --model m --data d --output {tmp} https://ann:hunter2@127.0.0.1/a",
+        "sft --model builtin://tiny-llama --data builtin://smoke/instructions.jsonl --output {tmp} "
+        "--chat-template https://ann:hunter2@127.0.0.1/chat.jinja",
+        "lineage s3://KEY:hunter2@bucket/x",
+    ],
+)
+def test_no_command_repeats_a_credential(rlhf, tmp_path, arguments):
+    ended = rlhf(*arguments.format(tmp=tmp_path).split())
+    assert "***" in ended.out + ended.err
+    assert "hunter2" not in ended.out + ended.err

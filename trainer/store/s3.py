@@ -1,0 +1,102 @@
+"""Requests to an S3 server. The endpoint and the keys come from boto3's usual environment and files."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import boto3
+from boto3.exceptions import Boto3Error, RetriesExceededError
+from botocore import exceptions
+from botocore.config import Config
+from urllib3.exceptions import HTTPError
+
+from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.store.patience import Outage, Patience, is_outage
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+
+_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they are allowed to do."
+_FULL = "the bucket is full. Free some room, as with `rlhf gc`. The same command then resumes."
+_REGION = "the bucket is in another region. Set AWS_DEFAULT_REGION."
+_REFUSALS = {
+    "NoSuchBucket": "there is no bucket '{bucket}'. Create it first.",
+    "ExpiredToken": "the session has expired. Renew AWS_SESSION_TOKEN.",
+    "RequestTimeTooSkewed": "this machine's clock is too far from the server's. Set it.",
+    "NotImplemented": "the server lacks a feature, probably conditional writes (If-Match). Upgrade it.",
+    "AuthorizationHeaderMalformed": _REGION,
+    "PermanentRedirect": _REGION,
+    "QuotaExceeded": _FULL,
+    "XMinioAdminBucketQuotaExceeded": _FULL,
+    "XMinioStorageFull": _FULL,
+}
+# NoSuchUpload: the answer to the last request of a multipart upload was lost.
+_PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "NoSuchUpload", "ConditionalRequestConflict")
+_BROKEN = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, RetriesExceededError)
+
+
+class Server:
+    def __init__(self) -> None:
+        # Not every S3 server takes the SDK's own checksums. Manifests hold SHA-256 values instead.
+        config = Config(
+            retries={"mode": "standard"},  # These quick retries repeat one part of a file, and ours all of it.
+            connect_timeout=10,
+            max_pool_connections=100,
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        )
+        try:
+            self.client: S3Client = boto3.Session().client("s3", config=config)
+        except (ValueError, exceptions.BotoCoreError) as error:
+            raise InputError(f"Cannot reach S3: {first_line(error)}. Check the AWS_* variables.") from None
+        self.patience = Patience("Check the server and AWS_ENDPOINT_URL.")
+
+    def ask(self, request: Callable[["S3Client"], T], bucket: str, failed: str) -> T:
+        """Wait out an outage, and explain a refusal. `failed` starts either message."""
+
+        def attempt() -> T:
+            try:
+                return request(self.client)
+            except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
+                raise _explained(error, bucket, failed) from None
+
+        return self.patience.outlast(attempt)
+
+
+def server() -> Server:
+    return _server(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+
+
+@functools.lru_cache(maxsize=1)
+def _server(environment: object) -> Server:
+    """A client takes a tenth of a second to make, and keeps its connections."""
+    return Server()
+
+
+def code_of(error: exceptions.ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+def _explained(error: Exception, bucket: str, failed: str) -> Exception:
+    # Managed transfers wrap the server's answer in an error of their own.
+    answer = error.__context__ if isinstance(error, Boto3Error) else error
+    if isinstance(answer, exceptions.ClientError):
+        code, status = code_of(answer), answer.response["ResponseMetadata"]["HTTPStatusCode"]
+        if code in _REFUSALS:
+            return InputError(f"{failed}: {_REFUSALS[code].format(bucket=bucket)}")
+        if status in (401, 403):
+            return InputError(f"{failed}: the server refused ({code}). {_KEYS}")
+        if is_outage(status) or code in _PASSING:
+            return Outage(f"{failed}: the server answered {status} ({code})")
+    if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
+        return InputError(f"{failed}: no S3 credentials were found. {_KEYS}")
+    if isinstance(error, exceptions.ParamValidationError):
+        return InputError(f"{failed}: '{bucket}' is not a valid bucket name.")
+    if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return InputError(f"{failed}: the server's certificate is not trusted. Name its authority in AWS_CA_BUNDLE.")
+    if isinstance(error, (*_BROKEN, HTTPError)):
+        return Outage(f"{failed}: the connection failed ({type(error).__name__})")
+    return RlhfError(f"{failed}: {first_line(error)}. Check the server and AWS_ENDPOINT_URL.")
