@@ -32,9 +32,9 @@ def main(path):
     seen = {}
     decode, joined = sampler.Sampler._decode, roles._joined
 
-    def spy_on_generation(self, prompts, streams):
+    def spy_on_generation(self, run, prompts, streams):
         seen[name]["generated"].append(prompts)
-        return decode(self, prompts, streams)
+        return decode(self, run, prompts, streams)
 
     def spy_on_learning(episodes, field, device):
         if field == "advantages":

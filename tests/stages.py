@@ -1,5 +1,6 @@
 """Running stages from tests."""
 
+import pytest
 import torch
 
 from kfp_rlhf.trainer.config import STAGES, PpoSettings
@@ -44,6 +45,16 @@ def strategy(**values):
 def assert_same_weights(one, other, tolerance):
     ours, theirs = oracle.weights(model_of(one)), oracle.weights(model_of(other))
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def assert_same_result(one, other):
+    assert one.manifest.fingerprint == other.manifest.fingerprint
+    assert figures(one.metrics) == pytest.approx(figures(other.metrics), abs=1e-4)
+    rows = "samples.jsonl" if one.manifest.stage == "evaluate" else "steps.jsonl"
+    assert figures(one.rows(rows)) == pytest.approx(figures(other.rows(rows)), abs=1e-4)
+    if one.files("model/"):
+        assert one.rows(rows)[0]["grad_norm"] > 0.02  # So that clipping binds.
+        assert_same_weights(one, other, tolerance=1e-4)
 
 
 def figures(value, path=""):

@@ -1,55 +1,114 @@
-"""Saving and restoring everything that has state."""
+"""Saving and restoring everything that has state. Writing runs beside training."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-import torch
-
 from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.parallel import World
+from kfp_rlhf.trainer.parallel.pieces import Writer
 from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.artifact import STEPS, Artifact
-from kfp_rlhf.trainer.store.jsonfiles import from_json_lines, to_json_lines
+from kfp_rlhf.trainer.store.jsonfiles import to_json, to_json_lines
+from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.output import Output
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+STATE = "state.json"
+
+
+class Trained(Protocol):
+    """A model with its optimizer, of which each rank holds some. `Learner` says what the methods do."""
+
+    def snapshot(self) -> Writer: ...
+
+    def restore(self, checkpoint: Artifact, prefix: str) -> None: ...
 
 
 class Stateful(Protocol):
+    """A few JSON values, the same on every rank."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-@dataclass(frozen=True)
 class Checkpoints:
     """A checkpoint holds each part's state and the steps so far. Data order and sampling need none of their own."""
 
-    output: Output
-    world: World
-    parts: Mapping[str, Stateful]
+    def __init__(
+        self, output: Output, world: World, learners: Mapping[str, Trained], state: Mapping[str, Stateful]
+    ) -> None:
+        self.output, self.world, self.learners, self.state = output, world, learners, state
+        self._writer, self._writers = ThreadPoolExecutor(1), world.aside()
+        self._pending: Future[None] | None = None
 
     def save(self, steps: list[Metrics]) -> None:
-        states = {name: part.state_dict() for name, part in self.parts.items()}
-        if self.world.is_leader:
-            folder = scratch_folder()
-            for name, state in states.items():
-                torch.save(state, folder / f"{name}.pt")
-            (folder / STEPS).write_bytes(to_json_lines(steps))
-            self.output.save_checkpoint(len(steps), folder)
+        """Returns once the state is copied to host memory. Only one such copy exists at a time."""
+        self.wait()
+        writers = {name: learner.snapshot() for name, learner in self.learners.items()}
+        state = to_json({name: part.state_dict() for name, part in self.state.items()})
+        small = {STEPS: to_json_lines(steps), STATE: state.encode()}
+        self._pending = self._writer.submit(self._write, self.output.checkpoint_at(len(steps)), writers, small)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is complete. Raises what kept it from that."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self.wait()
+        self._writer.shutdown()
 
     def restore(self) -> list[Metrics]:
         """Load the newest sound checkpoint, if there is one, and return the steps that led to it."""
+        found = self.world.gather(self._newest_sound() if self.world.is_leader else None)[0]
+        if found is None:
+            return []
+        checkpoint = Artifact.open(found)
+        for name, learner in self.learners.items():
+            learner.restore(checkpoint, f"{name}/")
+        for name, state in json.loads(checkpoint.read(STATE)).items():
+            self.state[name].load_state_dict(state)
+        steps = checkpoint.rows(STEPS)
+        say(f"Resuming after step {len(steps)}.")
+        return steps
+
+    def _newest_sound(self) -> str | None:
         for location in self.output.checkpoints():
             try:
-                folder = Artifact.open(location.uri).fetch()
+                checkpoint = Artifact.open(location.uri)
+                for name in (STEPS, STATE):
+                    checkpoint.read(name)
+                for name in self.learners:
+                    checkpoint.fetch(f"{name}/")
             except InputError as error:
                 say(f"Passing over a damaged checkpoint. {error}")
-                continue
-            for name, part in self.parts.items():
-                part.load_state_dict(torch.load(folder / f"{name}.pt", map_location="cpu", weights_only=True))
-            steps = from_json_lines((folder / STEPS).read_bytes())
-            say(f"Resuming after step {len(steps)}.")
-            return steps
-        return []
+            else:
+                return location.uri
+        return None
+
+    def _write(self, location: Location, writers: Mapping[str, Writer], small: Mapping[str, bytes]) -> None:
+        """Each rank stores its own files. The leader then lists them all in the manifest."""
+        written: dict[str, FileEntry] | RlhfError
+        try:
+            written = {
+                f"{name}/{file}": entry
+                for name, write in writers.items()
+                for file, entry in write(location / name).items()
+            }
+        except Exception as error:  # The other ranks wait to hear from this one.
+            written = error if isinstance(error, RlhfError) else RlhfError(f"Cannot save: {first_line(error)}.")
+        files: dict[str, FileEntry] = {}
+        for theirs in self._writers.gather(written):
+            if isinstance(theirs, RlhfError):
+                raise theirs
+            files |= theirs
+        if self.world.is_leader:
+            for name, content in small.items():
+                location.write(name, content)
+                files[name] = FileEntry.of_bytes(content)
+            self.output.complete_checkpoint(location, files)

@@ -4,11 +4,11 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from kfp_rlhf.trainer.checkpoints import Checkpoints, Stateful
+from kfp_rlhf.trainer.checkpoints import Checkpoints, Stateful, Trained
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
@@ -37,20 +37,25 @@ class Task(Generic[T]):
     data: Dataset[T]
     samples_per_step: int
     update: Callable[[Step[T]], Metrics]  # Returns at least `loss`, `grad_norm` and `tokens`.
-    state: Mapping[str, Stateful]
+    learners: Mapping[str, Trained]
     measure: Callable[[], Metrics] = dict  # Held-out figures, taken every `measure_every` steps.
     measure_every: int = 0
+    state: Mapping[str, Stateful] = field(default_factory=dict)
 
 
 def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) -> list[Metrics]:
     """Run the task's steps, from the last checkpoint if there is one. Returns each step's figures."""
     settings = job.settings
     total = settings.max_steps or settings.epochs * task.data.steps_per_epoch(task.samples_per_step)
-    checkpoints = Checkpoints(job.output, world, task.state)
+    checkpoints = Checkpoints(job.output, world, task.learners, task.state)
     steps = checkpoints.restore()
     log = LiveLog(folder, job.output, settings.tensorboard and world.is_leader)
 
-    with contextlib.closing(log), progress(settings.stage, total, done=len(steps)) as advance:
+    with (
+        contextlib.closing(checkpoints),
+        contextlib.closing(log),
+        progress(settings.stage, total, done=len(steps)) as advance,
+    ):
         for number in range(len(steps) + 1, total + 1):
             started = time.perf_counter()
             lr = learning_rate(settings, number, total)

@@ -39,7 +39,7 @@ def test_smoke_as_two_node_jobs_gives_the_metrics_of_two_local_processes(cluster
     assert [len(job["spec"]["pytorchReplicaSpecs"]) for job in cluster.jobs] == [1, 2, 2, 2, 2, 2, 2]
     assert remote["sft"].manifest.settings["added_tokens"] == [AWKWARD]
     assert remote["moe"].manifest.image.startswith("kfp-rlhf-trainer:")
-    assert "step-00000006/actor.pt" in (remote["ppo"].location / "checkpoints").names()
+    assert "step-00000006/actor/rank-1.safetensors" in (remote["ppo"].location / "checkpoints").names()
     everything = json.dumps([cluster.jobs, [each.manifest.model_dump() for each in remote.values()]])
     assert os.environ["AWS_SECRET_ACCESS_KEY"] not in everything
 

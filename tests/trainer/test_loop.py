@@ -87,7 +87,7 @@ def test_a_bad_checkpoint_gives_way_to_the_one_before(train, steps_run, tmp_path
         train("sft", place)
     assert json.loads(locate(place).read("steps.jsonl").splitlines()[0])["step"] == 1
     newest = locate(place) / "checkpoints/step-00000004"
-    newest.delete(["manifest.json"]) if fault == "unfinished" else newest.write("model.pt", b"torn")
+    newest.delete(["manifest.json"]) if fault == "unfinished" else newest.write("model/rank-0.safetensors", b"torn")
 
     resumed = train("sft", place)
     assert steps_run == [4, 5, 6]

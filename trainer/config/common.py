@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Uri, Use
 from kfp_rlhf.trainer.config.prepare import HELDOUT_FRACTION
+from kfp_rlhf.trainer.config.strategies import StrategyName
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
@@ -89,8 +90,10 @@ class TrainSettings(ModelStageSettings):
     """An adapter's output is scaled by this over the rank. By default twice the rank."""
     gradient_checkpointing: Annotated[bool, Use.PLACEMENT] = False
     """Recompute each block in the backward pass, which trades time for memory."""
-    strategy: Annotated[Literal["ddp", "naive"], Use.PLACEMENT] = "ddp"
-    """How processes share the work. `naive` is for one process only."""
+    strategy: Annotated[StrategyName, Use.PLACEMENT] = "ddp"
+    """How processes share the model and the work. `_cpu` keeps the shards in host memory. `naive` is for one process."""
+    cuda_mem_frac: Annotated[float, Use.PLACEMENT] = Field(1.0, gt=0, le=1)
+    """The share of its GPU's memory that a process may take. It has no effect on a CPU."""
     save_interval: Annotated[int, Use.PLACEMENT] = Field(100, ge=0)
     """Steps between checkpoints; 0 saves none."""
     keep_checkpoint: Annotated[bool, Use.PLACEMENT] = False

@@ -45,6 +45,8 @@ class PpoSettings(ReplyStageSettings, TrainSettings):
     """Taken from the score of a reply that never stops; 0 turns it off."""
     ptx_coef: float = Field(0.0, ge=0)
     """The weight of a language-model loss on the data's instructions, mixed into the actor's loss."""
+    offload_inference_models: Annotated[bool, Use.PLACEMENT] = False
+    """Keep the reference and the reward model in host memory while the actor and the critic learn."""
 
     @model_validator(mode="after")
     def _adaptive_weight_can_move(self) -> Self:

@@ -61,7 +61,7 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
             weights[f"{mlp}.shared_expert.down_proj.weight"] = torch.zeros(width, _SHARED_WIDTH)
             weights[f"{mlp}.shared_expert_gate.weight"] = torch.zeros(1, width)
     mixture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=weights, dtype=torch.float32, **attention_options(config)
+        None, config=config, state_dict=weights, dtype=dense.dtype, **attention_options(config)
     )
     mixture.generation_config = dense.generation_config
     mixture.get_input_embeddings().padding_idx = None

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.data.batch import Batch
+from kfp_rlhf.trainer.data.batch import Batch, pack
+from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import PACKED, Attend, within
 from kfp_rlhf.trainer.models.lora import Adapter
@@ -29,13 +30,12 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self.packed: bool = model.config._attn_implementation == PACKED
-        self.compute_dtype = torch.float32  # The strategy's to set.
+        # These three are the strategy's to set.
+        self.device = torch.device("cpu")
+        self.compute_dtype = torch.float32
+        self.offloaded = False  # Whether it waits in host memory between uses.
         self.adapter: Adapter | None = None
         self.eval()
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.compute_dtype, enabled=self.compute_dtype != torch.float32)
@@ -52,6 +52,10 @@ class Network(nn.Module):
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
         """A packed architecture's output for tokens [B, T], with the caller's attention."""
         return self.model.base_model(tokens, position_ids=positions, attend=attend, use_cache=False, **options)
+
+    def idle(self) -> None:
+        """The least pass that touches every weight, for a rank that others need to take part."""
+        self(pack([Example.of([0], [0])], self.device))
 
     def make_trainable(
         self, settings: TrainSettings, new_tokens: Collection[int] = (), adapter_only: bool = False
@@ -78,16 +82,25 @@ class Network(nn.Module):
         for module in self.model.modules():
             if isinstance(module, nn.ModuleList) and len(module) == depth:
                 return list(module)
-        raise InputError(f"A {self.model.config.model_type} model has no separate blocks to freeze or to recompute.")
+        raise InputError(
+            f"A {self.model.config.model_type} model has no separate blocks to shard, freeze or recompute."
+        )
 
     @contextlib.contextmanager
     def without_adapter(self) -> Iterator[None]:
         with self.adapter.disabled() if self.adapter else contextlib.nullcontext():
             yield
 
+    def replace(self, name: str, values: Tensor) -> None:
+        """Put a plain parameter in the place of what an engine made of one, wherever it is tied."""
+        old, new = self.get_parameter(name), nn.Parameter(values, requires_grad=False)
+        for module in self.modules():
+            module._parameters.update({key: new for key, weight in module._parameters.items() if weight is old})
+
     def merged(self) -> PreTrainedModel:
         """The plain transformers model, in fp32, with any adapter merged in. This ends training."""
-        self.model.float()
+        for weight in self.model.parameters():
+            weight.data = weight.data.to("cpu", torch.float32)
         return self.adapter.merge() if self.adapter else self.model
 
 

@@ -1,10 +1,10 @@
 """A model's small files: all that is needed to check the inputs and render the data, before any weights load."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 
@@ -63,13 +63,18 @@ class Pretrained:
         return bool(ours <= theirs and self.tokenizer.get_vocab().items() <= reader.tokenizer.get_vocab().items())
 
     def load(self, auto_class: Any, new_head: bool = False, **overrides: Any) -> tuple[PreTrainedModel, set[str]]:
-        """The model in fp32, and the names of the weights that the checkpoint lacked, which only a new head may."""
+        """The model, and the names of the weights that the checkpoint lacked, which only a new head may.
+
+        Weights keep the type that they were stored in, and so stay a map of their file until a strategy places them.
+        """
+        config = copy.deepcopy(self.config)
+        config.update({"dtype": None, **overrides})  # A configuration may name another type than the weights have.
         with self._explained():
             model, report = auto_class.from_pretrained(
                 **self._address,
                 **attention_options(self.config),
-                **overrides,
-                dtype=torch.float32,
+                config=config,
+                dtype="auto",
                 trust_remote_code=False,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,

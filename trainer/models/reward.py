@@ -65,7 +65,7 @@ class RewardModel(Network):
         self.scored = 0  # The output that is the score. Among several, it counts as its log-odds against the rest.
         for name, module in model.named_modules():
             if type(module) is nn.Linear and ("pooler" in name or not name.startswith(f"{model.base_model_prefix}.")):
-                module.forward = functools.partial(_in_fp32, module)  # type: ignore[method-assign]
+                module.forward = functools.partial(in_fp32, module)  # type: ignore[method-assign]
 
     @classmethod
     def load(cls, pretrained: Pretrained, label: str | None = None) -> Self:
@@ -108,7 +108,8 @@ class RewardModel(Network):
         export(model, pretrained.tokenizer, folder)
 
 
-def _in_fp32(head: nn.Linear, states: Tensor) -> Tensor:
+def in_fp32(head: nn.Linear, states: Tensor) -> Tensor:
     """In half precision, close scores would round into ties."""
     with torch.autocast(states.device.type, enabled=False):
-        return nn.functional.linear(states.float(), head.weight.float(), head.bias)
+        bias = None if head.bias is None else head.bias.float()
+        return nn.functional.linear(states.float(), head.weight.float(), bias)

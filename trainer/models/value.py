@@ -14,7 +14,7 @@ from transformers import (
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.models.reward import Calibration
+from kfp_rlhf.trainer.models.reward import Calibration, in_fp32
 
 
 def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
@@ -45,7 +45,7 @@ class ValueModel(Network):
         head.bias.zero_()
         if scores:
             calibration = Calibration.of(model.config)
-            head.weight.copy_((weight if len(weight) == 1 else weight.diff(dim=0)) / calibration.std)
+            head.weight.copy_((weight.float() if len(weight) == 1 else weight.float().diff(dim=0)) / calibration.std)
             head.bias.fill_(calibration.apply(0.0))
         return cls(model.base_model, head)
 
@@ -53,5 +53,4 @@ class ValueModel(Network):
         """The value of the state before each of the batch's N targets. -> [N]"""
         with self.autocast():
             states = self.hidden(batch).states[batch.targets - 1]
-        values: Tensor = self.head(states.float())
-        return values[:, 0]
+        return in_fp32(self.head, states)[:, 0]

@@ -1,16 +1,20 @@
 """Ways of spreading a model over processes. A stage asks for one by name, and never asks which it got."""
 
-from kfp_rlhf.trainer.config.common import ModelSettings, TrainSettings
-from kfp_rlhf.trainer.parallel.ddp import Replicated
-from kfp_rlhf.trainer.parallel.strategy import Learner, Loss, Strategy
-from kfp_rlhf.trainer.parallel.world import World
+import importlib
 
-STRATEGIES: dict[str, type[Strategy]] = {"naive": Replicated, "ddp": Replicated}
+from kfp_rlhf.trainer.config.common import ModelSettings, TrainSettings
+from kfp_rlhf.trainer.config.strategies import STRATEGIES
+from kfp_rlhf.trainer.parallel.learner import Learner, Loss
+from kfp_rlhf.trainer.parallel.strategy import Run, Strategy
+from kfp_rlhf.trainer.parallel.world import World
 
 
 def strategy_for(settings: ModelSettings) -> Strategy:
-    name = settings.strategy if isinstance(settings, TrainSettings) else "ddp"
-    return STRATEGIES[name](settings, World.join())
+    """Each engine is a module here, imported only when it is asked for."""
+    layout = STRATEGIES[settings.strategy if isinstance(settings, TrainSettings) else "ddp"]
+    module, name = layout.engine.rsplit(".", 1)
+    engine: type[Strategy] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    return engine(settings, World.join(), layout)
 
 
-__all__ = ["Learner", "Loss", "Strategy", "World", "strategy_for"]
+__all__ = ["Learner", "Loss", "Run", "Strategy", "World", "strategy_for"]

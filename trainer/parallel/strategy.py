@@ -4,32 +4,55 @@ Every rank passes the same samples and gets the same answer. Who computes what, 
 here and nowhere else, which is why results do not depend on the hardware.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence, Sized
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
+from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
+from kfp_rlhf.trainer.config.strategies import Layout
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.world import World
+
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.parallel.learner import Learner
 
 N = TypeVar("N", bound=Network)
 S = TypeVar("S", bound=Sized)
 R = TypeVar("R")
 
-# (model, some of a step's samples) -> their terms of `loss` and of other figures. Terms add up over the step, so
-# each is already divided by the whole step's count of tokens or samples.
-Loss = Callable[[nn.Module, list[S]], dict[str, Tensor]]
+
+class Run(Protocol):
+    def __call__(self, compute: Callable[[], R], /) -> R:
+        """Do what `compute` does: one pass through all of a network, whose weights exist only in there."""
+
+
+class Entry(nn.Module):
+    """What an engine wraps. It sees one forward pass, whichever of the network's methods the pass calls."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+        self.training = False
+
+    def forward(self, compute: Callable[[], R]) -> R:
+        return compute()
 
 
 class Strategy(ABC):
-    def __init__(self, settings: ModelSettings, world: World) -> None:
-        self.world = world
+    def __init__(self, settings: ModelSettings, world: World, layout: Layout) -> None:
+        self.world, self.layout = world, layout
         self.device = world.device
         self.dtype = compute_dtype(settings.precision, world.device)
         self.micro_batch_tokens = settings.micro_batch_tokens
+        self.offload_frozen = isinstance(settings, PpoSettings) and settings.offload_inference_models
+        if isinstance(settings, TrainSettings) and self.device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(settings.cuda_mem_frac)
 
     @abstractmethod
     def frozen(self, network: N) -> N:
@@ -38,6 +61,10 @@ class Strategy(ABC):
     @abstractmethod
     def learner(self, network: Network, settings: TrainSettings) -> "Learner":
         """Place a model, and give it an optimizer."""
+
+    @abstractmethod
+    def passes(self, network: Network) -> contextlib.AbstractContextManager[Run]:
+        """For passes without gradients. All ranks enter, and each may run any number."""
 
     def micro_batches(self, samples: Sequence[Sized]) -> list[list[int]]:
         """The indices of this rank's samples, in groups of similar length that each fit in memory."""
@@ -51,48 +78,45 @@ class Strategy(ABC):
             room -= len(samples[index])
         return groups
 
-    @torch.no_grad()
-    def map(self, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
-        """One result for each sample, each computed once, without gradients."""
+    def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
+        """One result for each sample, each computed once. A call of `compute` is one pass through the network."""
         results: dict[int, R] = {}
-        for group in self.micro_batches(samples):
-            results.update(zip(group, compute([samples[index] for index in group]), strict=True))
+        with self.passes(network) as run:
+            for group in self.micro_batches(samples):
+                some = [samples[index] for index in group]
+                results.update(zip(group, run(lambda: compute(some)), strict=True))  # noqa: B023  # It runs at once.
         return self.world.collect(results)
 
+    @contextlib.contextmanager
+    def in_lockstep(self, network: Network, run: Run) -> Iterator[Run]:
+        """For a network whose every pass needs all ranks: one that has finished makes idle passes until all have."""
 
-class Learner(ABC):
-    """A model with its optimizer."""
+        def announced(compute: Callable[[], R]) -> R:
+            self.world.any(True)
+            return run(compute)
 
-    def __init__(self, strategy: Strategy) -> None:
-        self.strategy = strategy
+        with torch.no_grad():
+            yield announced
+            while self.world.any(False):
+                run(network.idle)
 
-    def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
-        """Add the gradient of the loss on these samples. Returns the loss's figures, summed over all of them."""
-        world = self.strategy.world
-        passes = [([samples[index] for index in group], 1.0) for group in self.strategy.micro_batches(samples)]
-        # Ranks exchange gradients in step, so one with fewer passes, or none, makes up with passes that weigh nothing.
-        passes += [([min(samples, key=len)], 0.0)] * (max(world.gather(len(passes))) - len(passes))
-        terms = []
-        for number, (micro_batch, weight) in enumerate(passes, start=1):
-            figures = self._accumulate(loss, micro_batch, weight, last=number == len(passes))
-            if weight:
-                terms.append({name: figure.detach().cpu() for name, figure in figures.items()})
-        terms = [term for part in world.gather(terms) for term in part]
-        return {name: torch.stack([term[name] for term in terms]).sum(0).tolist() for name in terms[0]}
+    def cast(self, network: Network, part: nn.Module, may_round: bool) -> None:
+        """Give a part's weights, which are loaded as they were stored, the types to keep them in.
 
-    @abstractmethod
-    def _accumulate(self, loss: Loss[S], samples: list[S], weight: float, last: bool) -> dict[str, Tensor]:
-        """One forward and backward pass. After the last, gradients are the sum over all ranks."""
-
-    @abstractmethod
-    def step(self, lr: float) -> float:
-        """Clip the gradient, apply it and clear it. Returns its norm before clipping."""
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+        That is fp32, but for frozen projections: autocast would round those on every use, so they are kept rounded, at
+        half the size. In a model that will be exported, that is done only where it loses nothing.
+        """
+        network.device, network.compute_dtype = self.device, self.dtype
+        body = network.model.base_model.modules()
+        projections = {module.weight for module in body if isinstance(module, nn.Linear | Conv1D)}
+        for weight in part.parameters():
+            if type(weight) is not nn.Parameter:  # An engine has it already.
+                continue
+            rounded = weight.data.to(self.dtype) if weight in projections and not weight.requires_grad else None
+            if rounded is not None and (may_round or torch.equal(rounded, weight.data)):
+                weight.data = rounded.contiguous()
+            else:
+                weight.data = weight.data.float().contiguous()
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:

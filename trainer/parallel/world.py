@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ class World:
     rank: int
     size: int
     device: torch.device
+    channel: dist.ProcessGroup | None = None  # By default, the group of all ranks.
 
     @classmethod
     def join(cls) -> Self:
@@ -33,19 +34,46 @@ class World:
         if "LOCAL_RANK" not in os.environ or os.environ["WORLD_SIZE"] == "1":
             return cls(0, 1, device)
         if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
+            dist.init_process_group(_backend(device))
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    def group(self) -> dist.ProcessGroup:
+        """For the engines, which need a process group even where there is one process."""
+        if not dist.is_initialized():
+            dist.init_process_group(_backend(self.device), store=dist.HashStore(), rank=0, world_size=1)
+        group = self.channel or dist.group.WORLD
+        assert group is not None
+        return group
+
+    def aside(self) -> Self:
+        """The same ranks on a channel of their own, for another thread."""
+        return self if self.size == 1 else replace(self, channel=dist.new_group(backend="gloo"))
+
+    def any(self, flag: bool) -> bool:
+        """Whether it holds on any rank."""
+        flags = torch.tensor(int(flag))
+        if self.size > 1:
+            dist.all_reduce(flags, group=self.channel)
+        return bool(flags)
+
+    def to_leader(self, value: T) -> list[T]:
+        """Every rank's value on the leader, and none elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        dist.gather_object(value, values or None, group=self.channel, group_dst=0)
+        return values
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, self.channel)
         return values
 
     def share(self, lengths: Sequence[int]) -> list[int]:
@@ -56,3 +84,7 @@ class World:
         """All ranks' results for their shares, in the items' order."""
         merged = {index: result for part in self.gather(results) for index, result in part.items()}
         return [merged[index] for index in range(len(merged))]
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

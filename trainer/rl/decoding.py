@@ -1,5 +1,6 @@
 """Token-by-token decoding with a KV cache, for packed architectures and for all others."""
 
+import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from kfp_rlhf.trainer.data.batch import Batch, pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.attention import Attend, within
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.parallel import Run
 
 
 class Decoder(ABC):
     """B sequences that grow together. Prompts are aligned at their ends, so all rows write the same column."""
 
-    def __init__(self, model: LanguageModel, prompts: Sequence[list[int]], max_new_tokens: int) -> None:
-        self.model = model
+    def __init__(self, model: LanguageModel, run: Run, prompts: Sequence[list[int]], max_new_tokens: int) -> None:
+        self.model, self.run = model, run
         self.prompts = prompts
         self.lengths = torch.tensor([len(prompt) for prompt in prompts], device=model.device)  # [B]
         self.column = max(map(len, prompts))
@@ -26,8 +28,8 @@ class Decoder(ABC):
         self.visible = columns >= self.column - self.lengths[:, None]  # [B, capacity]
 
     @staticmethod
-    def of(model: LanguageModel, prompts: Sequence[list[int]], max_new_tokens: int) -> "Decoder":
-        return (PackedDecoder if model.packed else PaddedDecoder)(model, prompts, max_new_tokens)
+    def of(model: LanguageModel, run: Run, prompts: Sequence[list[int]], max_new_tokens: int) -> "Decoder":
+        return (PackedDecoder if model.packed else PaddedDecoder)(model, run, prompts, max_new_tokens)
 
     @abstractmethod
     def prefill(self, micro_batch_tokens: int) -> Tensor:
@@ -36,7 +38,7 @@ class Decoder(ABC):
     def advance(self, tokens: Tensor) -> Tensor:
         """Append a token to each row, and give the logits of the next. [B] -> [B, V]"""
         self.column += 1
-        logits = self._step(tokens[:, None], positions=self.lengths[:, None])
+        logits = self.run(lambda: self._step(tokens[:, None], positions=self.lengths[:, None]))
         self.lengths = self.lengths + 1
         return logits
 
@@ -53,12 +55,9 @@ class PackedDecoder(Decoder):
 
     def prefill(self, micro_batch_tokens: int) -> Tensor:
         self.cache: dict[nn.Module, Tensor] = {}  # For each attention layer, keys and values: [2, B, Hkv, capacity, D]
-        states, size = [], max(1, micro_batch_tokens // self.column)
-        for first in range(0, len(self.prompts), size):
-            batch = pack([Example.of(prompt, []) for prompt in self.prompts[first : first + size]], self.model.device)
-            output = self.model.body(batch.tokens[None], batch.positions[None], self._filling(batch, first))
-            states.append(output.last_hidden_state[0, batch.ends])
-        return self.model.logits(torch.cat(states))
+        size = max(1, micro_batch_tokens // self.column)
+        firsts = range(0, len(self.prompts), size)
+        return torch.cat([self.run(functools.partial(self._read, first, size)) for first in firsts])
 
     def keep(self, rows: Tensor) -> None:
         super().keep(rows)
@@ -69,6 +68,11 @@ class PackedDecoder(Decoder):
 
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.model.logits(self.model.body(tokens, positions, self._attend).last_hidden_state[:, 0])
+
+    def _read(self, first: int, size: int) -> Tensor:
+        batch = pack([Example.of(prompt, []) for prompt in self.prompts[first : first + size]], self.model.device)
+        output = self.model.body(batch.tokens[None], batch.positions[None], self._filling(batch, first))
+        return self.model.logits(output.last_hidden_state[0, batch.ends])
 
     def _filling(self, batch: Batch, first_row: int) -> Attend:
         lengths = self.lengths[first_row : first_row + len(batch.segments)]
@@ -103,7 +107,7 @@ class PaddedDecoder(Decoder):
         self.accepted = inspect.signature(self.model.model.forward).parameters
         rows = [[0] * (self.column - len(prompt)) + prompt for prompt in self.prompts]
         self.tokens = torch.tensor(rows, device=self.model.device)
-        return self._logits()
+        return self.run(self._logits)
 
     def keep(self, rows: Tensor) -> None:
         super().keep(rows)

@@ -65,6 +65,7 @@ class Actor:
         return figures | {"grad_norm": self.learner.step(lr)}
 
     def export(self, folder: Path) -> None:
+        self.learner.gather()
         if self.strategy.world.is_leader:
             self.model.export(self.pretrained, folder)
 
@@ -77,7 +78,7 @@ class Critic:
         self.learner = strategy.learner(self.model, settings)
 
     def values(self, examples: Sequence[Example]) -> list[Tensor]:
-        return scoring.at_targets(self.model, examples, self.strategy)
+        return scoring.values(self.model, examples, self.strategy)
 
     def learn(self, minibatch: Sequence[Experience], lr: float) -> Metrics:
         device = self.strategy.device

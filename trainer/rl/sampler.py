@@ -12,7 +12,7 @@ from torch import Tensor
 from kfp_rlhf.trainer.config.common import SamplingSettings
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.parallel import Strategy
+from kfp_rlhf.trainer.parallel import Run, Strategy
 from kfp_rlhf.trainer.rl.decoding import Decoder
 
 
@@ -38,17 +38,17 @@ class Sampler:
         world, size = self.strategy.world, self.settings.sampler_batch_size
         mine = world.share([len(prompt) for prompt in prompts])
         replies: dict[int, Reply] = {}
-        for group in (mine[start : start + size] for start in range(0, len(mine), size)):
-            streams = [np.random.default_rng([*seed, index]) for index in group]
-            with torch.no_grad(), self.model.autocast():
-                replies.update(zip(group, self._decode([prompts[index] for index in group], streams), strict=True))
-            advance(len(group) * world.size)
+        with self.strategy.passes(self.model) as run, self.model.autocast():
+            for group in (mine[start : start + size] for start in range(0, len(mine), size)):
+                streams = [np.random.default_rng([*seed, index]) for index in group]
+                replies.update(zip(group, self._decode(run, [prompts[index] for index in group], streams), strict=True))
+                advance(len(group) * world.size)
         return world.collect(replies)
 
-    def _decode(self, prompts: list[list[int]], streams: list[np.random.Generator]) -> list[Reply]:
+    def _decode(self, run: Run, prompts: list[list[int]], streams: list[np.random.Generator]) -> list[Reply]:
         replies = [Reply() for _ in prompts]
         live = list(range(len(prompts)))  # The reply that each of the decoder's rows writes.
-        decoder = Decoder.of(self.model, prompts, self.settings.max_new_tokens)
+        decoder = Decoder.of(self.model, run, prompts, self.settings.max_new_tokens)
         logits = decoder.prefill(self.strategy.micro_batch_tokens)
         for length in range(1, self.settings.max_new_tokens + 1):
             logprobs = (logits / self.settings.temperature).log_softmax(-1)

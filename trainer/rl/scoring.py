@@ -7,24 +7,22 @@ from torch import Tensor
 from kfp_rlhf.trainer.data.batch import Batch, pack
 from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.reward import RewardModel
+from kfp_rlhf.trainer.models.value import ValueModel
 from kfp_rlhf.trainer.parallel import Strategy
-
-
-def at_targets(compute: Callable[[Batch], Tensor], examples: Sequence[Example], strategy: Strategy) -> list[Tensor]:
-    """For each example, a figure at each of its targets."""
-
-    def split(some: list[Example]) -> list[Tensor]:
-        figures = compute(pack(some, strategy.device)).cpu()
-        return [part.clone() for part in figures.split([example.targets for example in some])]
-
-    return strategy.map(split, examples)
 
 
 def logprobs(
     model: LanguageModel, examples: Sequence[Example], strategy: Strategy, temperature: float = 1.0
 ) -> list[Tensor]:
-    return at_targets(lambda batch: model(batch, temperature).logprobs, examples, strategy)
+    """For each example, the log-probability of each of its targets."""
+    return _at_targets(model, lambda batch: model(batch, temperature).logprobs, examples, strategy)
+
+
+def values(model: ValueModel, examples: Sequence[Example], strategy: Strategy) -> list[Tensor]:
+    """For each example, the value before each of its targets."""
+    return _at_targets(model, model, examples, strategy)
 
 
 def raw_scores(model: RewardModel, comparisons: Sequence[Comparison], strategy: Strategy) -> list[list[float]]:
@@ -38,4 +36,14 @@ def raw_scores(model: RewardModel, comparisons: Sequence[Comparison], strategy: 
             for comparison, own in zip(some, scores, strict=True)
         ]
 
-    return strategy.map(split, comparisons)
+    return strategy.map(model, split, comparisons)
+
+
+def _at_targets(
+    model: Network, compute: Callable[[Batch], Tensor], examples: Sequence[Example], strategy: Strategy
+) -> list[Tensor]:
+    def split(some: list[Example]) -> list[Tensor]:
+        figures = compute(pack(some, strategy.device)).cpu()
+        return [part.clone() for part in figures.split([example.targets for example in some])]
+
+    return strategy.map(model, split, examples)

@@ -5,7 +5,6 @@ from statistics import fmean
 
 import torch
 
-from kfp_rlhf.trainer.checkpoints import Stateful
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
@@ -50,8 +49,9 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         kl.update(figures["kl"], replies=len(step.samples))
         return figures
 
-    state: dict[str, Stateful] = {"actor": roles.actor.learner, "critic": roles.critic.learner, "kl": kl}
-    steps = train(job, Task(prompts, settings.rollout_size, iterate, state), strategy.world, folder)
+    learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
+    task = Task(prompts, settings.rollout_size, iterate, learners, state={"kl": kl})
+    steps = train(job, task, strategy.world, folder)
     roles.actor.export(folder / "model")
     return {
         "reward_before": steps[0]["reward"],

@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
+from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest
 
 # The manifest to be, without its files. It marks an unfinished output as ours, and says whose.
 STARTED = "started.json"
@@ -76,9 +76,13 @@ class Output:
         self._prune(keep=int(keep_checkpoint))
         return artifact
 
-    def save_checkpoint(self, step: int, folder: Path) -> None:
+    def checkpoint_at(self, step: int) -> Location:
+        """Where all ranks write a step's files."""
+        return self.location / f"{CHECKPOINTS}/step-{step:08d}"
+
+    def complete_checkpoint(self, location: Location, files: dict[str, FileEntry]) -> None:
         if self._is_open():
-            Artifact.publish(self.location / f"{CHECKPOINTS}/step-{step:08d}", self.manifest, folder)
+            location.write(MANIFEST, self.manifest.model_copy(update={"files": files}).encode())
             self._prune(keep=2)  # The one before stands in for a damaged one.
 
     def checkpoints(self) -> Iterator[Location]:

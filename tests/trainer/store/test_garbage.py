@@ -11,7 +11,7 @@ from kfp_rlhf.trainer.store.garbage import find_garbage, remove
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry
 from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StageResult, StepRecord
-from tests.artifacts import BASE, evaluation, folder_with, model, output
+from tests.artifacts import BASE, evaluation, model, output
 
 
 def garbage(root, keep=1, days=0):
@@ -22,7 +22,7 @@ def garbage(root, keep=1, days=0):
 def unfinished(root, name, **inputs):
     started = output(root, "ppo", name, **inputs)
     with started.claimed():
-        started.save_checkpoint(1, folder_with("model.pt", "state"))
+        started.complete_checkpoint(started.checkpoint_at(1), {})
     return started.location.uri
 
 

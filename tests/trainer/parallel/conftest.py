@@ -1,0 +1,65 @@
+import functools
+
+import pytest
+
+from tests import tiny
+from tests.stages import run
+
+
+@pytest.fixture(scope="session")
+def case(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
+    """Gives the stage and the settings for a name such as "sft-lora gpt2".
+
+    Nine rows in steps of four leave one row for the last step, so that some rank has none.
+    """
+    folder = tmp_path_factory.mktemp("data")
+
+    @functools.cache
+    def prepared(heldout):
+        talks, pairs = tiny.conversations(9 + heldout, seed=1), tiny.pairs(9 + heldout, seed=2)
+        prompts = [{"prompt": row["messages"][:-1]} for row in talks]
+        rows = {"instructions": talks, "preferences": pairs, "prompts": prompts}
+        parts = {kind: each[:9] for kind, each in rows.items()} | {f"heldout_{k}": v[9:] for k, v in rows.items()}
+        files = {kind: tiny.write_rows(folder / kind, rows) for kind, rows in parts.items()}
+        return run("prepare", folder / str(heldout), **files).uri
+
+    variants = {
+        "lora": {"lora_rank": 2},
+        "frozen": {"freeze_layer_ratio": 0.5},
+        "recomputed": {"gradient_checkpointing": True},
+        "decayed": {"weight_decay": 10.0},
+        "offloaded": {"offload_inference_models": True},
+        "bf16": {"precision": "bf16"},
+        "fp16": {"precision": "fp16"},
+        "few": {},
+    }
+
+    def named(name):
+        kind, architecture = name.split()
+        stage, *chosen = kind.split("-")
+        model = idle_expert_model if architecture == "idle" else tiny_model(architecture)
+        values = {"model": model, "data": prepared(1 if "few" in chosen else 5)}
+        if stage == "evaluate":
+            values |= {"baseline": tiny_model("opt"), "judge": reward_model(model).uri, "max_new_tokens": 6}
+            return stage, values
+        values |= {"batch_size": 4, "lr": 1e-3, "max_grad_norm": 0.02}
+        if stage == "ppo":
+            values |= {"reward_model": reward_model(model).uri, "rollout_size": 4, "batch_size": 3, "ptx_coef": 0.1}
+            values |= {"max_new_tokens": 6, "kl_target": 1.0, "kl_horizon": 8}
+        for variant in chosen:
+            values |= variants[variant]
+        return stage, values
+
+    return named
+
+
+@pytest.fixture(scope="session")
+def alone(case, tmp_path_factory):
+    """Gives a case's result in one process, which is the measure for all others."""
+
+    @functools.cache
+    def result(name):
+        stage, values = case(name)
+        return run(stage, tmp_path_factory.mktemp("alone") / "out", **values)
+
+    return result

@@ -1,0 +1,78 @@
+"""Each process holds a slice of every weight, and a block is whole only while it runs: PyTorch's FSDP2."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.parallel.adamw import AdamWLearner
+from kfp_rlhf.trainer.parallel.learner import Learner
+from kfp_rlhf.trainer.parallel.pieces import Piece
+from kfp_rlhf.trainer.parallel.strategy import Entry, N, Run, Strategy
+
+
+class FullySharded(Strategy):
+    @functools.cached_property
+    def entries(self) -> dict[Network, Any]:
+        return {}
+
+    def frozen(self, network: N) -> N:
+        self._shard(network.requires_grad_(False), self.layout.offload or self.offload_frozen, may_round=True)
+        return network
+
+    def learner(self, network: Network, settings: TrainSettings) -> Learner:
+        return ShardedLearner(self, network, self._shard(network, self.layout.offload, may_round=False), settings)
+
+    @contextlib.contextmanager
+    def passes(self, network: Network) -> Iterator[Run]:
+        with self.in_lockstep(network, self.entries[network]) as run:
+            yield run
+        self.entries[network].reshard()  # The embeddings and the head stay whole until a backward pass, or this.
+
+    def _shard(self, network: Network, offload: bool, may_round: bool) -> Entry:
+        mesh = DeviceMesh.from_group(self.world.group(), self.device.type)
+        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        place = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if offload else OffloadPolicy()
+        entry = self.entries[network] = Entry(network)
+        # The weights are still a map of their file, so at most one block is ever whole in memory.
+        for part in (*network.blocks(), entry):
+            self.cast(network, part, may_round)
+            fully_shard(part, mesh=mesh, mp_policy=precision, offload_policy=place)
+        return entry
+
+
+class ShardedLearner(AdamWLearner):
+    def __init__(self, strategy: Strategy, network: Network, entry: Entry, settings: TrainSettings) -> None:
+        super().__init__(strategy, network, settings)
+        self.entry = entry
+        self.shards: dict[str, Any] = dict(network.named_parameters())  # Each is a DTensor, cut by rows.
+        self._allocate_moments()
+
+    def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
+        figures: dict[str, Tensor] = self.entry(compute)
+        (figures["loss"] * factor * self.loss_scale).backward()
+        return figures
+
+    def _gradients(self) -> dict[str, Tensor]:
+        gradients = {name: _local(shard.grad) for name, shard in self.shards.items() if shard.grad is not None}
+        self.network.zero_grad()
+        return gradients
+
+    def _weights(self) -> list[Piece]:
+        def start(shape: torch.Size) -> int:
+            return self.world.rank * math.ceil(shape[0] / self.world.size) * shape[1:].numel()
+
+        return [Piece(name, start(shard.shape), _local(shard)) for name, shard in self.shards.items()]
+
+
+def _local(shard: Any) -> Tensor:
+    local: Tensor = shard.detach().to_local()
+    return local.view(-1)

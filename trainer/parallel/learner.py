@@ -1,0 +1,118 @@
+"""A model with its optimizer: what is the same under every engine."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.parallel import pieces
+from kfp_rlhf.trainer.parallel.pieces import Piece
+from kfp_rlhf.trainer.parallel.strategy import S, Strategy
+from kfp_rlhf.trainer.store.artifact import Artifact
+
+# (model, some of a step's samples) -> their terms of `loss` and of other figures. Terms add up over the step, so
+# each is already divided by the whole step's count of tokens or samples.
+Loss = Callable[[nn.Module, list[S]], dict[str, Tensor]]
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_STEPS_TO_DOUBLE_THE_SCALE = 2000
+
+
+@dataclass
+class Counters:
+    updates: int = 0  # AdamW's step count, which leaves out the steps that overflowed.
+    loss_scale: float = 2.0**10  # It applies under fp16 only.
+    updates_at_this_scale: int = 0
+
+
+class Learner(ABC):
+    def __init__(self, strategy: Strategy, network: Network, settings: TrainSettings) -> None:
+        self.strategy, self.world, self.network = strategy, strategy.world, network
+        self.max_grad_norm = settings.max_grad_norm or math.inf
+        self.shapes = {name: weight.shape for name, weight in network.named_parameters()}
+        self.decays = {
+            name: settings.weight_decay if weight.ndim > 1 else 0.0
+            for name, weight in network.named_parameters()
+            if weight.requires_grad
+        }
+        self.counters = Counters()
+
+    @property
+    def loss_scale(self) -> float:
+        return self.counters.loss_scale if self.strategy.dtype == torch.half else 1.0
+
+    def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
+        """Add the gradient of the loss on these samples. Returns the loss's figures, summed over all of them."""
+        passes = [([samples[index] for index in group], 1.0) for group in self.strategy.micro_batches(samples)]
+        # Ranks exchange gradients in step, so one with fewer passes, or none, makes up with passes that weigh nothing.
+        passes += [([min(samples, key=len)], 0.0)] * (max(self.world.gather(len(passes))) - len(passes))
+        terms = []
+        for number, (some, weight) in enumerate(passes, start=1):
+            # Every engine averages over the ranks, and the loss is a sum.
+            compute = functools.partial(loss, self.network, some)
+            figures = self._accumulate(compute, weight * self.world.size, last=number == len(passes))
+            if weight:
+                terms.append({name: figure.detach().cpu() for name, figure in figures.items()})
+        terms = [term for part in self.world.gather(terms) for term in part]
+        return {name: torch.stack([term[name] for term in terms]).sum(0).tolist() for name in terms[0]}
+
+    def step(self, lr: float) -> float:
+        """Clip the gradient, apply it and clear it. Returns its norm before clipping."""
+        norm, counters = self._update(lr), self.counters
+        if not math.isfinite(norm):
+            counters.loss_scale, counters.updates_at_this_scale = counters.loss_scale / 2, 0
+            return norm
+        counters.updates += 1
+        counters.updates_at_this_scale += 1
+        if counters.updates_at_this_scale == _STEPS_TO_DOUBLE_THE_SCALE and self.strategy.dtype == torch.half:
+            counters.loss_scale, counters.updates_at_this_scale = counters.loss_scale * 2, 0
+        return norm
+
+    def snapshot(self) -> pieces.Writer:
+        """Copy this rank's share of the state to host memory. What is returned writes it, while training goes on."""
+        return pieces.snapshot(self._state(), asdict(self.counters), self.world.rank)
+
+    def restore(self, checkpoint: Artifact, prefix: str) -> None:
+        """Load what any strategy saved, on any number of ranks."""
+        self.counters = Counters(**pieces.fill(self._state(), checkpoint, prefix))
+        self._restored()
+
+    def gather(self) -> None:
+        """End training. The leader's network then has all of its trained weights, as plain fp32 parameters."""
+        for name, whole in pieces.assembled(self._weights(), list(self.shapes), self.world):
+            self.network.replace(name, whole.view(self.shapes[name]))
+
+    def _state(self) -> list[Piece]:
+        trained = [piece for piece in self._weights() if piece.name in self.decays]
+        return trained + [
+            piece._replace(name=f"{piece.name}/{kind}", values=moment.view(-1)[: len(piece.values)])
+            for piece in trained
+            for kind, moment in zip(MOMENTS, self._moments(piece.name), strict=True)
+        ]
+
+    @abstractmethod
+    def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
+        """One pass, and the gradient of its `loss` times `factor`. After the last, the ranks have averaged theirs."""
+
+    @abstractmethod
+    def _update(self, lr: float) -> float:
+        """`step`, but for the counters. Under fp16, a gradient that overflowed changes nothing."""
+
+    @abstractmethod
+    def _weights(self) -> list[Piece]:
+        """This rank's piece of each trained weight, in fp32, and of each frozen one that it does not hold whole."""
+
+    @abstractmethod
+    def _moments(self, name: str) -> Sequence[Tensor]:
+        """AdamW's two moments for this rank's piece of a weight. They may be padded at the end."""
+
+    def _restored(self) -> None:  # noqa: B027  # Only an engine that keeps copies has something to do.
+        """The pieces and the counters have changed."""
