@@ -1,14 +1,71 @@
 """The settings of PPO."""
 
-from typing import Annotated, ClassVar, Self
+import re
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from kfp_rlhf.trainer.config.base import Uri, Use
+from kfp_rlhf.trainer.config.base import Settings, Uri, Use
 from kfp_rlhf.trainer.config.common import LearningRate, ReplyStageSettings, TrainSettings
+from kfp_rlhf.trainer.config.strategies import StrategyName
+
+# Each role, and the word for it in the names of settings.
+ROLES = {"actor": "actor", "critic": "critic", "reference": "initial", "reward_model": "reward"}
 
 
-class PpoSettings(ReplyStageSettings, TrainSettings):
+class GroupShape(NamedTuple):
+    """The Ray workers that hold a role."""
+
+    nodes: int
+    per_node: int
+    strategy: StrategyName
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.per_node
+
+
+class RaySettings(Settings):
+    """Where PPO's roles live."""
+
+    placement: Annotated[Literal["colocated", "ray"], Use.PLACEMENT] = "colocated"
+    """`colocated` puts all four roles in every process. `ray` gives each role its own group of Ray workers."""
+    ray_address: Annotated[str | None, Use.PLACEMENT] = None
+    """A Ray cluster to join: its head's HOST:PORT, or `auto` on one of its nodes. By default Ray is started."""
+    num_actor_nodes: Annotated[int, Use.PLACEMENT] = Field(1, ge=1)
+    """On Ray, the nodes in the actor's group."""
+    num_critic_nodes: Annotated[int, Use.PLACEMENT] = Field(1, ge=1)
+    """On Ray, the nodes in the critic's group."""
+    num_initial_nodes: Annotated[int, Use.PLACEMENT] = Field(1, ge=0)
+    """On Ray, the nodes in the reference's group. With LoRA it may be 0: the actor then stands in, its adapter off."""
+    num_reward_nodes: Annotated[int, Use.PLACEMENT] = Field(1, ge=1)
+    """On Ray, the nodes in the reward model's group."""
+    num_gpus_per_node: Annotated[int, Use.PLACEMENT] = Field(1, ge=1)
+    """On Ray, a group's workers on each of its nodes. Each takes a GPU, or a CPU in a cluster that has no GPU."""
+    critic_strategy: Annotated[StrategyName | None, Use.PLACEMENT] = None
+    """On Ray, the strategy of the critic's group. By default the actor's, which is `strategy`."""
+    initial_strategy: Annotated[StrategyName | None, Use.PLACEMENT] = None
+    """On Ray, the strategy of the reference's group. By default the actor's."""
+    reward_strategy: Annotated[StrategyName | None, Use.PLACEMENT] = None
+    """On Ray, the strategy of the reward model's group. By default the actor's."""
+
+    @field_validator("ray_address")
+    @classmethod
+    def _names_a_head(cls, address: str | None) -> str | None:
+        match = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", address or "auto")
+        if address == "" or not match or not 0 < int(match[1] or 1) < 2**16:
+            raise ValueError("it should be `auto`, or the HOST:PORT that `ray start --head` prints, with no scheme")
+        return address
+
+    @model_validator(mode="after")
+    def _ray_is_asked_for(self) -> Self:
+        for name, field in RaySettings.model_fields.items():
+            if self.placement != "ray" and getattr(self, name) != field.default:
+                raise ValueError(f"{name} applies only on Ray. Set placement to `ray`, or leave {name} out")
+        return self
+
+
+class PpoSettings(RaySettings, ReplyStageSettings, TrainSettings):
     """Optimise a policy against a reward model with PPO."""
 
     stage: ClassVar[str] = "ppo"
@@ -53,6 +110,24 @@ class PpoSettings(ReplyStageSettings, TrainSettings):
         if self.kl_target is not None and self.kl_coef == 0:
             raise ValueError("kl_target adapts kl_coef by a factor, so kl_coef must start above 0")
         return self
+
+    @model_validator(mode="after")
+    def _groups_can_hold_their_roles(self) -> Self:
+        if self.num_initial_nodes == 0 and not self.lora_rank:
+            raise ValueError("num_initial_nodes is 0, but the actor can stand in for the reference only with lora_rank")
+        for role, shape in self.groups().items():
+            if shape.strategy == "naive" and shape.size > 1:
+                raise ValueError(f"the strategy `naive` runs one process, but the {role} group has {shape.size}")
+        return self
+
+    def groups(self) -> dict[str, GroupShape]:
+        """Each role that has Ray workers of its own. There is none when the roles are colocated."""
+        values = dict(self)
+        return {
+            role: GroupShape(nodes, self.num_gpus_per_node, values.get(f"{word}_strategy") or self.strategy)
+            for role, word in ROLES.items()
+            if self.placement == "ray" and (nodes := values[f"num_{word}_nodes"])
+        }
 
     def kinds(self) -> tuple[str, ...]:
         return ("prompts", "instructions") if self.ptx_coef else ("prompts",)

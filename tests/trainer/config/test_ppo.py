@@ -1,0 +1,34 @@
+import pytest
+
+from kfp_rlhf.trainer.errors import InputError
+from tests.stages import loose_settings
+
+ON_RAY = {"placement": "ray", "num_actor_nodes": 3, "num_gpus_per_node": 2, "strategy": "fsdp"}
+
+
+def test_each_group_has_its_own_size_and_strategy():
+    groups = loose_settings(**ON_RAY, num_reward_nodes=2, initial_strategy="ddp").groups()
+    sizes = {role: (shape.size, shape.strategy) for role, shape in groups.items()}
+    assert sizes == {"actor": (6, "fsdp"), "critic": (2, "fsdp"), "reference": (2, "ddp"), "reward_model": (4, "fsdp")}
+    assert "reference" not in loose_settings(**ON_RAY, num_initial_nodes=0, lora_rank=2).groups()
+    assert loose_settings().groups() == {}
+
+
+def test_where_the_roles_live_is_not_in_the_fingerprint():
+    elsewhere = loose_settings(**ON_RAY, ray_address="head:6379", num_critic_nodes=2, critic_strategy="ddp")
+    assert elsewhere.fingerprinted() == loose_settings().fingerprinted()
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"num_actor_nodes": 2}, "num_actor_nodes applies only on Ray"),
+        ({"ray_address": "auto"}, "ray_address applies only on Ray"),
+        (ON_RAY | {"num_initial_nodes": 0}, "only with lora_rank"),
+        (ON_RAY | {"critic_strategy": "naive"}, "the critic group has 2"),
+        *((ON_RAY | {"ray_address": bad}, "HOST:PORT") for bad in ("ray://head:10001", "head", "head:99999", "")),
+    ],
+)
+def test_groups_that_make_no_sense_are_refused(values, message):
+    with pytest.raises(InputError, match=message):
+        loose_settings(**values)
