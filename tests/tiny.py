@@ -86,18 +86,22 @@ ARCHITECTURES = {
     "gemma2": {**_GQA, "head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 1.0},
     "mamba": {},
     "bert": {},
+    "roberta": {},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32},
 }
+ENCODERS = ("bert", "roberta", "deberta-v2")
 
 
 def build(folder, architecture, tokenizer=None, auto_class=None, seed=0, **options):
     if tokenizer is None:
-        tokenizer = {"llama": piece_tokenizer, "bert": word_tokenizer}.get(architecture, byte_tokenizer)()
+        special = {"llama": piece_tokenizer} | dict.fromkeys(ENCODERS, word_tokenizer)
+        tokenizer = special.get(architecture, byte_tokenizer)()
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     values = {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.1}
     config = AutoConfig.for_model(architecture, **sizes | ids | values | ARCHITECTURES[architecture] | options)
     torch.manual_seed(seed)
-    auto_class = auto_class or (transformers.AutoModel if architecture == "bert" else AutoModelForCausalLM)
+    auto_class = auto_class or (transformers.AutoModel if architecture in ENCODERS else AutoModelForCausalLM)
     auto_class.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

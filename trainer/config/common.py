@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Uri, Use
 from kfp_rlhf.trainer.config.prepare import HELDOUT_FRACTION
-from kfp_rlhf.trainer.config.strategies import StrategyName
+from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, StrategyName
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
@@ -100,6 +100,14 @@ class TrainSettings(ModelStageSettings):
     """Keep the last step's checkpoint, with the optimizer's state, in the finished artifact."""
     tensorboard: Annotated[bool, Use.PLACEMENT] = False
     """Log the curves live for TensorBoard, in the output's tensorboard folder."""
+
+    @model_validator(mode="after")
+    def _the_engine_can_do_it(self) -> Self:
+        if STRATEGIES[self.strategy].engine == GEMINI and self.precision == "fp32":
+            raise ValueError("Gemini computes only in bf16 or fp16. Set precision to one, or strategy to fsdp")
+        if STRATEGIES[self.strategy].engine == GEMINI and self.stage == "moe":
+            raise ValueError("Gemini cannot train a mixture of experts. Set strategy to fsdp")
+        return self
 
 
 class SupervisedSettings(TrainSettings):

@@ -3,7 +3,18 @@
 import enum
 from typing import Literal, NamedTuple
 
-StrategyName = Literal["ddp", "naive", "fsdp", "fsdp_cpu"]
+StrategyName = Literal[
+    "ddp",
+    "naive",
+    "fsdp",
+    "fsdp_cpu",
+    "colossalai_zero1",
+    "colossalai_zero1_cpu",
+    "colossalai_zero2",
+    "colossalai_zero2_cpu",
+    "colossalai_gemini",
+    "colossalai_gemini_cpu",
+]
 
 
 class Sharding(enum.IntEnum):
@@ -21,9 +32,16 @@ class Layout(NamedTuple):
     offload: bool = False  # Whether the shards live in host memory.
 
 
+GEMINI = "colossal.gemini.Gemini"
 STRATEGIES: dict[StrategyName, Layout] = {
     "ddp": Layout("ddp.Replicated", Sharding.NOTHING),
     "naive": Layout("ddp.Replicated", Sharding.NOTHING),
     "fsdp": Layout("fsdp.FullySharded", Sharding.WEIGHTS),
     "fsdp_cpu": Layout("fsdp.FullySharded", Sharding.WEIGHTS, offload=True),
+    "colossalai_zero1": Layout("colossal.zero.Zero", Sharding.OPTIMIZER),
+    "colossalai_zero1_cpu": Layout("colossal.zero.Zero", Sharding.OPTIMIZER, offload=True),
+    "colossalai_zero2": Layout("colossal.zero.Zero", Sharding.GRADIENTS),
+    "colossalai_zero2_cpu": Layout("colossal.zero.Zero", Sharding.GRADIENTS, offload=True),
+    "colossalai_gemini": Layout(GEMINI, Sharding.WEIGHTS),
+    "colossalai_gemini_cpu": Layout(GEMINI, Sharding.WEIGHTS, offload=True),
 }

@@ -100,13 +100,16 @@ class Strategy(ABC):
             while self.world.any(False):
                 run(network.idle)
 
+    def adopt(self, network: Network) -> None:
+        network.device, network.compute_dtype = self.device, self.dtype
+
     def cast(self, network: Network, part: nn.Module, may_round: bool) -> None:
         """Give a part's weights, which are loaded as they were stored, the types to keep them in.
 
         That is fp32, but for frozen projections: autocast would round those on every use, so they are kept rounded, at
         half the size. In a model that will be exported, that is done only where it loses nothing.
         """
-        network.device, network.compute_dtype = self.device, self.dtype
+        self.adopt(network)
         body = network.model.base_model.modules()
         projections = {module.weight for module in body if isinstance(module, nn.Linear | Conv1D)}
         for weight in part.parameters():

@@ -1,0 +1,129 @@
+"""Gemini: weights live in sharded chunks, and a chunk is whole only while an operation uses it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from colossalai.booster.plugin import GeminiPlugin
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from kfp_rlhf.trainer.config.common import ModelSettings, TrainSettings
+from kfp_rlhf.trainer.config.strategies import Layout
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner, boost
+from kfp_rlhf.trainer.parallel.learner import Learner
+from kfp_rlhf.trainer.parallel.pieces import Piece
+from kfp_rlhf.trainer.parallel.strategy import N, R, Run, Strategy
+from kfp_rlhf.trainer.parallel.world import World
+
+_MEGA = 2**20
+
+
+class Gemini(Strategy):
+    def __init__(self, settings: ModelSettings, world: World, layout: Layout) -> None:
+        super().__init__(settings, world, layout)
+        if self.dtype == torch.float32:  # From `auto`. The settings refuse it by name.
+            self.dtype = torch.bfloat16
+        self.entries: dict[Network, Any] = {}
+        self.plugins: list[Any] = []  # One that is collected destroys its process groups.
+
+    def frozen(self, network: N) -> N:
+        # Gemini shards only weights that ask for gradients. No pass here computes any.
+        plugin = self._plugin(
+            network.requires_grad_(), self.layout.offload or self.offload_frozen, master_weights=False
+        )
+        self.entries[network], _ = boost(plugin, self, network)
+        return network
+
+    def learner(self, network: Network, settings: TrainSettings) -> Learner:
+        if any(".experts." in name for name, _ in network.named_parameters()):
+            raise InputError(
+                "Gemini cannot train a mixture of experts, whose weights are used through views that it does not "
+                "follow. Set strategy to fsdp or colossalai_zero2."
+            )
+        plugin = self._plugin(
+            network, self.layout.offload, max_norm=settings.max_grad_norm or math.inf, enable_gradient_accumulation=True
+        )
+        learner = GeminiLearner(self, network, settings, plugin)
+        self.entries[network] = learner.entry
+        return learner
+
+    @contextlib.contextmanager
+    def passes(self, network: Network) -> Iterator[Run]:
+        with self.in_lockstep(network, functools.partial(_through, self.entries[network])) as run:
+            yield run
+
+    def _plugin(self, network: Network, offload: bool, **options: Any) -> Any:
+        self.world.group()
+        # A model smaller than one chunk would not be sharded at all.
+        size = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+        chunk = min(32, size / 32 / _MEGA)
+        self.plugins.append(
+            GeminiPlugin(
+                precision=PRECISIONS[self.dtype],
+                placement_policy="static",
+                offload_param_frac=float(offload),
+                offload_optim_frac=float(offload),
+                pin_memory=offload and self.device.type == "cuda",
+                min_chunk_size_m=chunk,
+                search_range_m=chunk,
+                enable_async_reduce=False,
+                **FIXED_SCALE,
+                **options,
+            )
+        )
+        return self.plugins[-1]
+
+
+class GeminiLearner(BoostedLearner):
+    def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
+        figures = _through(self.entry, compute)
+        try:
+            self._backward(figures["loss"] * factor)
+        except RuntimeError as error:
+            if "ZERO DDP error" not in str(error.args[0]):
+                raise
+            raise InputError(
+                "Gemini cannot train a model with weights that text never reaches. Set strategy to fsdp. "
+                f"{error.args[-1]}"
+            ) from None
+        return figures
+
+    def _update(self, lr: float) -> float:
+        norm = super()._update(lr)
+        self.entry.chunk_manager.accumulating_grads = False  # After an overflow, it would add to that gradient.
+        return norm
+
+    def _masters(self) -> list[tuple[Piece, Tensor]]:
+        optimizer, names = self.optimizer, {id(weight): name for name, weight in self.weights.items()}
+        masters = []
+        for number, key in optimizer.id_to_fake_params.items():
+            weight, chunk = optimizer.id_to_real_params[number], optimizer.param_to_chunk16[key]
+            begin, end = optimizer.param_to_range[key]  # Within this rank's shard of the chunk.
+            start = chunk.shard_begin + begin - chunk.tensors_info[weight].offset
+            masters.append((Piece(names[id(weight)], start, chunk.paired_chunk.payload[begin:end]), key))
+        return masters
+
+    def _scaler(self) -> Any:
+        return self.optimizer.mix_precision_mixin.grad_scaler
+
+    def _restored(self) -> None:
+        super()._restored()
+        for chunk in self.optimizer.chunk16_set:
+            chunk.optim_update()
+
+
+def _through(entry: Any, compute: Callable[[], R]) -> R:
+    """One pass. Gemini's results are of its own tensor class, which changes what operations in place do."""
+    plain: R = tree_map_only(Tensor, _plain, entry(compute))
+    return plain
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return tensor.as_subclass(Tensor)
