@@ -11,6 +11,7 @@ class MoeSettings(SftSettings):
     """Fine-tune a mixture-of-experts model. A dense model is first turned into one."""
 
     stage: ClassVar[str] = "moe"
+    version: ClassVar[int] = 2
 
     num_experts: int | None = Field(None, ge=2)
     """Experts to copy a dense model's MLP into. By default 4. A mixture of experts keeps its own number."""

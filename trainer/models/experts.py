@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import attention_options
+from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.report import say
-
-MIXTURES = ("granitemoe", "mixtral", "olmoe", "openmoe", "qwen2_moe", "qwen3_moe")
-# The mixture that has the same attention and norms as each dense architecture.
-UPCYCLED = {"llama": "mixtral", "mistral": "mixtral", "qwen2": "qwen2_moe", "qwen3": "qwen3_moe"}
 
 _MLP = re.compile(r"(.*\.mlp)\.gate_proj\.weight")
 _SHARED_WIDTH = 16
@@ -37,7 +35,7 @@ def plan_routing(config: PreTrainedConfig, num_experts: int | None, top_k: int |
             f"A {config.model_type} model{' with biases' if has_biases else ''} cannot become a mixture of experts. "
             f"The moe stage takes {', '.join(MIXTURES)}, or a dense {', '.join(UPCYCLED)}."
         )
-    routing = Routing(num_experts or 4, top_k or 2)
+    routing = Routing(num_experts or UPCYCLED_EXPERTS, top_k or 2)
     if routing.top_k > routing.num_experts:
         raise InputError(f"top_k ({routing.top_k}) is more than num_experts ({routing.num_experts}). Lower it.")
     if routing.top_k == 1:
@@ -51,8 +49,9 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
     weights, width = dense.state_dict(), config.hidden_size
     for mlp in [match[1] for match in map(_MLP.fullmatch, list(weights)) if match]:
         gate, up, down = (weights.pop(f"{mlp}.{name}_proj.weight") for name in ("gate", "up", "down"))
-        weights[f"{mlp}.experts.gate_up_proj"] = torch.cat([gate, up]).repeat(routing.num_experts, 1, 1)
-        weights[f"{mlp}.experts.down_proj"] = down.repeat(routing.num_experts, 1, 1)
+        # These are views until a strategy places them, so a rank copies only the experts that it holds.
+        weights[f"{mlp}.experts.gate_up_proj"] = torch.cat([gate, up]).expand(routing.num_experts, -1, -1)
+        weights[f"{mlp}.experts.down_proj"] = down.expand(routing.num_experts, -1, -1)
         # A random router sends the copies different tokens, which is what sets them apart.
         weights[f"{mlp}.gate.weight"] = 0.02 * torch.randn(routing.num_experts, width)
         if config.model_type == "qwen2_moe":  # It must have a shared expert. A narrow one starts out adding nothing.
@@ -61,7 +60,12 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
             weights[f"{mlp}.shared_expert.down_proj.weight"] = torch.zeros(width, _SHARED_WIDTH)
             weights[f"{mlp}.shared_expert_gate.weight"] = torch.zeros(1, width)
     mixture = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=weights, dtype=dense.dtype, **attention_options(config)
+        None,
+        config=config,
+        state_dict=weights,
+        dtype=dense.dtype,
+        **attention_options(config),
+        **experts_options(config),
     )
     mixture.generation_config = dense.generation_config
     mixture.get_input_embeddings().padding_idx = None

@@ -12,6 +12,7 @@ from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.models.attention import attention_options
+from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.vocabulary import add_tokens, initialise_embeddings
 from kfp_rlhf.trainer.report import say
@@ -73,6 +74,7 @@ class Pretrained:
             model, report = auto_class.from_pretrained(
                 **self._address,
                 **attention_options(self.config),
+                **experts_options(self.config),
                 config=config,
                 dtype="auto",
                 trust_remote_code=False,

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
 from kfp_rlhf.trainer.config.strategies import Layout
+from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.world import World
 
@@ -112,6 +113,7 @@ class Strategy(ABC):
         self.adopt(network)
         body = network.model.base_model.modules()
         projections = {module.weight for module in body if isinstance(module, nn.Linear | Conv1D)}
+        projections |= {weight for experts in experts_in(part) for weight in experts.parameters(recurse=False)}
         for weight in part.parameters():
             if type(weight) is not nn.Parameter:  # An engine has it already.
                 continue

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config import MoeSettings
+from kfp_rlhf.trainer.config.mixtures import UPCYCLED
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.models.experts import UPCYCLED, plan_routing, upcycle
+from kfp_rlhf.trainer.models.experts import plan_routing, upcycle
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.openmoe.feedforward import limit_capacity
 from kfp_rlhf.trainer.models.pretrained import Pretrained

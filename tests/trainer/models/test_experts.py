@@ -1,8 +1,9 @@
 import pytest
 from torch.testing import assert_close
 
+from kfp_rlhf.trainer.config.mixtures import UPCYCLED
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.experts import UPCYCLED, Routing, plan_routing, upcycle
+from kfp_rlhf.trainer.models.experts import Routing, plan_routing, upcycle
 from kfp_rlhf.trainer.models.language import LanguageModel
 from tests import oracle, tiny
 from tests.stages import opened

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kfp_rlhf.trainer.models.experts import MIXTURES
+from kfp_rlhf.trainer.config.mixtures import MIXTURES
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.stages.moe import moe_loss
 from tests import oracle, tiny
