@@ -14,12 +14,17 @@ import torch.distributed as dist
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.rl import roles, sampler
+from kfp_rlhf.trainer.rl.experience import Buffer
 from kfp_rlhf.trainer.stages import execute
+from tests.meddling import meddling
 from tests.stages import settings_of
 
 
 def launch(folder, processes, cases):
-    """Each case is a stage and its settings, and writes `folder / name`. Returns what each rank did in PPO."""
+    """Each case is a stage, its settings and any `meddling`, and writes `folder / name` unless it names its output.
+
+    Returns what each rank did in PPO.
+    """
     (folder / "cases.json").write_text(json.dumps(cases))
     options = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", "-m", __name__]
@@ -30,7 +35,7 @@ def launch(folder, processes, cases):
 def main(path):
     World.join()
     seen = {}
-    decode, joined = sampler.Sampler._decode, roles._joined
+    decode, joined, minibatches = sampler.Sampler._decode, roles._joined, Buffer.minibatches
 
     def spy_on_generation(self, run, prompts, streams):
         seen[name]["generated"].append(prompts)
@@ -41,10 +46,17 @@ def main(path):
             seen[name]["learned"].append([episode.example.ids for episode in episodes])
         return joined(episodes, field, device)
 
-    sampler.Sampler._decode, roles._joined = spy_on_generation, spy_on_learning
-    for name, (stage, values) in json.loads(path.read_text()).items():
-        seen[name] = {"generated": [], "learned": []}
-        execute(Job.plan(settings_of(stage, output=path.parent / name, **values)))
+    def spy_on_experience(self, *arguments):
+        for episode in self.episodes:
+            tensors = {field: value.tolist() for field, value in vars(episode).items() if hasattr(value, "tolist")}
+            seen[name]["experience"].append({"ids": episode.example.ids, "score": episode.score, **tensors})
+        return minibatches(self, *arguments)
+
+    sampler.Sampler._decode, roles._joined, Buffer.minibatches = spy_on_generation, spy_on_learning, spy_on_experience
+    for name, (stage, values, *rest) in json.loads(path.read_text()).items():
+        seen[name] = {"generated": [], "learned": [], "experience": []}
+        with meddling(**rest[0] if rest else {}) as seen[name]["steps"]:
+            execute(Job.plan(settings_of(stage, **{"output": path.parent / name} | values)))
     (path.parent / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()
 

@@ -91,7 +91,7 @@ class TrainSettings(ModelStageSettings):
     gradient_checkpointing: Annotated[bool, Use.PLACEMENT] = False
     """Recompute each block in the backward pass, which trades time for memory."""
     strategy: Annotated[StrategyName, Use.PLACEMENT] = "ddp"
-    """How processes share the model and the work. `_cpu` keeps the shards in host memory. `naive` is for one process."""
+    """How processes share the model. `_cpu` keeps the shards in host memory. `naive` is for one process."""
     cuda_mem_frac: Annotated[float, Use.PLACEMENT] = Field(1.0, gt=0, le=1)
     """The share of its GPU's memory that a process may take. It has no effect on a CPU."""
     save_interval: Annotated[int, Use.PLACEMENT] = Field(100, ge=0)

@@ -32,12 +32,17 @@ def case(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
         "bf16": {"precision": "bf16"},
         "fp16": {"precision": "fp16"},
         "few": {},
+        # In half precision, rounding could change a sampled token, and all that follows. Heat makes that rare.
+        "hot": {"temperature": 20.0, "max_steps": 1},
     }
+
+    # A fifth of its vocabulary ends a reply.
+    terse = tiny.build(folder / "terse", "gpt2", eos_token_id=[0, *range(200, 260)])
 
     def named(name):
         kind, architecture = name.split()
         stage, *chosen = kind.split("-")
-        model = idle_expert_model if architecture == "idle" else tiny_model(architecture)
+        model = {"idle": idle_expert_model, "terse": terse}.get(architecture) or tiny_model(architecture)
         values = {"model": model, "data": prepared(1 if "few" in chosen else 5)}
         if stage == "evaluate":
             values |= {"baseline": tiny_model("opt"), "judge": reward_model(model).uri, "max_new_tokens": 6}

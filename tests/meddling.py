@@ -1,0 +1,31 @@
+"""Makes something happen at a chosen step of a stage that runs in this process."""
+
+import contextlib
+from unittest.mock import patch
+
+from kfp_rlhf.trainer import loop
+from kfp_rlhf.trainer.parallel import Learner
+
+
+class _Stopped(BaseException):
+    pass
+
+
+@contextlib.contextmanager
+def meddling(stop_before=None, overflow_at=None):
+    """Stop before a step, or give the step a loss scale under which its gradient overflows. Gives the steps run."""
+    learning_rate, loss_scale, steps = loop.learning_rate, Learner.loss_scale.fget, []
+
+    def begin(settings, step, total):
+        if step == stop_before:
+            raise _Stopped
+        steps.append(step)
+        return learning_rate(settings, step, total)
+
+    scale = property(lambda learner: 2.0**40 if steps[-1:] == [overflow_at] else loss_scale(learner))
+    with (
+        patch.object(loop, "learning_rate", begin),
+        patch.object(Learner, "loss_scale", scale),
+        contextlib.suppress(_Stopped),
+    ):
+        yield steps
