@@ -11,7 +11,7 @@ VERSION := $(shell sed -n 's/^version = //p' setup.cfg)
 TRAINER_IMAGE ?= kfp-rlhf-trainer:$(VERSION)
 LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
 
-.PHONY: setup quickstart test test-fast lint format generated tools images check-images
+.PHONY: setup quickstart test test-fast test-gpu lint format generated tools images check-images
 
 setup: .venv/installed
 
@@ -29,6 +29,9 @@ test: setup tools
 
 test-fast: setup
 	$(PYTEST) -m 'not slow'
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu
 
 # mypy does not follow setup.cfg's mapping of folders to packages, so it reads them through a link.
 lint: setup

@@ -112,6 +112,19 @@ def idle_expert_model(tmp_path_factory):
     return folder
 
 
+def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The other tests start more ranks than a machine has GPUs.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("it needs a GPU: run `make test-gpu` on a machine with one")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A test that needs the S3 server is slow, for the server takes long to start."""

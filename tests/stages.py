@@ -57,6 +57,19 @@ def assert_same_result(one, other):
         assert_same_weights(one, other, tolerance=1e-4)
 
 
+def assert_same_within_rounding(one, other):
+    """AdamW moves a weight by about lr = 1e-3 a step, even if its gradient is only rounding. So bound the mean."""
+    assert curve(one) == pytest.approx(curve(other), abs=0.02)
+    assert finite_norms(one) == pytest.approx(finite_norms(other), rel=0.03)
+    ours, theirs = (oracle.weights(model_of(artifact)) for artifact in (one, other))
+    assert ours.keys() == theirs.keys()
+    assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 5e-5
+
+
+def finite_norms(artifact):
+    return {step: norm for step, norm in enumerate(curve(artifact, "grad_norm"), start=1) if norm is not None}
+
+
 def figures(value, path=""):
     """Every number in some metrics but the times, by its path."""
     if isinstance(value, dict | list):

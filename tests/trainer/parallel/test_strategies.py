@@ -11,9 +11,18 @@ from safetensors.torch import load_file
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
-from tests import oracle, ranks
+from tests import ranks
 from tests.meddling import meddling
-from tests.stages import assert_same_result, assert_same_weights, curve, figures, model_of, run, settings_of
+from tests.stages import (
+    assert_same_result,
+    assert_same_weights,
+    assert_same_within_rounding,
+    curve,
+    figures,
+    finite_norms,
+    run,
+    settings_of,
+)
 
 GEMINI = ["colossalai_gemini", "colossalai_gemini_cpu"]
 EXACT = [name for name in STRATEGIES if name not in ("naive", *GEMINI)]
@@ -69,15 +78,6 @@ def launched(case, tmp_path_factory):
 @pytest.fixture
 def result(launched):
     return lambda *words: Artifact.open(launched[0] / " ".join(words))
-
-
-def assert_same_within_rounding(one, other):
-    """AdamW moves a weight by about lr = 1e-3 a step, even if its gradient is only rounding. So bound the mean."""
-    assert curve(one) == pytest.approx(curve(other), abs=0.02)
-    assert finite_norms(one) == pytest.approx(finite_norms(other), rel=0.03)
-    ours, theirs = (oracle.weights(model_of(artifact)) for artifact in (one, other))
-    assert ours.keys() == theirs.keys()
-    assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 5e-5
 
 
 @pytest.mark.slow
@@ -182,7 +182,3 @@ def test_without_colossalai_asking_for_it_prints_the_install_command(case, tmp_p
 
 def saved_files(artifact):
     return sorted(artifact.fetch("checkpoints/").rglob("*.safetensors"))
-
-
-def finite_norms(artifact):
-    return {step: norm for step, norm in enumerate(curve(artifact, "grad_norm"), start=1) if norm is not None}
