@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.batch import Batch, pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import PACKED, Attend, within
+from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.lora import Adapter
 
 
@@ -85,6 +87,11 @@ class Network(nn.Module):
         raise InputError(
             f"A {self.model.config.model_type} model has no separate blocks to shard, freeze or recompute."
         )
+
+    def projections(self) -> set[Tensor]:
+        """The body's matrices, which are used only in the type that is computed in."""
+        dense = {module.weight for module in self.model.base_model.modules() if isinstance(module, nn.Linear | Conv1D)}
+        return dense | {weight for experts in experts_in(self) for weight in experts.parameters(recurse=False)}
 
     @contextlib.contextmanager
     def without_adapter(self) -> Iterator[None]:

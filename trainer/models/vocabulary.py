@@ -35,7 +35,10 @@ def initialise_embeddings(model: PreTrainedModel, new_tokens: Mapping[int, Seque
 
 def ensure_distinct_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> None:
     """Transformers reads a decoder's score at the last token that is not the pad token. Ours is the stop token."""
-    if tokenizer.pad_token_id is None or tokenizer.pad_token_id in stop_ids:
+    lacking = tokenizer.pad_token_id is None or tokenizer.pad_token_id in stop_ids
+    if lacking:
         tokenizer.add_special_tokens({"pad_token": _PAD})
+    # A tokenizer's class may bring a pad token that the model has no embedding for.
+    if lacking or tokenizer.pad_token_id >= model.get_input_embeddings().weight.shape[0]:
         initialise_embeddings(model, {tokenizer.pad_token_id: stop_ids[:1]})
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id

@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
 from kfp_rlhf.trainer.config.strategies import Layout
-from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.world import World
 
@@ -111,9 +109,7 @@ class Strategy(ABC):
         half the size. In a model that will be exported, that is done only where it loses nothing.
         """
         self.adopt(network)
-        body = network.model.base_model.modules()
-        projections = {module.weight for module in body if isinstance(module, nn.Linear | Conv1D)}
-        projections |= {weight for experts in experts_in(part) for weight in experts.parameters(recurse=False)}
+        projections = network.projections()
         for weight in part.parameters():
             if type(weight) is not nn.Parameter:  # An engine has it already.
                 continue
