@@ -2,11 +2,11 @@
 
 import functools
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.wiring import PRODUCTION
+from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
 from kfp_rlhf.trainer.config import STAGES, PrepareSettings, RewardGateSettings, StageSettings, Use
 from kfp_rlhf.trainer.data.inputs import DataInput
 from kfp_rlhf.trainer.data.snapshot import open_sources
@@ -57,10 +57,22 @@ def preflight(recipe: Recipe, root: str) -> Found:
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
     if "reward_gate" in recipe.steps and recipe.steps["reward_gate"].inputs["reward_model"] not in recipe.steps:
         reward_figures(recipe.steps["reward_gate"].inputs["reward_model"])
+    if "moe" in requests:
+        requests["moe"].require_mesh("moe", lambda: _first_config(recipe, find_model))
     base = recipe.model and find_model(recipe.model, "model").content
     versions = {stage: settings.version for stage, settings in STAGES.items()}
     gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate").model_dump()
     return Found(sources, reads, digest([work, base, versions, list(recipe.steps), gate]))
+
+
+def _first_config(recipe: Recipe, find_model: Callable[[str, str], ModelSource]) -> object:
+    """That of the model which the steps before moe start from. They keep its shape."""
+    origin = "moe"
+    while origin in recipe.steps:
+        origin = recipe.steps[origin].inputs["model"]
+    if origin == PRODUCTION:  # Which model that is shows only when the run starts.
+        return None
+    return find_model(str(recipe.model) if origin == BASE else origin, "model").config()
 
 
 def _require_kinds(settings: StageSettings, sources: dict[str, list[Source]]) -> None:

@@ -20,14 +20,14 @@ from tests.meddling import meddling
 from tests.stages import settings_of
 
 
-def launch(folder, processes, cases):
+def launch(folder, processes, cases, program=__name__):
     """Each case is a stage, its settings and any `meddling`, and writes `folder / name` unless it names its output.
 
     Returns what each rank did in PPO.
     """
     (folder / "cases.json").write_text(json.dumps(cases))
     options = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", "-m", __name__]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", "-m", program]
     subprocess.run([*command, folder / "cases.json"], check=True, timeout=600, cwd=Path(__file__).parents[1])
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
 

@@ -71,8 +71,9 @@ def finite_norms(artifact):
 
 
 def figures(value, path=""):
-    """Every number in some metrics but the times, by its path."""
+    """Every number in some metrics, by its path, but those that describe the hardware."""
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {k: v for key, item in items if key != "seconds" for k, v in figures(item, f"{path}/{key}").items()}
+        items = [(key, item) for key, item in items if key not in ("seconds", "rank_imbalance")]
+        return {k: v for key, item in items for k, v in figures(item, f"{path}/{key}").items()}
     return {path: value}

@@ -109,7 +109,7 @@ def test_every_invariant_in_the_docs_has_a_test():
         for path in (ROOT / "tests").rglob("*.py")
         for n in re.findall(r"mark\.invariant\(number=(\d+)\)", path.read_text())
     }
-    assert listed == marks >= {str(number) for number in range(1, 35)}
+    assert listed == marks >= {str(number) for number in range(1, 38)}
 
 
 def test_every_link_in_the_docs_leads_somewhere():

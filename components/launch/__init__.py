@@ -22,6 +22,8 @@ def launch(request: Request, under_root: bool = False) -> Launched:
     if artifact := job.output.finished():
         say(f"{stage}: reusing {uri}")
         return Launched(artifact, reused=True)
+    if "model" in job.models:
+        request.require_mesh(stage, job.models["model"].config)
     say(f"{stage}: writing {uri}")
     _launcher(request).run(job, request.launch)
     return Launched(Artifact.open(uri), reused=False)

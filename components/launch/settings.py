@@ -1,7 +1,7 @@
 """Where a stage runs. None of it changes the result, so none of it is in a fingerprint."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, Literal, Self
@@ -9,7 +9,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from kfp_rlhf.components.launch import shapes
-from kfp_rlhf.trainer.config import STAGES, Settings, StageSettings
+from kfp_rlhf.trainer.config import STAGES, MoeSettings, Settings, StageSettings
+from kfp_rlhf.trainer.config.mesh import plan_mesh, shape_of
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import public
 
@@ -153,4 +154,14 @@ class Request:
             raise InputError(f"{where}: the strategy `naive` runs one process. For more, use `ddp`.")
         if given.get("capacity_factor") and request.launch.nodes * request.launch.nproc > 1:
             raise InputError(f"{where}: capacity_factor works in one process only. Leave it unset, or use one.")
+        request.require_mesh(where)
         return request
+
+    def require_mesh(self, where: str, config: Callable[[], Any] = dict) -> None:
+        """Refuse a plugin's sizes unless they divide the processes, and the model whose config.json is given."""
+        settings, launch = self.settings, self.launch
+        if isinstance(settings, MoeSettings) and settings.chosen_plugin:
+            try:
+                plan_mesh(settings, launch.nodes * launch.nproc, launch.nproc, shape_of(config(), settings))
+            except InputError as error:
+                raise InputError(f"{where}: {error}") from None

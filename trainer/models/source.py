@@ -15,6 +15,10 @@ from kfp_rlhf.trainer.store.manifest import FileEntry, digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 TINY, TEST_OPENMOE = "builtin://tiny-llama", "builtin://openmoe-test"
+BUILT_IN: dict[str, dict[str, Any]] = {  # What checks need to know of them before they are built.
+    TINY: {"model_type": "llama", "num_hidden_layers": 2},
+    TEST_OPENMOE: {"model_type": "openmoe", "num_hidden_layers": 4, "num_local_experts": 8},
+}
 _WEIGHTS = (".safetensors", ".bin")
 _MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
 
@@ -26,12 +30,13 @@ class ModelSource:
     fetch: Callable[[], Path | str]  # Gives what `from_pretrained` takes: a local folder, or a hub name.
     revision: str | None = None
     function: str | None = None  # A judge may be this function, in the Python file that `fetch` gives.
+    config: Callable[[], Any] = dict  # Gives what its config.json holds, and fetches no weights.
 
     @staticmethod
     def find(uri: str, setting: str = "model") -> "ModelSource":
         try:
-            if uri in (TINY, TEST_OPENMOE):
-                return ModelSource(uri, f"{uri}:1", lambda: _build_tiny(uri))
+            if uri in BUILT_IN:
+                return ModelSource(uri, f"{uri}:1", lambda: _build_tiny(uri), config=BUILT_IN[uri].copy)
             if setting == "judge" and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
                 return _function(*match.groups())
             if scheme(uri) or local_path(uri).exists() or uri.startswith((".", "/", "~")) or uri.count("/") > 1:
@@ -59,6 +64,7 @@ def _adapted(source: ModelSource, config: bytes) -> ModelSource:
         except InputError as error:
             raise InputError(f"Cannot load {source.uri} as OpenMoE. {error}") from None
 
+    source = replace(source, config=lambda: _parsed(config))
     match _parsed(config):
         case {"architectures": ["OpenMoeForCausalLM"], **rest} if rest.get("model_type") != "openmoe":
             return replace(source, fetch=fetch)
@@ -76,7 +82,8 @@ def _stored(uri: str) -> ModelSource:
     if artifact := Artifact.at(location.uri):
         if not artifact.files("model/"):
             raise InputError(f"It is a {artifact.manifest.stage} artifact, which holds no model.")
-        return ModelSource(artifact.uri, f"sha256:{artifact.content('model/')}", lambda: artifact.fetch("model/"))
+        source = ModelSource(artifact.uri, f"sha256:{artifact.content('model/')}", lambda: artifact.fetch("model/"))
+        return replace(source, config=lambda: _parsed(artifact.read("model/config.json")))
 
     config = location.read("config.json")
     if config is None:

@@ -54,15 +54,20 @@ class Learner(ABC):
         passes = [([samples[index] for index in group], 1.0) for group in self.strategy.micro_batches(samples)]
         # Ranks exchange gradients in step, so one with fewer passes, or none, makes up with passes that weigh nothing.
         passes += [([min(samples, key=len)], 0.0)] * (max(self.world.gather(len(passes))) - len(passes))
+        own = [{name: figure.cpu() for name, figure in term.items()} for term in self._terms(loss, passes)]
+        terms = [term for part in self.world.gather(own) for term in part]
+        return {name: torch.stack([term[name] for term in terms]).sum(0).tolist() for name in terms[0]}
+
+    def _terms(self, loss: Loss[S], passes: Sequence[tuple[list[S], float]]) -> list[dict[str, Tensor]]:
+        """Run this rank's passes. Returns the figures of those that have weight."""
         terms = []
         for number, (some, weight) in enumerate(passes, start=1):
             # Every engine averages over the ranks, and the loss is a sum.
             compute = functools.partial(loss, self.network, some)
             figures = self._accumulate(compute, weight * self.world.size, last=number == len(passes))
             if weight:
-                terms.append({name: figure.detach().cpu() for name, figure in figures.items()})
-        terms = [term for part in self.world.gather(terms) for term in part]
-        return {name: torch.stack([term[name] for term in terms]).sum(0).tolist() for name in terms[0]}
+                terms.append({name: figure.detach() for name, figure in figures.items()})
+        return terms
 
     def step(self, lr: float) -> float:
         """Clip the gradient, apply it and clear it. Returns its norm before clipping."""
@@ -87,16 +92,22 @@ class Learner(ABC):
 
     def gather(self) -> None:
         """End training. The leader's network then has all of its trained weights, as plain fp32 parameters."""
-        for name, whole in pieces.assembled(self._weights(), list(self.shapes), self.world):
+        located = [run for piece in self._weights() for run in self._located(piece)]
+        for name, whole in pieces.assembled(located, list(self.shapes), self.world):
             self.network.replace(name, whole.view(self.shapes[name]))
 
     def _state(self) -> list[Piece]:
         trained = [piece for piece in self._weights() if piece.name in self.decays]
-        return trained + [
+        state = trained + [
             piece._replace(name=f"{piece.name}/{kind}", values=moment.view(-1)[: len(piece.values)])
             for piece in trained
             for kind, moment in zip(MOMENTS, self._moments(piece.name), strict=True)
         ]
+        return [run for piece in state for run in self._located(piece)]
+
+    def _located(self, piece: Piece) -> Sequence[Piece]:
+        """Where a piece lies in the whole model's tensor, for an engine that keeps it in an order of its own."""
+        return [piece]
 
     @abstractmethod
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:

@@ -49,9 +49,15 @@ class Strategy(ABC):
         self.device = world.device
         self.dtype = compute_dtype(settings.precision, world.device)
         self.micro_batch_tokens = settings.micro_batch_tokens
+        self.micro_batch_samples: int | None = None
+        self.dealer = world  # The ranks that take different samples.
         self.offload_frozen = isinstance(settings, PpoSettings) and settings.offload_inference_models
         if isinstance(settings, TrainSettings) and self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(settings.cuda_mem_frac)
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        """A model that loads in here may be incomplete until it is placed."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def frozen(self, network: N) -> N:
@@ -69,8 +75,8 @@ class Strategy(ABC):
         """The indices of this rank's samples, in groups of similar length that each fit in memory."""
         groups: list[list[int]] = []
         room = 0
-        for index in self.world.share([len(sample) for sample in samples]):
-            if len(samples[index]) > room:
+        for index in self.dealer.share([len(sample) for sample in samples]):
+            if len(samples[index]) > room or len(groups[-1]) == self.micro_batch_samples:
                 groups.append([])
                 room = self.micro_batch_tokens
             groups[-1].append(index)

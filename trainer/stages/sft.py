@@ -59,7 +59,8 @@ def fine_tune(
     heldout = Dataset("held-out conversations", job.data.records("instructions", "heldout"), render)
 
     torch.manual_seed(settings.seed)
-    model = load(pretrained)
+    with strategy.loading():
+        model = load(pretrained)
     model.make_trainable(settings, pretrained.new_tokens)
     learner = strategy.learner(model, settings)
 

@@ -1,0 +1,47 @@
+import pytest
+from safetensors.torch import save_file
+
+from kfp_rlhf.trainer.config.mixtures import MIXTURES
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.experts import Routing, upcycle
+from kfp_rlhf.trainer.models.grouped import experts_in
+from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.parallel.experts.stored import experts_left_unread, keep_only
+from tests import oracle, tiny
+from tests.stages import opened, run
+
+
+def stacks(model):
+    return {name: weight for name, weight in model.named_parameters() if ".experts." in name}
+
+
+@pytest.mark.parametrize("architecture", MIXTURES)
+def test_no_expert_is_copied_until_a_rank_asks_for_its_own(tiny_model, architecture):
+    with experts_left_unread():
+        model = LanguageModel.load(opened(tiny_model(architecture))).model
+    # Granite's need no converting, and lie in the map of the file as all other weights do.
+    assert not model.lm_head.weight.untyped_storage().resizable()
+    for storage in (weight.untyped_storage() for weight in stacks(model).values()):
+        assert not storage.resizable() if architecture == "granitemoe" else storage.nbytes() == 4
+
+    for experts in experts_in(model):
+        keep_only(experts, range(1, 3))
+    whole = stacks(oracle.causal(tiny_model(architecture)))  # Loading is as usual again.
+    assert whole.keys() == stacks(model).keys()
+    for name, weight in stacks(model).items():
+        assert weight.equal(whole[name][1:3])
+        assert weight.untyped_storage().nbytes() == weight.nbytes
+
+
+def test_a_dense_models_mlp_is_not_copied_until_a_rank_asks(tiny_model):
+    with experts_left_unread():
+        model = upcycle(LanguageModel.load(opened(tiny_model("llama"))).model, Routing(8, 2))
+    assert {weight.nbytes // weight.untyped_storage().nbytes() for weight in stacks(model).values()} == {8}
+
+
+def test_a_checkpoint_that_lacks_an_expert_is_refused(tmp_path):
+    folder = tiny.build(tmp_path / "model", "mixtral")
+    kept = {name: weight.clone() for name, weight in oracle.weights(folder).items() if ".experts.3." not in name}
+    save_file(kept, f"{folder}/model.safetensors")
+    with pytest.raises(InputError, match=r"no weights of the right shape for .*experts"):
+        run("moe", tmp_path / "out", model=folder, data="builtin://smoke/instructions.jsonl", plugin="ep")
