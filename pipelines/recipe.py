@@ -58,6 +58,8 @@ class Recipe:
         if "data" in sections:
             if not any(sections["data"].values()):
                 raise InputError(f"{where} needs data. Say where it is, as in: --set data.preferences=FILE")
+            for kind in sorted(sections["data"].keys() & sections.get("prepare", {}).keys()):
+                raise InputError(f"{where}: `{kind}` is given under both `data` and `prepare`. Keep the one in `data`.")
             sections["prepare"] = sections.get("prepare", {}) | sections["data"]
 
         given = {stage: _take_inputs(stage, sections[stage], where) for stage in STAGES if stage in sections}

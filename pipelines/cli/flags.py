@@ -1,11 +1,11 @@
 """Gives a command one flag for each field of a settings class."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 
 from kfp_rlhf.trainer.config import Settings
 from kfp_rlhf.trainer.config.base import with_underscores
@@ -29,7 +29,8 @@ def with_flags(settings: type[Settings]) -> Callable[[F], F]:
             help_text = f"{field.description} [required]" if field.is_required() else field.description
             default = None if field.is_required() or field.default in ([], {}) else field.default
             kind: Any = field.annotation
-            annotation: Any = Annotated[kind | None if default is None else kind, Parameter(help=help_text)]
+            parameter = Parameter(help=help_text, converter=_whole if kind in (int, int | None) else None)
+            annotation: Any = Annotated[kind | None if default is None else kind, parameter]
             flags.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
             )
@@ -41,6 +42,14 @@ def with_flags(settings: type[Settings]) -> Callable[[F], F]:
         return command
 
     return decorate
+
+
+def _whole(_: object, tokens: Sequence[Token]) -> int:
+    """The parser's own conversion would round 2.7, and read 2.000 as 2."""
+    try:
+        return int(tokens[0].value)
+    except ValueError:
+        raise ValueError("It should be a whole number.") from None
 
 
 def read_config(path: Path | None, settings: type[Settings]) -> dict[str, Any]:

@@ -143,3 +143,9 @@ def test_check_finds_a_late_stages_mistake(rlhf, tmp_path, override, message):
     code, _, err = rlhf("check", "smoke", "--root", tmp_path, "--set", override)
     assert code == 2
     assert message in err
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--epochs", "2.7"), ("--max-steps", "2.000")])
+def test_a_fraction_is_not_rounded_where_a_whole_number_belongs(rlhf, flag, value):
+    ended = rlhf("sft", "--model", "a", "--data", "b", "--output", "c", flag, value, "--dry-run")
+    assert (ended.code, flag in ended.err, "should be a whole number" in ended.err) == (2, True, True)

@@ -1,8 +1,9 @@
 """What all settings share: strict validation, errors in words, and each field's part in a fingerprint."""
 
 import enum
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +16,8 @@ from pydantic import (
 )
 
 from kfp_rlhf.trainer.errors import InputError, suggest
+
+THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # In much of the world, 2.000 is two thousand.
 
 
 class Use(enum.Enum):
@@ -71,10 +74,13 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_switch_for_a_number(cls, value: object, info: ValidationInfo) -> object:
-        # Pydantic would read YAML's `yes` as the number 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+    def _no_guessed_number(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would read YAML's `yes` as the number 1, and 2.000 as 2."""
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and kind is not bool:
             raise ValueError("it is not a setting to switch on or off")
+        if isinstance(value, str) and int in (kind, *get_args(kind)) and THOUSANDS.fullmatch(value):
+            raise ValueError("it should be a whole number, with no point in it")
         return value
 
     @classmethod

@@ -5,7 +5,15 @@ from typing import Any
 
 import yaml
 
+from kfp_rlhf.trainer.config.base import THOUSANDS
 from kfp_rlhf.trainer.errors import InputError
+
+# What comes along when YAML is copied from a page or typed in another editor, and is hard to see.
+_SLIPS = {
+    "\N{NO-BREAK SPACE}": "It has a no-break space, which YAML does not take for a space.",
+    "\t": "It has a tab, and YAML indents with spaces.",
+    "```": "Remove the ``` lines around it.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -25,7 +33,13 @@ class _Loader(yaml.SafeLoader):
         text: str = node.value
         return int(text) if text.isdigit() and str(int(text)) == text else text
 
+    def construct_fraction(self, node: yaml.ScalarNode) -> float | str:
+        # As text, 2.000 can be refused where a whole number belongs, and 1:30.5 everywhere.
+        text: str = node.value
+        return text if ":" in text or THOUSANDS.fullmatch(text) else self.construct_yaml_float(node)
 
+
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_fraction)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
@@ -35,9 +49,14 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.{_slips(text)}") from None
     except yaml.YAMLError:
         raise InputError(f"{where}: not readable as text. Save it as UTF-8.") from None
+
+
+def _slips(text: str | bytes) -> str:
+    words = text if isinstance(text, str) else text.decode(errors="replace")
+    return "".join(f" {hint}" for slip, hint in _SLIPS.items() if slip in words)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
