@@ -7,8 +7,9 @@ from kfp_rlhf.components.launch.checks import check_cluster
 from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.config import Use
+from kfp_rlhf.trainer.config import PrepareSettings, Use
 from kfp_rlhf.trainer.data.clean import read_rows
+from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.inputs import find_prepared
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
@@ -24,9 +25,11 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     found = preflight(recipe, root)
     yield f"The root {root} can be written."
     yield from (f"Found {uri}." for uri in dict.fromkeys(found.reads))
-    for setting, sources in found.sources.items():
-        yield from (_shape(source, setting.removeprefix("heldout_")) for source in sources)
     for request in recipe.requests(root).values():
+        if isinstance(request.settings, PrepareSettings):
+            for setting, sources in found.sources.items():
+                kind = setting.removeprefix("heldout_")
+                yield from (_shape(source, kind, request.settings.layout()) for source in sources)
         for name in request.settings.marked(Use.DATA):
             uri = getattr(request.settings, name)
             if uri != "prepare" and not find_prepared(uri):
@@ -37,12 +40,13 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
         yield "The cluster was not checked. Add --cluster for that."
 
 
-def _shape(source: Source, kind: str) -> str:
-    rows = list(itertools.islice(read_rows(source, kind), _ROWS))
+def _shape(source: Source, kind: str, layout: Layout | None = None) -> str:
+    rows = list(itertools.islice(read_rows(source, kind, layout), _ROWS))
     usable = [row for row in rows if row.record]
     if rows and not usable:
         raise InputError(
-            f"None of the first {len(rows)} rows of {source.uri} can be used as {kind}: {rows[0].dropped}."
+            f"None of the first {len(rows)} rows of {source.uri} can be used as {kind}: "
+            f"{rows[0].dropped} at {rows[0].place}."
         )
     shapes = ", ".join(dict.fromkeys(row.shape for row in usable)) or "no rows"
     return f"{source.uri} reads as {kind}: {shapes}; {len(usable)} of the first {len(rows)} rows are usable."

@@ -8,6 +8,7 @@ from typing import Any
 
 from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
+from kfp_rlhf.trainer.data.columns import IGNORE, SCORES, Layout
 from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
 from kfp_rlhf.trainer.data.records import Conversation, Message, Metrics, Record
 from kfp_rlhf.trainer.data.samples import count_cut
@@ -79,7 +80,8 @@ def _rows(uri: str) -> Iterator[Row]:
     kind = detect_kind(source)
     if kind == "prompts":
         raise InputError(f"{source.uri} holds prompts with no replies, so there is nothing to score.")
-    yield from read_rows(source, kind)
+    # A row's own score would leave only the best reply to each prompt.
+    yield from read_rows(source, kind, Layout([f"{IGNORE}={name}" for name in SCORES]))
 
 
 def _prompt_and_replies(record: Record) -> tuple[Conversation, list[str]]:

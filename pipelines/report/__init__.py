@@ -10,6 +10,7 @@ from kfp_rlhf.pipelines.report import charts
 from kfp_rlhf.pipelines.report.charts import Chart, chart
 from kfp_rlhf.trainer.config import KINDS
 from kfp_rlhf.trainer.store.artifact import SAMPLES, STEPS, Artifact
+from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
 from kfp_rlhf.trainer.store.lineage import judge_was_optimised
 from kfp_rlhf.trainer.store.runs import Result
 
@@ -41,7 +42,7 @@ def render_report(result: Result) -> str:
         curves=list(_curves(artifacts)),
         calibration=_calibration(artifacts["reward"]) if "reward" in artifacts else None,
         kinds=[kind for kind in KINDS if kind in metrics.get("prepare", {})],
-        dropped=artifacts["prepare"].rows("dropped.jsonl")[:_DROPPED_SHOWN] if "prepare" in artifacts else [],
+        dropped=_first_dropped(artifacts["prepare"]) if "prepare" in artifacts else [],
         replies=spread(shown.rows(SAMPLES), _REPLIES_SHOWN) if shown else [],
         replies_of=_candidate(shown) if shown else None,
         frame=charts,
@@ -65,3 +66,8 @@ def _curves(artifacts: Mapping[str, Artifact]) -> Iterator[Chart]:
 def _calibration(reward: Artifact) -> Chart | None:
     points = [(row["confidence"], row["accuracy"]) for row in reward.metrics["calibration_table"] if row["pairs"]]
     return chart("Accuracy by confidence", "confidence", points, guide=[(0.5, 0.5), (1, 1)]) if points else None
+
+
+def _first_dropped(prepared: Artifact) -> list[dict[str, object]]:
+    lines = prepared.read("dropped.jsonl").split(b"\n", _DROPPED_SHOWN)
+    return from_json_lines(b"\n".join(lines[:_DROPPED_SHOWN]))

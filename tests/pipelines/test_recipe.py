@@ -98,6 +98,12 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         (HEAD + "sft: {lr: -1}", "'lr' is '?-1'?, but it should be greater than 0"),
         (HEAD + "sft: {epochs: yes}", "'epochs' is True"),
         (HEAD + "sft: {epochs: 1:30}", "'epochs' is '1:30'"),
+        (HEAD + "sft: {max_steps: 2.000}", "'max_steps' is '2.000', but it should be a whole number"),
+        (HEAD + "sft: {lr: 0:00.5}", "'lr' is '0:00.5'"),
+        (HEAD + "prepare: {instructions: c.jsonl}", "`instructions` is given under both `data` and `prepare`"),
+        (HEAD + "prepare: {columns: {Frage: prompt}}", "'frage' is no name that is read"),
+        ("name:\xa0bot\n" + HEAD, "line 2: not valid YAML.* a no-break space"),
+        (f"```yaml\n{HEAD}```", "line 1: not valid YAML.* Remove the ``` lines"),
         (HEAD + "sft: {lr: .nan}", "finite"),
         (HEAD + "sft: {lr: 1}\nsft: {}", "line 4: not valid YAML: 'sft' is given twice"),
         (HEAD + "sft: {max-steps: 1, max_steps: 2}", "given twice"),
@@ -122,12 +128,19 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         ("model: org/base", "nothing to run"),
         ("model: production", "give the first stage `model: production`"),
         ("- a\n- b", "expected lines of the form"),
-        ("a:\n\tb: 1", "line 2: not valid YAML"),
+        ("a:\n\tb: 1", "line 2: not valid YAML.* It has a tab"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(load, text, message):
     with pytest.raises(InputError, match=f"My Recipe.yaml.*{message}"):
         load(text)
+
+
+def test_a_mapping_sheets_and_fractions_are_read_as_they_are_written(load):
+    text = "prepare: {columns: {prompt: Frage, ignore: [a, b]}, sheets: [2026, May]}\nsft: {max_grad_norm: 1.250}"
+    prepare, sft = (request.settings for request in load(HEAD + text).requests("root").values())
+    assert (prepare.columns, prepare.sheets) == (["prompt=Frage", "ignore=a", "ignore=b"], ["2026", "May"])
+    assert sft.max_grad_norm == 1.25
 
 
 @pytest.mark.parametrize("name", built_in_names())

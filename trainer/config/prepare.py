@@ -2,18 +2,55 @@
 
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from kfp_rlhf.trainer.config.base import Sources, StageSettings, Use
+from kfp_rlhf.trainer.config.base import Settings, Sources, StageSettings, Use
+from kfp_rlhf.trainer.data.columns import Layout
+from kfp_rlhf.trainer.errors import InputError
 
 KINDS = ("instructions", "preferences", "prompts")
 HELDOUT_FRACTION = 0.1
+FAULTY_FRACTION = 0.25
 
 
-class PrepareSettings(StageSettings):
+def _entries(value: object) -> object:
+    """In YAML, a mapping is the natural way to write one."""
+    if isinstance(value, dict):
+        lists = {name: each if isinstance(each, list) else [each] for name, each in value.items()}
+        return [f"{name}={column}" for name, columns in lists.items() for column in columns]
+    return [value] if isinstance(value, str) else value
+
+
+def _titles(value: object) -> object:
+    """A sheet is often named after a year, which YAML reads as a number."""
+    return [str(each) if type(each) is int else each for each in (value if isinstance(value, list) else [value])]
+
+
+class LayoutSettings(Settings):
+    """How to read raw files whose shape is not recognised."""
+
+    columns: Annotated[list[str], BeforeValidator(_entries)] = []
+    """Read a column under a known name, as `NAME=COLUMN`: `prompt=Frage`. `ignore=COLUMN` leaves one out."""
+    sheets: Annotated[list[str], BeforeValidator(_titles)] = []
+    """The sheets to read from a workbook that has data on several."""
+
+    @model_validator(mode="after")
+    def _columns_are_known(self) -> Self:
+        try:
+            self.layout()
+        except InputError as error:
+            raise ValueError(str(error).removesuffix(".")) from None
+        return self
+
+    def layout(self) -> Layout:
+        return Layout(self.columns, self.sheets)
+
+
+class PrepareSettings(LayoutSettings, StageSettings):
     """Read raw files, clean them, and split them into training and held-out data."""
 
     stage: ClassVar[str] = "prepare"
+    version: ClassVar[int] = 2
 
     instructions: Annotated[Sources, Use.SOURCES] = []
     """Conversations to imitate. A source is a file, a folder or a glob, here or on s3://, or https:// or hf://."""
@@ -29,6 +66,8 @@ class PrepareSettings(StageSettings):
     """Held-out prompts of your own. They are removed from all training."""
     heldout_fraction: float | None = Field(None, ge=0, lt=1)
     """The share of prompts to hold out. By default 0.1, or 0 when every kind has held-out sources of its own."""
+    max_dropped_fraction: float | None = Field(None, ge=0, le=1)
+    """Fail if a source loses a larger share of its rows. By default 0.25, counting only rows with a fault."""
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:

@@ -1,136 +1,145 @@
 """From a source to records of one kind, or to the reason why a row gives none."""
 
+import contextlib
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from kfp_rlhf.trainer.data.dialects import DIALECTS, KNOWN_COLUMNS, Dialect, Example, Unclear, examples, recognise
-from kfp_rlhf.trainer.data.formats import Entry, read_entries
-from kfp_rlhf.trainer.data.records import Conversation, Record
+from kfp_rlhf.trainer.data import limits
+from kfp_rlhf.trainer.data.columns import SCORES, Layout
+from kfp_rlhf.trainer.data.pool import Pool
+from kfp_rlhf.trainer.data.readers.formats import read_entries
+from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, Unusable
+from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unwrapped
+from kfp_rlhf.trainer.data.shapes.kinds import RECORDS
+from kfp_rlhf.trainer.data.shapes.readings import Reading, grade, readings
+from kfp_rlhf.trainer.data.shapes.replies import by_score
+from kfp_rlhf.trainer.data.shapes.unknown import unknown_shape
+from kfp_rlhf.trainer.data.shapes.values import Unclear
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import split_key
-from kfp_rlhf.trainer.data.turns import Unusable
 from kfp_rlhf.trainer.errors import InputError
 
-# Each kind can be read as any kind before it.
-_RICHNESS = ("prompts", "instructions", "preferences")
+_HEAD_ROWS = 100
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     place: str
     shape: str  # What was recognised, in words.
     record: Record | None = None
     dropped: str | None = None
     key: bytes = b""  # Decides a record's side of the split.
+    raw: Fields | Broken | None = None
+    unread: tuple[str, ...] = ()  # The columns that hold something, and have no part in the shape.
+    is_promptless: bool = False
 
 
-def read_rows(source: Source, kind: str) -> Iterator[Row]:
-    """Every row in file order, duplicates included."""
+def read_rows(source: Source, kind: str, layout: Layout | None = None) -> Iterator[Row]:
+    """Every row in file order, duplicates included. Those that are judged by their scores come last."""
+    rows = _all_rows(source, kind, layout or Layout())
+    head = list(itertools.islice(rows, _HEAD_ROWS))
+    # Some data has no prompts at all. Among rows that have one, a row without it has lost it.
+    has_prompts = any(row.record and not row.is_promptless for row in head)
+    for row in itertools.chain(head, rows):
+        if not row.is_promptless:
+            has_prompts = has_prompts or row.record is not None
+            yield row
+        elif has_prompts:
+            yield row._replace(record=None, dropped="empty_prompt")
+        else:
+            yield row._replace(shape=f"{row.shape} with no prompt")
+
+
+def _all_rows(source: Source, kind: str, layout: Layout) -> Iterator[Row]:
     seen: set[str] = set()
-    for entry in _entries(source):
-        dialect = recognise(entry.fields)
-        if dialect and _holds(dialect, kind):
-            seen.update(entry.fields)
-            yield from _rows(entry, dialect, kind)
-        elif entry.fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
-            yield Row(entry.place, f"no shape ({entry.format})", dropped="missing_column")
+    with contextlib.closing(Pool()) as pool:
+        for place, note, fields in _plain_rows(source, layout):
+            if isinstance(fields, Broken):
+                yield Row(place, f"no shape{note}", dropped="broken_row", raw=fields)
+            elif dialect := recognise(fields, kind):
+                seen.update(fields)
+                row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread)
+                yield from _rows(row, dialect, fields, kind, pool)
+            elif fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
+                yield Row(place, f"no shape{note}", dropped="missing_column", raw=fields)
+            else:
+                raise unknown_shape(place, fields, kind)
+        for group in pool.groups():
+            yield from _paired(group) if kind == "preferences" else _best(group)
+
+
+def detect_kind(source: Source, layout: Layout | None = None) -> str:
+    """The richest kind that the first whole row holds."""
+    fault = ""
+    for place, _, fields in _plain_rows(source, layout or Layout()):
+        if isinstance(fields, Broken):
+            fault = fault or f" that can be read ({place}: {fields.fault})"
+        elif kind := richest_kind(fields):
+            return kind
         else:
-            raise _unknown_shape(entry, kind)
+            raise unknown_shape(place, fields, None)
+    raise InputError(f"{source.uri} holds no rows{fault}. Give a file that has some.")
 
 
-def detect_kind(source: Source) -> str:
-    """The richest kind that the first row's shape holds."""
-    for entry in _entries(source):
-        if dialect := recognise(entry.fields):
-            return dialect.kind
-        raise _unknown_shape(entry, None)
-    raise InputError(f"{source.uri} holds no rows. Give a file that has some.")
-
-
-def prompt_of(conversation: Conversation) -> Conversation:
-    return conversation[:-1] if conversation and conversation[-1]["role"] == "assistant" else conversation
-
-
-def _entries(source: Source) -> Iterator[Entry]:
+def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[str, str, Fields | Broken]]:
+    """Each row's place, a note on how it was stored, and its fields."""
     for name, path in source.files():
-        yield from read_entries(name, path, KNOWN_COLUMNS)
+        for place, form, fields in read_entries(name, path, layout):
+            if isinstance(fields, Broken):
+                yield place, f" ({form})", fields
+                continue
+            fields, mapping = layout.apply(place, fields)
+            plain = list(unwrapped(fields))
+            for number, (inner, wrapping) in enumerate(plain, 1):
+                note = f"{wrapping} ({form}{mapping and f', with {mapping}'})"
+                yield f"{place}, item {number}" if len(plain) > 1 else place, note, inner
 
 
-def _holds(dialect: Dialect, kind: str) -> bool:
-    return _RICHNESS.index(dialect.kind) >= _RICHNESS.index(kind)
-
-
-def _unknown_shape(entry: Entry, kind: str | None) -> InputError:
-    found = ", ".join(f"{name!r:.60}" for name in entry.fields) or "none"
-    accepted = "; ".join(dialect.name for dialect in DIALECTS if kind is None or _holds(dialect, kind))
-    return InputError(
-        f"{entry.place}: this is no known shape of {kind or 'data'}. Columns found: {found}. "
-        f"Shapes accepted: {accepted}. Rename the columns to one of those."
-    )
-
-
-def _rows(entry: Entry, dialect: Dialect, kind: str) -> Iterator[Row]:
-    shape = f"{dialect.name} ({entry.format})"
+def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool) -> list[Row]:
     try:
-        found = list(examples(dialect, entry.fields))
+        found = readings(dialect, fields, "instructions" if dialect.grade else kind)
+        merit = grade(dialect.grade, fields[dialect.grade]) if dialect.grade else 1
+        if dialect.grade and (kind == "preferences" or dialect.grade in SCORES):
+            conversation = RECORDS["instructions"](found[0])["messages"]
+            if len(conversation) == 1 and kind == "preferences":
+                raise Unusable("empty_prompt")
+            pool.add(conversation[:-1] or conversation, merit, (row, conversation, merit))
+            return []
     except Unclear as doubt:
-        raise InputError(f"{entry.place}: {doubt}") from None
+        raise InputError(f"{row.place}: {doubt}") from None
     except Unusable as fault:
-        yield Row(entry.place, shape, dropped=fault.reason)
+        return [row._replace(dropped=fault.reason)]
+    return [_row(row, each if merit else each._replace(dropped="unwanted_reply"), kind) for each in found]
+
+
+def _paired(group: Iterator[tuple[Row, Conversation, float]]) -> Iterator[Row]:
+    """The pairs of the scored replies to one prompt, each at the place of its better reply."""
+    replies = list(itertools.islice(group, limits.REPLIES + 1))
+    try:
+        choices = by_score(replies, [merit for *_, merit in replies])
+    except Unusable as fault:
+        for row, conversation, _ in itertools.chain(replies, group):
+            yield _row(row, Reading(conversation, dropped=fault.reason), "preferences")
         return
-    for example in found:
-        key = split_key(*example)
-        try:
-            record = _RECORDS[kind](example)
-        except Unusable as fault:
-            yield Row(entry.place, shape, dropped=fault.reason, key=key)
-        else:
-            promptless = len(example.conversation) == 1 and kind != "prompts"
-            yield Row(entry.place, f"{shape} with no prompt" if promptless else shape, record, key=key)
+    for (row, conversation, _), other, no_pair, _ in choices:
+        yield _row(row, Reading(conversation, other and other[1], no_pair), "preferences")
 
 
-def _as_prompt(example: Example) -> Record:
-    prompt = prompt_of(example.conversation)
-    _check_prompt(prompt)
-    if not prompt:
-        raise Unusable("empty_prompt")
-    return {"prompt": prompt}
+def _best(group: Iterator[tuple[Row, Conversation, float]]) -> Iterator[Row]:
+    """Of the scored replies to one prompt, only those with the top score are there to be imitated."""
+    top = None
+    for row, conversation, merit in group:
+        top = merit if top is None else top
+        yield _row(row, Reading(conversation, dropped=None if merit == top else "unwanted_reply"), "instructions")
 
 
-def _as_instruction(example: Example) -> Record:
-    _check_reply(example.conversation)
-    _check_prompt(example.conversation[:-1])
-    return {"messages": example.conversation}
-
-
-def _as_preference(example: Example) -> Record:
-    chosen, rejected = example.conversation, example.rejected or []
-    _check_reply(chosen)
-    _check_reply(rejected)
-    if chosen[:-1] != rejected[:-1]:
-        raise Unusable("different_prompts")
-    if chosen == rejected:
-        raise Unusable("identical_sides")
-    _check_prompt(chosen[:-1])
-    return {"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]}
-
-
-_RECORDS = {"prompts": _as_prompt, "instructions": _as_instruction, "preferences": _as_preference}
-
-
-def _check_reply(conversation: Conversation) -> None:
-    if not conversation or conversation[-1]["role"] != "assistant" or not conversation[-1]["content"].strip():
-        raise Unusable("empty_reply")
-
-
-def _check_prompt(prompt: Conversation) -> None:
-    """A prompt is empty, or else an optional system turn and turns that alternate from the user to the user."""
-    if not prompt:
-        return
-    roles = [turn["role"] for turn in (prompt[1:] if prompt[0]["role"] == "system" else prompt)]
-    if not roles:
-        raise Unusable("empty_prompt")
-    if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
-        raise Unusable("turns_do_not_alternate")
-    if not all(turn["content"].strip() for turn in prompt):
-        raise Unusable("empty_turn")
+def _row(row: Row, reading: Reading, kind: str) -> Row:
+    key = split_key(reading.conversation, reading.rejected)
+    try:
+        if reading.dropped:
+            raise Unusable(reading.dropped)
+        record = RECORDS[kind](reading)
+    except Unusable as fault:
+        return row._replace(dropped=fault.reason, key=key)
+    is_promptless = len(reading.conversation) == 1 and kind != "prompts"
+    return Row(row.place, row.shape, record, None, key, row.raw, row.unread, is_promptless)

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from kfp_rlhf.trainer.data.records import Metrics, Record
+from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.scratch import scratch_folder
@@ -22,10 +22,6 @@ _REMEDIES = {
 }
 
 
-class Unusable(Exception):
-    """A row has nothing to learn from. The argument is the reason that it is counted under."""
-
-
 class Dataset(Generic[T]):
     def __init__(self, name: str, records: Iterable[Record], render: Callable[[Record], T]) -> None:
         self.name = name
@@ -37,8 +33,8 @@ class Dataset(Generic[T]):
             for record in records:
                 try:
                     sample = render(record)
-                except Unusable as reason:
-                    self.dropped[str(reason)] += 1
+                except Unusable as fault:
+                    self.dropped[fault.reason] += 1
                     continue
                 self._offsets.append(file.tell())
                 pickle.dump(sample, file)

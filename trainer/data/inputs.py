@@ -8,7 +8,6 @@ from kfp_rlhf.trainer.config import PrepareSettings
 from kfp_rlhf.trainer.data.records import Record, Split
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import local_path, locate, scheme
 from kfp_rlhf.trainer.store.manifest import digest
@@ -72,8 +71,6 @@ class RawData(DataInput):
 
         if kind not in self._prepared:
             folder = scratch_folder()
-            counts = prepare_data({kind: [self.source]}, self.heldout_fraction, folder)[kind]
-            if counts["dropped"]:
-                say(f"Dropped from {self.uri}: " + ", ".join(f"{n} {why}" for why, n in counts["dropped"].items()))
+            prepare_data({kind: [self.source]}, self.heldout_fraction, folder)
             self._prepared[kind] = folder / kind
         return self._prepared[kind]

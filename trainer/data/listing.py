@@ -10,7 +10,7 @@ from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.location import local_path, locate, scheme
 from kfp_rlhf.trainer.store.manifest import MANIFEST
 
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -37,7 +37,9 @@ def list_files(uri: str) -> list[str]:
         )
     if others := [name for name in names if not _DATA_FILE.search(name)]:
         if others == names:
-            raise InputError(f"{address} holds no JSONL, JSON, CSV, TSV or Parquet file, only such as {others[0]}.")
+            raise InputError(
+                f"{address} holds no JSONL, JSON, CSV, TSV, Parquet or .xlsx file, only such as {others[0]}."
+            )
         say(f"Passing over {len(others)} in {address} whose names are not those of data files, such as {others[0]}.")
     return [f"{address}/{name}" for name in names if _DATA_FILE.search(name)]
 
@@ -51,9 +53,9 @@ def _exists(address: str) -> bool:
 
 
 def _visible(folder: str) -> list[str]:
-    """Without hidden files, and without the `_SUCCESS` and `_temporary` of data tools."""
+    """Without hidden files, the `_SUCCESS` and `_temporary` of data tools, and Excel's mark on an open workbook."""
     names = locate(folder).names() if scheme(folder) else sorted(_through_links(Path(folder)))
-    return [name for name in names if not any(part[:1] in "._" for part in name.split("/"))]
+    return [name for name in names if not any(part[:1] in "._" or part[:2] == "~$" for part in name.split("/"))]
 
 
 def _through_links(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -1,39 +1,48 @@
 """Clean raw sources, and split them so that no held-out prompt is trained on in any kind of data."""
 
 import contextlib
-import dataclasses
 import json
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kfp_rlhf.trainer import report
 from kfp_rlhf.trainer.config.prepare import KINDS
-from kfp_rlhf.trainer.data.clean import Row, prompt_of, read_rows
-from kfp_rlhf.trainer.data.records import Metrics, Split
+from kfp_rlhf.trainer.data.clean import Row, read_rows
+from kfp_rlhf.trainer.data.columns import Layout
+from kfp_rlhf.trainer.data.records import Broken, Metrics, Split
+from kfp_rlhf.trainer.data.shapes.kinds import prompt_of
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import side
+from kfp_rlhf.trainer.data.tally import Tally
 from kfp_rlhf.trainer.data.writer import KindWriter
 from kfp_rlhf.trainer.errors import InputError
 
 DROPPED = "dropped.jsonl"
 
 
-def prepare_data(sources: Mapping[str, Sequence[Source]], fraction: float, folder: Path) -> Metrics:
+def prepare_data(
+    sources: Mapping[str, Sequence[Source]],
+    fraction: float,
+    folder: Path,
+    layout: Layout | None = None,
+    max_dropped: float | None = None,
+) -> Metrics:
     """`sources` are keyed as in the settings: by kind, or by `heldout_` and a kind."""
+    layout = layout or Layout()
     with contextlib.closing(_Prepared(folder, derive_prompts=not sources.get("prompts"))) as prepared:
         # The user's own held-out rows come first: every other row is checked against them.
         reserved = set()
         for kind in KINDS:
-            for row in _read(sources.get(f"heldout_{kind}", ()), kind):
+            for source, row in _read(sources.get(f"heldout_{kind}", ()), kind, layout, max_dropped):
                 reserved.add(row.key)
-                prepared.add(kind, row, "heldout")
+                prepared.add(kind, source, row, "heldout")
         for kind in KINDS:
-            for row in _read(sources.get(kind, ()), kind):
+            for source, row in _read(sources.get(kind, ()), kind, layout, max_dropped):
                 if row.record and row.key in reserved:
-                    prepared.drop(kind, row, "heldout_overlap")
+                    prepared.drop(kind, source, row, "heldout_overlap")
                 else:
-                    prepared.add(kind, row, side(row.key, fraction))
+                    prepared.add(kind, source, row, side(row.key, fraction))
+    layout.require_found()
     metrics = {kind: prepared.writers[kind].metrics() for kind in KINDS if kind in prepared.writers}
     if empty := [kind for kind in metrics if not metrics[kind]["train"]]:
         report.say(f"No {' or '.join(empty)} are left to train on. Give more data, or hold out less of it.")
@@ -42,25 +51,24 @@ def prepare_data(sources: Mapping[str, Sequence[Source]], fraction: float, folde
     return metrics
 
 
-def _read(sources: Sequence[Source], kind: str) -> Iterator[Row]:
+def _read(
+    sources: Sequence[Source], kind: str, layout: Layout, max_dropped: float | None
+) -> Iterator[tuple[Source, Row]]:
     """The rows of one setting's sources, of which at least one must be usable."""
-    outcomes: Counter[str | None] = Counter()
-    first_places: dict[str | None, str] = {}
-    for source in sources:
-        shapes: Counter[str] = Counter()
-        for row in read_rows(source, kind):
-            shapes[row.shape] += 1
-            outcomes[row.dropped] += 1
-            first_places.setdefault(row.dropped, row.place)
-            yield row
-        found = ", ".join(f"{count:,} of {shape}" for shape, count in shapes.items())
-        report.say(f"Read {kind} from {source.uri}. Rows: {found or 'none'}.")
-    if sources and not outcomes[None]:
-        reasons = "; ".join(f"{count} {why} (first at {first_places[why]})" for why, count in outcomes.most_common())
+    tallies = [Tally(source.uri, kind) for source in sources]
+    for source, tally in zip(sources, tallies, strict=True):
+        for row in read_rows(source, kind, layout):
+            tally.add(row)
+            yield source, row
+        tally.announce()
+    if sources and not any(tally.usable for tally in tallies):
+        reasons = "; ".join(filter(None, (tally.reasons() for tally in tallies)))
         raise InputError(
             f"There are no usable {kind} in {', '.join(source.uri for source in sources)}: "
             + (f"{reasons}. Mend those rows, or give other data." if reasons else "no rows. Give data that has some.")
         )
+    for tally in tallies:
+        tally.require_at_most(max_dropped)
 
 
 class _Prepared:
@@ -70,19 +78,24 @@ class _Prepared:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.derive_prompts = folder, derive_prompts
         self.writers: dict[str, KindWriter] = {}
-        self.dropped = (folder / DROPPED).open("w", encoding="utf-8")
+        self.dropped = (folder / DROPPED).open("w", encoding="utf-8", errors="backslashreplace")
 
-    def add(self, kind: str, row: Row, split: Split) -> None:
+    def add(self, kind: str, source: Source, row: Row, split: Split) -> None:
         if row.record is None or not self._writer(kind).add(row.record, split):
-            self.drop(kind, row, row.dropped or "duplicate")
+            self.drop(kind, source, row, row.dropped or "duplicate")
         elif self.derive_prompts and kind != "prompts":
             prompt = prompt_of(row.record["messages" if kind == "instructions" else "prompt"])
-            if prompt:
-                self.add("prompts", dataclasses.replace(row, record={"prompt": prompt}), split)
+            if prompt and not self._writer("prompts").add({"prompt": prompt}, split):
+                self._writer("prompts").dropped["duplicate"] += 1  # No row of the user's is lost, so none is listed.
 
-    def drop(self, kind: str, row: Row, reason: str) -> None:
+    def drop(self, kind: str, source: Source, row: Row, reason: str) -> None:
         self._writer(kind).dropped[reason] += 1
-        print(json.dumps({"kind": kind, "place": row.place, "reason": reason}), file=self.dropped)
+        entry: Metrics = {"kind": kind, "source": source.uri, "place": row.place, "reason": reason}
+        if isinstance(row.raw, Broken):
+            entry |= {"fault": row.raw.fault, "row": row.raw.text}
+        elif reason != "duplicate":  # JSON has no dates, bytes or NaN, so those become text.
+            entry["row"] = json.loads(json.dumps(row.raw, default=str), parse_constant=str)
+        print(json.dumps(entry, ensure_ascii=False), file=self.dropped)
 
     def close(self) -> None:
         self.dropped.close()

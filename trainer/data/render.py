@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from kfp_rlhf.trainer.data import templates
-from kfp_rlhf.trainer.data.dataset import Unusable
-from kfp_rlhf.trainer.data.records import Conversation, Message
+from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
 from kfp_rlhf.trainer.data.samples import Comparison, Example, Prompt
 from kfp_rlhf.trainer.data.tokens import TextEncoder
 from kfp_rlhf.trainer.errors import InputError, first_line
@@ -42,6 +41,7 @@ class Renderer:
             for id_, token in tokenizer.added_tokens_decoder.items()
             if token.special or (token.content in opening and token.content.strip())
         }
+        self.control_ids = frozenset(controls)
         self._encoder = TextEncoder(tokenizer, controls)
         self._cue_length = len(self._encoder.encode(opening.rpartition(_QUESTION["content"])[2], after=" "))
 

@@ -3,14 +3,16 @@
 import hashlib
 
 from kfp_rlhf.trainer.data.records import Conversation, Split
-from kfp_rlhf.trainer.data.turns import normalised
+from kfp_rlhf.trainer.data.shapes.turns import normalised
 
 
 def split_key(conversation: Conversation, rejected: Conversation | None = None) -> bytes:
     """A hash of the first user turn, which a conversation shares with all its prefixes, or else of the replies."""
-    texts = [turn["content"] for turn in conversation if turn["role"] == "user"][:1]
-    texts = texts or [turn["content"] for turn in conversation + (rejected or [])]
-    return hashlib.sha256("\n".join(sorted(map(normalised, texts))).encode()).digest()
+    for turn in conversation:
+        if turn["role"] == "user":
+            return hashlib.sha256(normalised(turn["content"]).encode()).digest()
+    texts = sorted(normalised(turn["content"]) for turn in conversation + (rejected or []))
+    return hashlib.sha256("\n".join(texts).encode()).digest()
 
 
 def side(key: bytes, fraction: float) -> Split:

@@ -1,7 +1,7 @@
 """Write the records of one kind, each once, to the two sides of the split."""
 
 import hashlib
-import json
+import marshal
 from collections import Counter
 from pathlib import Path
 from typing import get_args
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from kfp_rlhf.trainer.data.records import COLUMNS, Metrics, Record, Split
 
 _CONVERSATION = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
-_GROUP_BYTES = 4 << 20
+_GROUP_BYTES = 1 << 20
 
 
 class KindWriter:
@@ -25,7 +25,7 @@ class KindWriter:
 
     def add(self, record: Record, split: Split) -> bool:
         """Write a record, unless it has been written before."""
-        encoded = json.dumps(record).encode()
+        encoded = marshal.dumps(record, 2)  # Several times faster than JSON. Later versions depend on identity.
         digest = hashlib.sha256(encoded).digest()[:16]
         if digest in self.seen:
             return False
@@ -47,7 +47,7 @@ class _File:
     """Row groups end where the records' sizes say, so the same records give the same bytes."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self.writer = pq.ParquetWriter(path, schema, compression="zstd", write_statistics=False)
+        self.writer = pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False, write_statistics=False)
         self.group: list[Record] = []
         self.size = self.rows = 0
 

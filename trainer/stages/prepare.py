@@ -10,9 +10,10 @@ from kfp_rlhf.trainer.job import Job
 
 
 def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
-    metrics = prepare_data(job.sources, job.settings.fraction(), folder)
+    settings = job.settings
+    metrics = prepare_data(job.sources, settings.fraction(), folder, settings.layout(), settings.max_dropped_fraction)
     for kind, counts in metrics.items():
-        derived = kind == "prompts" and not job.settings.prompts and metrics.keys() != {"prompts"}
+        derived = kind == "prompts" and not settings.prompts and metrics.keys() != {"prompts"}
         if derived:
             counts["derived"] = True
         report.say(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
@@ -22,4 +23,5 @@ def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
 def _summary(counts: Metrics) -> str:
     kept = f"{counts['read']:,} read, {counts['train']:,} for training, {counts['heldout']:,} held out."
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items())
-    return f"{kept} Dropped, and listed in {DROPPED}: {reasons}." if reasons else kept
+    listed = "" if counts.get("derived") else f", and listed in {DROPPED}"
+    return f"{kept} Dropped{listed}: {reasons}." if reasons else kept

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config import RewardSettings
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.dataset import Dataset, Unusable
-from kfp_rlhf.trainer.data.records import Metrics, Record
+from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison
 from kfp_rlhf.trainer.job import Job

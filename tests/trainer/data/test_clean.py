@@ -1,39 +1,26 @@
-import csv
-import gzip
 import json
-import re
 
+import numpy as np
 import pytest
 
 from kfp_rlhf.trainer.data.clean import detect_kind, read_rows
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def assistant(text):
-    return {"role": "assistant", "content": text}
-
+from tests import saving
+from tests.saving import assistant, outcomes, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASK, GOOD, BAD = user("Sky?"), assistant("Blue."), assistant("Green.")
+SIDES = {"prompt": "Sky?", "response_a": "Blue.", "response_b": "Green."}
 HH = "\n\nHuman: Sky?\n\nAssistant:"
 
 
-@pytest.fixture
-def source(tmp_path):
-    def source(*rows):
-        (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return open_source(str(tmp_path / "a.jsonl"))
-
-    return source
+def said(speaker, text, key="value"):
+    return {"from": speaker, key: text}
 
 
-def outcomes(source, kind):
-    return [row.record or row.dropped for row in read_rows(source, kind)]
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -48,6 +35,28 @@ def outcomes(source, kind):
         {"chosen": f"{HH} Blue.", "rejected": f"{HH} Green."},
         {"prompt": HH, "chosen": " Blue.", "rejected": " Green."},
         {"prompt": HH, "chosen": f"{HH} Blue.", "rejected": f"{HH} Green."},
+        {"prompt": "Sky?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "score_chosen": 10, "score_rejected": 9},
+        {"input": {"messages": [ASK], "tools": []}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+        {
+            "context": [said("user", "Sky?", "content")],
+            "chosen": [said("assistant", "Blue.", "content")],
+            "rejected": [BAD],
+        },
+        {"conversations": [said("human", "Sky?")], "chosen": said("gpt", "Blue."), "rejected": said("gpt", "Green.")},
+        {"query": "<Human>: Sky? <Assistant>:", "response": "Blue.", "responses": ["Green."]},
+        {"system": "", "question": "Sky?", "chosen": "Blue.", "rejected": "Green."},
+        {"prompt": "Sky?", "ranked": ["Blue.", "Green."]},
+        {"instruction": "Sky?", "input": "", "output": ["Blue.", "Green."]},
+        {"prompt": "Sky?", "responses": ["Green.", "Blue."], "scores": [9, 10]},
+        {"prompt": "Sky?", "responses": ["Green.", "Blue."], "ranks": [2, 1]},
+        {"prompt": "Sky?", "answers": [{"text": "Green.", "score": -1}, {"text": "Blue.", "score": 0}]},
+        {"prompt": "Sky?", "response_a": "Green.", "response_b": "Blue.", "score_a": "\u22122", "score_b": "-1,5"},
+        {"prompt": "Sky?", "Response A": "Green.", "Response B": "Blue.", "Winner": "B"},
+        {"prompt": "Sky?", "response_0": "Green.", "response_1": "Blue.", "better_response_id": 1},
+        {"prompt": "Sky?", "response_1": "Blue.", "response_2": "Green.", "preference": 1},
+        {"prompt": "Sky?", "answer_a": "Green.", "answer_b": "Blue.", "chosen": "Blue."},
+        {"prompt": "Sky?", "reply_a": "Green.", "reply_b": "Blue.", "model_a": "x", "model_b": "y", "winner": "y"},
+        {"conversation_a": [ASK, BAD], "conversation_b": [ASK, GOOD], "winner": "model_b"},
     ],
 )
 def test_every_shape_of_a_pair_gives_the_same_record_of_each_kind(source, row):
@@ -66,6 +75,16 @@ def test_every_shape_of_a_pair_gives_the_same_record_of_each_kind(source, row):
         {"prompt": "Sky?", "completion": "Blue.", "system": "Be brief.", "input": ""},
         {"prompt": [SYSTEM, ASK], "completion": [GOOD]},
         {"prompt": [SYSTEM, ASK], "completion": "Blue."},
+        {"messages": [SYSTEM, ASK], "completion": "Blue."},
+        [SYSTEM, ASK, GOOD],
+        {"conversations": [said("system", "Be brief."), said("human", "Sky?"), said("gpt", "Blue.")]},
+        {"messages": [said("user", "Sky?", "content"), said("assistant", "Blue.", "content")], "system": "Be brief."},
+        {"messages": [{**SYSTEM, "role": "developer"}, user(parts("Sk", "y?")), {**GOOD, "weight": 1}]},
+        {"instruction": "Sky?", "input": "", "output": "Blue.", "system": "Be brief.", "history": []},
+        {"instruction": "Sky?", "context": "", "response": parts("Blue."), "system": "Be brief."},
+        {"instruction": "Sky?", "instances": [{"input": "", "output": "Blue."}], "system": "Be brief."},
+        {"question": "Sky?", "answer": "Blue.", "system_prompt": "Be brief."},
+        {"version": 1, "data": [{"Messages": [SYSTEM, ASK, GOOD]}]},
     ],
 )
 def test_every_shape_of_an_instruction_gives_the_same_record(source, row):
@@ -74,13 +93,84 @@ def test_every_shape_of_an_instruction_gives_the_same_record(source, row):
     assert outcomes(source(row), "prompts") == [{"prompt": [SYSTEM, ASK]}]
 
 
-@pytest.mark.parametrize("write", [json.dumps, repr])
-def test_messages_stored_as_text_in_a_table_are_read_as_messages(tmp_path, write):
-    with (tmp_path / "a.csv").open("w", newline="") as file:
-        rows = [["prompt", "completion"], [write([ASK]), write([GOOD])], [write([ASK])[:-1], "Blue."]]
-        csv.writer(file).writerows(rows)
-    found = outcomes(open_source(str(tmp_path / "a.csv")), "instructions")
-    assert found == [{"messages": [ASK, GOOD]}, "malformed_messages"]
+@pytest.mark.parametrize("passage", ["input", "context"])
+def test_a_passage_follows_its_instruction_and_the_history_comes_before(source, passage):
+    row = {"instruction": "Sum up.", passage: "A text.", "output": "Text.", "history": [["Sky?", "Blue."]]}
+    assert outcomes(source(row), "instructions") == [
+        {"messages": [ASK, GOOD, user("Sum up.\n\nA text."), assistant("Text.")]}
+    ]
+
+
+def test_each_instance_is_a_row_with_a_place_of_its_own(source):
+    rows = source({"instruction": "Double", "instances": [{"input": "1", "output": "2"}, {"input": "4", "output": ""}]})
+    assert [(row.place, row.record or row.dropped) for row in read_rows(rows, "instructions")] == [
+        ("a.jsonl, line 1, item 1", {"messages": [user("Double\n\n1"), assistant("2")]}),
+        ("a.jsonl, line 1, item 2", "empty_reply"),
+    ]
+
+
+MIXED = [
+    {"question": "Sky?", "answer": "Blue."},
+    {"conversations": [said("human", "Sky?"), said("gpt", "Blue.")]},
+    {"prompt": "Sky?", "chosen": "Blue.", "rejected": "Green."},
+    {"messages": [ASK, GOOD]},
+]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "a.xlsx"])
+def test_shapes_may_be_mixed_in_a_file_and_each_is_named(tmp_path, name):
+    rows = list(read_rows(saving.source(tmp_path / name, MIXED), "instructions"))
+    assert [row.record for row in rows] == [{"messages": [ASK, GOOD]}] * 4
+    for row, shape in zip(rows, ["/answer", "ShareGPT", "chosen/rejected", "messages"], strict=True):
+        assert shape in row.shape
+
+
+def pairs_of(found):
+    return [
+        each if isinstance(each, str) else each["chosen"][0]["content"] + each["rejected"][0]["content"]
+        for each in found
+    ]
+
+
+@pytest.mark.parametrize(
+    ("replies", "expected"),
+    [
+        ({"ranked": ["a", "b", "c"]}, ["ab", "ac", "bc"]),
+        ({"response": "a", "responses": ["b", "c"]}, ["ab", "ac"]),
+        ({"responses": ["a", "b", "c"], "scores": [1, 5, 1]}, ["ba", "bc", "tie"]),
+        ({"ranked": ["a", "", "c"]}, ["empty_reply", "ac", "empty_reply"]),
+    ],
+)
+def test_a_list_gives_every_pair_whose_order_is_known(source, replies, expected):
+    assert pairs_of(outcomes(source({"prompt": "Sky?", **replies}), "preferences")) == expected
+
+
+@pytest.mark.parametrize(("column", "low", "high"), [("score", 9, 10), ("rank", 2, 1), ("label", False, True)])
+def test_rows_of_one_graded_reply_are_paired_by_prompt_and_only_the_best_is_imitated(source, column, low, high):
+    graded = [("Sky?", "a", low), ("Sea?", "b", high), ("Sky?", "c", high), ("Sky?", "d", high)]
+    rows = source(*({"prompt": prompt, "completion": reply, column: grade} for prompt, reply, grade in graded))
+    assert pairs_of(outcomes(rows, "preferences")) == ["tie", "ca", "da", "single_reply"]
+    imitated = [
+        each if isinstance(each, str) else each["messages"][1]["content"] for each in outcomes(rows, "instructions")
+    ]
+    assert sorted(imitated) == ["b", "c", "d", "unwanted_reply"]
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr, lambda items: str(np.array(items))], ids=["json", "repr", "numpy"])
+def test_lists_stored_as_text_are_read_as_lists(source, write):
+    replies = ["It's 1 2", "Say \"a\" 'b' {c} {d}"]
+    rows = source(
+        {"prompt": write([SYSTEM, ASK]), "responses": write(replies), "scores": write([2.0, -1.0])},
+        {"prompt": write([ASK])[:-1], "ranked": replies},
+    )
+    pair = {"prompt": [SYSTEM, ASK], "chosen": [assistant(replies[0])], "rejected": [assistant(replies[1])]}
+    assert outcomes(rows, "preferences") == [pair, "malformed_messages"]
+
+
+def test_a_number_in_json_stays_as_typed(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"question": 1e5, "answer": 1.50}\n')
+    found = outcomes(open_source(str(tmp_path / "a.jsonl")), "instructions")
+    assert found == [{"messages": [user("1e5"), assistant("1.50")]}]
 
 
 def test_text_stays_as_typed(source):
@@ -100,6 +190,17 @@ def test_a_pair_may_have_no_prompt(source, prompt):
     assert outcomes(pairs, "preferences") == [{"prompt": [], "chosen": [GOOD], "rejected": [BAD]}]
     assert outcomes(pairs, "instructions") == [{"messages": [GOOD]}]
     assert outcomes(pairs, "prompts") == ["empty_prompt"]
+    assert next(read_rows(pairs, "preferences")).shape.endswith("with no prompt")
+
+
+@pytest.mark.parametrize("lost", [{}, {"prompt": ""}, {"prompt": None}, {"prompt": float("nan")}])
+@pytest.mark.parametrize("place", [0, 150])
+def test_among_rows_with_prompts_a_row_without_one_is_dropped(source, lost, place):
+    rows = [{"prompt": "Sky?", "chosen": "a", "rejected": "b"}] * 150
+    rows.insert(place, {**lost, "chosen": "a", "rejected": "b"})
+    assert pairs_of(outcomes(source(*rows), "preferences")) == ["ab"] * place + ["empty_prompt"] + ["ab"] * (
+        150 - place
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,9 +219,24 @@ def test_a_pair_may_have_no_prompt(source, prompt):
         ("turns_do_not_alternate", {"messages": [ASK, ASK, GOOD]}),
         ("turns_do_not_alternate", {"messages": [GOOD, ASK, GOOD]}),
         ("turns_do_not_alternate", {"messages": [SYSTEM, ASK, GOOD], "system": "Be long."}),
-        ("not_text", {"prompt": "Sum?", "completion": 42}),
-        ("not_text", {"prompt": float("nan"), "completion": "Blue."}),
-        ("not_text", {"messages": [user([{"type": "text", "text": "Sky?"}]), GOOD]}),
+        ("empty_prompt", {"question": "", "answer": "Blue."}),
+        ("empty_prompt", {"instruction": "", "context": "1 2", "response": "3"}),
+        ("not_text", {"prompt": "Sky?", "completion": True}),
+        ("not_text", {"messages": [user([*parts("Sky?"), {"type": "image_url", "image_url": "a.png"}]), GOOD]}),
+        ("tool_calls", {"messages": [ASK, assistant([*parts("Wait."), {"type": "tool_use", "name": "look"}])]}),
+        ("tool_calls", {"conversations": [said("human", "Sky?"), said("function_call", "{}")]}),
+        ("tie", {"prompt": "Sky?", "chosen": "a", "rejected": "b", "score_chosen": "7.0", "score_rejected": 7}),
+        ("tie", {**SIDES, "winner": "tie (bothbad)"}),
+        ("tie", {**SIDES, "score_a": 1, "score_b": 1}),
+        ("no_winner", {**SIDES, "winner": ""}),
+        ("no_winner", {**SIDES, "winner": "left"}),
+        ("bad_score", {**SIDES, "score_a": "n/a", "score_b": 1}),
+        ("bad_score", {**SIDES, "score_a": "1,234", "score_b": 2}),
+        ("bad_score", {"prompt": "Sky?", "responses": ["a", "b"], "scores": [1]}),
+        ("scores_disagree", {"prompt": "Sky?", "chosen": "a", "rejected": "b", "score_chosen": 1, "score_rejected": 2}),
+        ("single_reply", {"prompt": "Sky?", "ranked": ["a"]}),
+        ("malformed_replies", {"prompt": "Sky?", "ranked": "a, b"}),
+        ("too_many_replies", {"prompt": "Sky?", "ranked": list(map(str, range(65)))}),
         ("invalid_unicode", {"prompt": "Sky?", "completion": "Blue \ud83d"}),
         ("unknown_role", {"messages": [{"role": "critic", "content": "Sky?"}, GOOD]}),
         ("malformed_messages", {"messages": ["Sky?", "Blue."]}),
@@ -132,7 +248,7 @@ def test_a_pair_may_have_no_prompt(source, prompt):
     ],
 )
 def test_an_unusable_row_is_dropped_with_its_reason(source, reason, row):
-    [found] = read_rows(source(row), "preferences" if "chosen" in row else "instructions")
+    [found] = read_rows(source(row), detect_kind(source(row)))
     assert (found.place, found.record, found.dropped) == ("a.jsonl, line 1", None, reason)
 
 
@@ -144,12 +260,18 @@ def test_a_row_that_lacks_a_column_of_the_rows_before_it_is_dropped(source):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "Sky?", "reply": "Blue."}, "found: 'prompt', 'reply'. Shapes accepted: .*completion; messages\\."),
+        ({"prompt": "Sky?", "reply": "Blue."}, "found: 'prompt', 'reply'.* `--columns completion=reply`"),
+        ({"prompt": "Sky?", "question": "Sea?", "answer": "Blue."}, "both 'prompt' and 'question'"),
+        ({"prompt": "Sky?", "answer": "Blue.", "output": "Green."}, "both 'output' and 'answer'"),
+        ({"question": "Which?", "choices": ["a", "b"], "answer": "A"}, "the column 'choices' may change"),
+        ({"prompt": "Sky?", "chosen": "a", "rejected": "b", "label": 0}, "the column 'label' may change"),
+        ({"prompt": "Sky?", "responses": ["a", "b"]}, "not one score for each.* `--columns ranked=responses`"),
+        ({**SIDES, "winner": 1}, "'winner' is 1, which could mean 'response_a', 'response_b' or a tie"),
+        ({**SIDES, "winner": "a", "choice": "b"}, "both 'winner' and 'choice'"),
         ({"prompt": "Sum these", "input": "1 2", "completion": "3"}, "the column 'input' may change"),
-        ({"prompt": "Sky?", "completion": "Green.", "label": False}, "the column 'label' may change"),
+        ({"prompt": "Sky?", "completion": "Green.", "label": 2}, "the column 'label' may change"),
         ({"frage": "Sky?", "chosen": "Blue.", "rejected": "Green."}, r"may be in another column \(frage\)"),
-        ({"messages": [ASK], "completion": "Blue."}, "'messages' and 'completion'"),
-        ({"prompt": "Sky?", "messages": [ASK, BAD], "completion": "Blue."}, "both 'messages' and 'completion'"),
+        ({"prompt": "Sky?", "messages": [ASK, BAD], "completion": "Blue."}, "another column has a different one"),
     ],
 )
 def test_a_row_whose_meaning_is_in_doubt_is_refused(source, row, message):
@@ -163,68 +285,3 @@ def test_the_kind_of_an_empty_or_unknown_file_is_not_guessed(source):
         detect_kind(source())
     with pytest.raises(InputError, match="Columns found: 'text'"):
         detect_kind(source({"text": "Sky?"}))
-
-
-def first_row(path):
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
-        if path.suffix == ".csv":
-            return next(csv.DictReader(file))
-        return json.load(file)[0] if path.suffix == ".json" else json.loads(next(file))
-
-
-def as_texts(row):
-    turns = {"prompt": user, "chosen": assistant, "rejected": assistant}
-    return {name: [turns[name](row[name])] for name in turns if name in row}
-
-
-def as_completion(row):
-    return {"messages": [user(row["prompt"]), assistant(row["completion"])]}
-
-
-def as_messages(row):
-    return {"messages": row["messages"]}
-
-
-def as_whole_sides(row):
-    return {"prompt": [user(row["prompt"])], "chosen": row["chosen"][1:], "rejected": row["rejected"][1:]}
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "count", "expected"),
-    [
-        ("awesome-chatgpt-prompts/prompts.csv", "prompts", 163, as_texts),
-        ("dolly/messages-train.jsonl", "instructions", 400, as_messages),
-        ("dolly/messages-valid.jsonl", "instructions", 50, as_messages),
-        ("openai-format/chat_validation.jsonl", "instructions", 50, as_messages),
-        ("self-instruct/common_gen_Put_together.jsonl", "instructions", 200, as_completion),
-        ("trl-standard/dpo_3_column_dataset.json", "preferences", 22, as_texts),
-        ("ultrafeedback/dummy_dpo.jsonl", "preferences", 16, as_whole_sides),
-    ],
-)
-def test_real_files_are_read_whole(assets, name, kind, count, expected):
-    path = assets / "data" / name
-    assert detect_kind(open_source(str(path))) == kind
-    rows = list(read_rows(open_source(str(path)), kind))
-    assert [row.dropped for row in rows] == [None] * count
-    assert rows[0].record == expected(first_row(path))
-
-
-def is_sound(pair):
-    (prompt, _, chosen), (other, _, rejected) = (pair[side].rpartition("\n\nAssistant:") for side in pair)
-    speakers = "".join(re.findall(r"\n\n(H(?=uman:)|A(?=ssistant:))", prompt))
-    alternates = "HH" not in speakers and "AA" not in speakers and speakers.endswith("H")
-    return prompt == other and alternates and chosen != rejected and bool(chosen.strip() and rejected.strip())
-
-
-@pytest.mark.parametrize(("name", "count"), [("base", 2354), ("rejection-sampled", 2749)])
-def test_real_hh_pairs_can_be_written_back_as_their_transcripts(assets, name, count):
-    path = assets / f"data/hh-rlhf-helpful/helpful-{name}-test.jsonl.gz"
-    originals = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-    rows = list(read_rows(open_source(str(path)), "preferences"))
-    assert len(rows) == count
-    assert [row.record is not None for row in rows] == list(map(is_sound, originals))
-    speakers = {"user": "Human", "assistant": "Assistant"}
-    for row, original in zip(rows, originals, strict=True):
-        for side in ("chosen", "rejected") if row.record else ():
-            turns = row.record["prompt"] + row.record[side]
-            assert "".join(f"\n\n{speakers[turn['role']]}: {turn['content']}" for turn in turns) == original[side]

@@ -1,6 +1,7 @@
 import pytest
 
-from kfp_rlhf.trainer.data.dataset import Dataset, Unusable
+from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.records import Unusable
 from kfp_rlhf.trainer.errors import InputError
 
 

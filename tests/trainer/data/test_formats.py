@@ -1,14 +1,12 @@
-import csv
 import gzip
-import io
 import json
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from kfp_rlhf.trainer.data.formats import read_entries
+from kfp_rlhf.trainer.data.records import Broken
 from kfp_rlhf.trainer.errors import InputError
+from tests import saving
+from tests.saving import parquet
 
 ROWS = [
     {"prompt": "Name a café; then stop, please", "completion": ' "Müller" costs 3 € '},
@@ -20,24 +18,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def table(delimiter=",", header=("prompt", "completion")):
-    text = io.StringIO()
-    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
-    return text.getvalue()
-
-
-def parquet(rows):
-    sink = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), sink)
-    return sink.getvalue()
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(name, content):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_entries(name, tmp_path / name, {"prompt", "completion"}))
-
-    return read
+    return saving.table([header, *(row.values() for row in ROWS)], delimiter)
 
 
 SAVED = {
@@ -57,6 +38,10 @@ SAVED = {
     "padded-title.csv": "Export,\nBy,Ann\n,\n" + table(),
     "blank-rows.csv": table().replace("007", "\n,\n007") + ",\n",
     "joined.csv": table().replace("007", "prompt,completion\n007"),
+    "separator-line.csv": "sep=;\n" + table(";"),
+    "with-index.csv": saving.table([["", *ROWS[0]], *([number, *row.values()] for number, row in enumerate(ROWS))]),
+    "joined.jsonl": JSONL.replace("\n", "\n\ufeff"),
+    "commas.jsonl": JSONL.replace("\n", ",\n"),
     "table-with-no-suffix": table(),
 }
 
@@ -114,21 +99,53 @@ def test_a_place_is_the_line_on_which_the_row_starts(read):
     assert places("a.parquet", parquet(ROWS[:2])) == ["row 1", "row 2"]
 
 
+@pytest.mark.parametrize("line", ["Name a café, please", "One; two", "a\tb", "1,5 or 2?"])
+def test_in_a_table_of_one_column_no_separator_needs_quotes(read, line):
+    entries = read("a.csv", f'prompt\n{line}\n"Two\nlines, quoted"\n')
+    assert [entry.fields["prompt"] for entry in entries] == [line, "Two\nlines, quoted"]
+
+
+def test_rows_may_leave_out_cells_at_their_end_that_are_not_read(read):
+    entries = read("a.csv", "prompt,completion,note,by\na,b\nc,d\ne,f,g,h\nh,i\nj,k,l\n")
+    assert [entry.fields["completion"] for entry in entries] == list("bdfik")
+
+
+GOOD = '{"prompt": "a"}\n'
+BROKEN_ROWS = {
+    "open.jsonl": (GOOD + '\n{"prompt": "b"\n' + GOOD, 3, "not valid JSON: expecting ','"),
+    "first.jsonl": ("oops\n" + GOOD * 2, 1, "not valid JSON"),
+    "late.jsonl": ((json.dumps({"prompt": "x" * 999}) + "\n") * 3000 + "oops\n", 3001, "not valid JSON"),
+    "tail.jsonl": (GOOD + '{"prompt": "b"} c\n' + GOOD, 2, "more text after the row"),
+    "key.jsonl": (GOOD + '{"prompt": "a", "prompt": "b"}\n', 2, "'prompt' is given twice"),
+    "case.jsonl": (GOOD + '{"prompt": "a", "Prompt": "b"}', 2, "the column 'prompt' is there twice"),
+    "text.jsonl": ('"Hello"\n' + GOOD, 1, "a row must be an object"),
+    "wide.csv": ("prompt,completion\na,b\nHello, you,Hi\nc,d\n", 3, "the header has 2 cell(s), and this row has 3"),
+    "spilled.csv": ("prompt,completion,\nHello, you,Hi\na,b,\n", 2, "the header has 2 cell(s), and this row has 3"),
+    "unnamed.csv": ("prompt\n1,Hello\n", 2, "the header has 1 cell(s), and this row has 2"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN_ROWS)
+def test_a_broken_row_is_told_by_its_line_and_leaves_the_others_whole(read, name):
+    content, line, fault = BROKEN_ROWS[name]
+    entries = read(name, content)
+    [broken] = [entry for entry in entries if isinstance(entry.fields, Broken)]
+    assert broken.place == f"{name}, line {line}"
+    assert fault in broken.fields.fault
+    assert len(entries) == len(list(filter(None, content.splitlines()))) - name.endswith(".csv")
+
+
 BROKEN = {
-    "open.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}\n', "line 3: this is not valid JSON"),
-    "cut.jsonl": ('{"prompt": "a"}\n{"prompt": "b', "line 2: .*unterminated string"),
-    "late.jsonl": ((json.dumps({"prompt": "x" * 999}) + "\n") * 3000 + "oops\n", "line 3001: this is not valid"),
+    "cut.jsonl": ('{"prompt": "a"}\n{"prompt": "b', "line 2: .*unterminated string.* cut short"),
+    "comment.json": ('// Rows\n[{"prompt": "a"}]', "line 1: this is not valid JSON"),
+    "indented.json": ('{\n  "prompt": oops\n}\n', "line 1: this is not valid JSON"),
     "cut.json": ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .*ends before its array"),
     "comma.json": ('[{"prompt": "a"}\n{"prompt": "b"}]', "line 2: .*comma is missing"),
     "after.json": ('[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: .*after the end of the array"),
-    "deep.jsonl": ('{"prompt": ' + "[" * 100_000, "line 1: .*nested too deeply"),
-    "key.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' is given twice"),
-    "case.jsonl": ('{"prompt": "a", "Prompt": "b"}', "line 1: the column 'prompt' is there twice"),
-    "text.jsonl": ('"Hello"\n', "line 1: a row must be an object"),
-    "lists.jsonl": ('[{"role": "user"}]\n[{"role": "user"}]\n', "line 1: a row must be an object"),
     "column.csv": ("prompt,Prompt\na,b\n", "line 1: the column 'prompt' is there twice"),
-    "wide.csv": ("prompt,completion\na,b\nHello, you,Hi\n", "line 3: the header has 2 .* this row has 3"),
-    "spilled.csv": ("prompt,completion,\nHello, you,Hi\n", "line 2: the header has 2 .* this row has 3"),
+    "reordered.csv": ("prompt,completion\na,b\nCompletion,Prompt\nc,d\n", "line 3: the header comes again"),
+    "halves.csv": ("prompt,completion,tag\na,b,c\nd,first line\nsecond line,e\n", "line 4: the header has 3 .* has 2"),
+    "fenced.csv": ("```csv\nprompt\nHello\n```\n", "is Markdown"),
     "narrow.csv": ("prompt,completion\na,first line\nsecond line\n", "line 3: the header has 2 .* this row has 1"),
     "quote.csv": ('prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quote is not closed"),
     "quotes.csv": ('prompt,completion\nc,"d\ne,"f"\n', "line 2: a quote is not closed"),
@@ -138,7 +155,7 @@ BROKEN = {
     "russian.csv": ("\n".join(["prompt", "Привет"]).encode("cp1251"), "line 2: .*Save all of it as UTF-8"),
     "chinese.csv": ("prompt\n你好世界\n".encode("gbk"), "line 2: .*Save all of it as UTF-8"),
     "mac.csv": ("prompt\ncafé\n".encode("mac-roman"), "line 2: .*Save all of it as UTF-8"),
-    "book.xlsx": (b"PK\x03\x04", "Excel workbook"),
+    "book.xlsx": (b"PK\x03\x04", "not a whole .xlsx workbook"),
     "page.csv": ("<!DOCTYPE html>\n<html>", "is a web page"),
 }
 

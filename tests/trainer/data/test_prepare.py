@@ -1,3 +1,4 @@
+import datetime
 import gzip
 import hashlib
 import itertools
@@ -12,6 +13,7 @@ import pytest
 from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
+from tests import saving
 
 
 class Prepared:
@@ -20,6 +22,9 @@ class Prepared:
 
     def rows(self, kind, split):
         return pq.ParquetFile(self.folder / kind / f"{split}.parquet").read().to_pylist()
+
+    def dropped(self):
+        return [json.loads(line) for line in (self.folder / "dropped.jsonl").read_bytes().splitlines()]
 
     def openings(self, split, kinds=None):
         """The first turn of every row on one side."""
@@ -31,13 +36,13 @@ class Prepared:
 def prepare(tmp_path):
     numbers = itertools.count()
 
-    def prepare(fraction=0.3, **settings):
+    def prepare(fraction=0.3, max_dropped=None, **settings):
         home = tmp_path / str(next(numbers))
         home.mkdir()
         for name, rows in settings.items():
             (home / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         sources = {name: [open_source(str(home / f"{name}.jsonl"))] for name in settings}
-        return Prepared(home / "out", prepare_data(sources, fraction, home / "out"))
+        return Prepared(home / "out", prepare_data(sources, fraction, home / "out", max_dropped=max_dropped))
 
     return prepare
 
@@ -103,6 +108,7 @@ def test_a_row_with_no_prompt_is_split_by_its_replies(prepare):
 def test_the_users_own_heldout_prompts_are_removed_from_training_in_every_kind(prepare):
     prepared = prepare(
         fraction=0,
+        max_dropped=1,
         instructions=completions(["a", "B ", "c", "d"]),
         preferences=pairs(["a", "b", "c"]),
         heldout_preferences=[*pairs(["b"]), {"prompt": "d", "chosen": "same", "rejected": "same"}],
@@ -134,10 +140,55 @@ def test_dropped_rows_are_counted_and_listed_with_their_places(prepare):
     prepared = prepare(0, instructions=rows)
     dropped = {"duplicate": 2, "empty_reply": 1}
     assert prepared.metrics["instructions"] == {"read": 4, "train": 1, "heldout": 0, "dropped": dropped}
-    assert [json.loads(line) for line in (prepared.folder / "dropped.jsonl").read_text().splitlines()] == [
-        {"kind": "instructions", "place": f"instructions.jsonl, line {line}", "reason": reason}
-        for line, reason in [(2, "duplicate"), (3, "empty_reply"), (4, "duplicate")]
+    source = {"kind": "instructions", "source": str(prepared.folder.parent / "instructions.jsonl")}
+    assert prepared.dropped() == [
+        source | {"place": "instructions.jsonl, line 2", "reason": "duplicate"},
+        source | {"place": "instructions.jsonl, line 3", "reason": "empty_reply", "row": rows[2]},
+        source | {"place": "instructions.jsonl, line 4", "reason": "duplicate"},
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "listed"),
+    [
+        (b'{"prompt": "b\\ud83d", "x": NaN}\n{"prompt": "a"}\n', {"prompt": "b\ud83d", "x": "NaN"}),
+        (b'{"prompt": "b",}\n{"prompt": "a"}\n', '{"prompt": "b",}'),
+        (saving.workbook(Data=[["prompt"], [datetime.datetime(2024, 2, 1)], ["a"]]), {"prompt": "2024-02-01 00:00:00"}),
+        (saving.parquet([{"prompt": "", "x": b"1"}, {"prompt": "a"}]), {"prompt": "", "x": "b'1'"}),
+    ],
+    ids=["surrogate", "broken", "date", "bytes"],
+)
+def test_a_dropped_row_is_listed_whatever_it_holds(tmp_path, content, listed):
+    (tmp_path / "rows").write_bytes(content)
+    metrics = prepare_data({"prompts": [open_source(str(tmp_path / "rows"))]}, 0, tmp_path, max_dropped=0.5)
+    assert [entry["row"] for entry in Prepared(tmp_path, metrics).dropped()] == [listed]
+    assert metrics["prompts"]["train"] == 1
+
+
+def losing(count, **change):
+    """Twenty pairs, of which some are changed."""
+    return [row | change if number < count else row for number, row in enumerate(pairs(questions(range(20))))]
+
+
+@pytest.mark.parametrize(("share", "most"), [(None, 5), (0, 0), (0.1, 2), (0.9, 18)])
+def test_a_source_may_lose_the_share_that_is_set_and_no_more(prepare, share, most):
+    assert prepare(0, share, preferences=losing(most, chosen="")).metrics["preferences"]["train"] == 20 - most
+    with pytest.raises(InputError, match=rf"loses {most + 1} of its 20 .*empty_reply \(first at .*line 1\).*--max-dro"):
+        prepare(0, share, preferences=losing(most + 1, chosen=""))
+
+
+def test_ties_count_only_against_a_share_that_the_user_has_set(prepare):
+    tied = losing(15, score_chosen=3, score_rejected=3)
+    assert prepare(preferences=tied).metrics["preferences"]["dropped"] == {"tie": 15}
+    with pytest.raises(InputError, match="loses 15 of its 20"):
+        prepare(max_dropped=0.5, preferences=tied)
+
+
+def test_a_large_sound_source_does_not_hide_a_small_ruined_one(tmp_path):
+    files = {"sound": pairs(questions(range(100, 400))), "ruined": losing(20, chosen="")}
+    sources = [saving.source(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()]
+    with pytest.raises(InputError, match=r"ruined\.jsonl loses 20 of its 20"):
+        prepare_data({"preferences": sources}, 0, tmp_path / "out")
 
 
 def test_the_same_rows_give_the_same_bytes_from_any_format(prepare, tmp_path):

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from kfp_rlhf.trainer.data import templates
-from kfp_rlhf.trainer.data.dataset import Unusable
+from kfp_rlhf.trainer.data.records import Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError
 from tests.stages import opened

@@ -7,7 +7,7 @@ from kfp_rlhf.trainer.stages.prepare import prepare
 
 def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_path, capsys):
     (tmp_path / "pairs.csv").write_text(
-        "prompt,chosen,rejected\nCafé?,Yes,No\nTea?,Yes,Yes\nSky?,Blue,Red\n,Fine,Awful\n", encoding="cp1252"
+        "prompt,chosen,rejected\nCafé?,Yes,No\nTea?,Yes,Yes\nSky?,Blue,Red\nDay?,Fine,Awful\n", encoding="cp1252"
     )
     (tmp_path / "test.jsonl").write_text('{"prompt": "Sky?", "chosen": "Blue", "rejected": "Green"}\n')
     settings = PrepareSettings(
@@ -21,16 +21,16 @@ def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_pat
 
     assert metrics == {
         "preferences": {"read": 5, "train": 2, "heldout": 1, "dropped": {"identical_sides": 1, "heldout_overlap": 1}},
-        "prompts": {"read": 2, "train": 1, "heldout": 1, "dropped": {}, "derived": True},
+        "prompts": {"read": 3, "train": 2, "heldout": 1, "dropped": {}, "derived": True},
     }
     prompts = pq.ParquetFile(draft / "prompts/train.parquet").read().to_pylist()
-    assert prompts == [{"prompt": [{"role": "user", "content": "Café?"}]}]
+    assert prompts == [{"prompt": [{"role": "user", "content": text}]} for text in ("Café?", "Day?")]
     said = capsys.readouterr().err
-    assert "3 of prompt/chosen/rejected (table, Windows-1252)" in said
-    assert "1 of prompt/chosen/rejected (table, Windows-1252) with no prompt" in said
+    assert "4 of prompt/chosen/rejected (table, Windows-1252)" in said
+    assert "1 identical_sides (first at pairs.csv, line 3)" in said
     assert "preferences: 5 read, 2 for training, 1 held out." in said
     assert "1 identical_sides, 1 heldout_overlap" in said
-    assert "prompts (from the other kinds): 2 read" in said
+    assert "prompts (from the other kinds): 3 read" in said
 
 
 def test_with_no_heldout_source_a_tenth_of_the_prompts_is_held_out(tmp_path):

@@ -2,14 +2,16 @@
 
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, TextIO, cast
 
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.errors import InputError, first_line
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -30,12 +32,30 @@ _NOT_WESTERN = re.compile(
 _CHUNK = 1 << 20
 
 
+class _Unzipped(io.RawIOBase):
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        self._name, self._file, self._content = name, file, gzip.GzipFile(fileobj=file)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        size = self._content.readinto1(buffer)
+        limits.check_unpacked(self._name, self._file.tell(), self._content.tell())
+        return size
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
 @contextlib.contextmanager
 def open_bytes(name: str, path: Path) -> Iterator[BinaryIO]:
     """A file's content, decompressed if it is gzipped, whatever its name says."""
     try:
         with path.open("rb") as file:
-            yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if file.peek(2).startswith(b"\x1f\x8b") else file
+            yield cast(BinaryIO, io.BufferedReader(_Unzipped(name, file))) if is_gzipped(path) else file
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(
             f"{name}, line {_readable_lines(path) + 1}: the gzip file is cut short or damaged "
@@ -50,6 +70,11 @@ def open_text(name: str, path: Path, encoding: str, errors: str = "strict") -> I
         yield io.TextIOWrapper(file, "utf-8-sig" if encoding == "UTF-8" else encoding, errors)
 
 
+def lines_of(text: TextIO) -> Iterator[str]:
+    """A line that is longer than a row may be comes in parts, of which the first is just too long."""
+    return iter(functools.partial(text.readline, limits.ROW_SIZE + 1), "")
+
+
 def find_encoding(name: str, path: Path) -> str:
     """The encoding in which the whole file can be read."""
     with open_bytes(name, path) as file:
@@ -61,7 +86,7 @@ def find_encoding(name: str, path: Path) -> str:
     if encoding == "UTF-8" and not marked and _decodes(name, path, _WESTERN) and _is_western(name, path):
         return _WESTERN
     with open_text(name, path, encoding, "replace") as text:
-        line = next(number for number, line in enumerate(text, 1) if "\ufffd" in line)
+        line = next(number for number, line in enumerate(lines_of(text), 1) if "\ufffd" in line)
     raise InputError(
         f"{name}, line {line}: the text is not valid {encoding}, and the file is not {_WESTERN} either. "
         "Save all of it as UTF-8."
@@ -86,7 +111,7 @@ def _decodes(name: str, path: Path, encoding: str) -> bool:
 
 def _is_western(name: str, path: Path) -> bool:
     with open_text(name, path, _WESTERN) as text:
-        return not any(_NOT_WESTERN.search(line) for line in text if not line.isascii())
+        return not any(_NOT_WESTERN.search(line) for line in lines_of(text) if not line.isascii())
 
 
 def _readable_lines(path: Path) -> int:

@@ -1,0 +1,67 @@
+"""Find a table's header below its title, and name the cells of its rows. Text files and workbooks share this."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer.data.columns import column_name
+from kfp_rlhf.trainer.data.records import Fields
+from kfp_rlhf.trainer.errors import InputError
+
+HEAD_LINES = 30  # The header is looked for in these.
+_LONGEST_NAME = 200
+
+
+class Header(NamedTuple):
+    line: int
+    names: list[str]  # Empty for a column that has no name.
+    hits: int  # How many of the names are known.
+    longest: int  # No longer cell can be one of the names.
+
+    @property
+    def merit(self) -> tuple[int, bool, int, int]:
+        return self.hits, bool(self.hits) or len(self.names) > 1, -self.line, len(self.names)
+
+    def announce(self, place: str, is_titled: bool) -> None:
+        if repeated := first_repeat(filter(None, self.names)):
+            raise InputError(f"{place}: the column '{repeated}' is there twice. Rename one.")
+        if self.hits and is_titled:
+            report.say(f"{place} is the header. What stands above it is left out.")
+
+    def is_no_data(self, place: str, cells: Sequence[Any]) -> bool:
+        """A blank row, or the header again where two files were joined."""
+        for cell in cells:
+            words = str(cell).strip()
+            if words and not (len(words) <= self.longest and _name(words) in self.names):  # Naming a cell is slow.
+                return False
+        names, own = ([name for name in each if name] for each in (map(_name, cells), self.names))
+        if names != own and sorted(names) == sorted(own):
+            raise InputError(f"{place}: the header comes again, in another order. Give each table a file of its own.")
+        return names in ([], own)
+
+    def fields(self, cells: Sequence[Any]) -> Fields:
+        return {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
+
+
+def candidates(rows: Iterable[tuple[int, Sequence[Any]]], known: Collection[str]) -> Iterator[Header]:
+    widest = 0
+    for line, cells in rows:
+        names = list(map(_name, cells))
+        filled, hits = sum(map(bool, names)), sum(name in known for name in names)
+        # Below rows as wide as itself, a row with one known name is data that happens to hold the word.
+        if filled > widest or filled == widest == 1 or hits > 1:
+            yield Header(line, names, hits, 2 * max(len(str(cell)) for cell in cells))
+        widest = max(widest, filled)
+
+
+def first_repeat(names: Iterable[str]) -> str | None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            return name
+        seen.add(name)
+    return None
+
+
+def _name(cell: object) -> str:
+    return column_name(str(cell).lstrip()[:_LONGEST_NAME])

@@ -1,0 +1,101 @@
+"""Decode JSON values one by one from a text that does not fit in memory."""
+
+import json
+import re
+from typing import Any, TextIO
+
+from kfp_rlhf.trainer.data import limits
+from kfp_rlhf.trainer.data.readers.header import first_repeat
+from kfp_rlhf.trainer.errors import first_line
+
+_CHUNK = 1 << 20
+_CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark at each seam.
+_LONGEST_TOKEN = 12  # But for strings and numbers: an escaped surrogate pair.
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError(f"the key {first_repeat(key for key, _ in pairs)!r} is given twice")
+    return fields
+
+
+# A number stays as it was typed, as in a table.
+DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=str, parse_float=str)
+
+
+class Invalid(Exception):
+    """What is wrong with the JSON at the cursor."""
+
+
+class Cursor:
+    """A position in a text, of which only a window is in memory."""
+
+    def __init__(self, name: str, text: TextIO) -> None:
+        self.name, self.text = name, text
+        self.window, self.at, self.line = "", 0, 1
+
+    @property
+    def place(self) -> str:
+        return f"{self.name}, line {self.line}"
+
+    def peek(self) -> str:
+        """Move to the next character that is not white space, and return it. At the end it is empty."""
+        while not (found := _CONTENT.search(self.window, self.at)):
+            self.move(len(self.window))
+            if not self._read_more():
+                return ""
+        self.move(found.start())
+        return found[0]
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self.at += found
+        return found
+
+    def move(self, to: int) -> None:
+        self.line += self.window.count("\n", self.at, to)
+        self.at = to
+
+    def decode(self, after: str = "") -> tuple[Any, int]:
+        """The value here, or past the text `after`, and where in the window it ends. Some text follows it there."""
+        while True:
+            content = _CONTENT.search(self.window, self.at + len(after))
+            start = content.start() if content else len(self.window)
+            try:
+                value, end = DECODER.raw_decode(self.window, start)
+            except json.JSONDecodeError as error:
+                at_the_edge = error.msg.startswith("Unterminated") or len(self.window) - error.pos <= _LONGEST_TOKEN
+                if not at_the_edge or not self._read_more():
+                    raise Invalid(self._explain(error)) from None
+            except ValueError as error:
+                raise Invalid(first_line(error)) from None
+            except RecursionError:
+                raise limits.too_deep(self.place) from None
+            else:
+                if len(self.window) - end <= _LONGEST_TOKEN and self._read_more():
+                    continue
+                limits.check_row_size(self.place, end - start)
+                if self.window.count("[", start, end) + self.window.count("{", start, end) > limits.NESTING:
+                    limits.check_nesting(self.place, value)
+                return value, end
+
+    def end_of_line(self) -> int:
+        """Where in the window this line ends, with the start of the next in view. -1 if the file ends first."""
+        while (end := self.window.find("\n", self.at)) in (-1, len(self.window) - 1) and self._read_more():
+            pass
+        return end
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        before = self.window[max(self.at, error.pos - 30) : error.pos].strip()
+        fault = error.msg.removesuffix(" at").removesuffix(" starting")
+        return f"{fault[0].lower()}{fault[1:]}" + (f" after {before!r}" if before else "")
+
+    def _read_more(self) -> bool:
+        held = len(self.window) - self.at
+        limits.check_row_size(self.place, held - _LONGEST_TOKEN)
+        # Doubling keeps the work on a very long row in proportion to its length.
+        more = self.text.read(max(_CHUNK, held))
+        if more:
+            self.window, self.at = self.window[self.at :] + more, 0
+        return bool(more)

@@ -1,0 +1,97 @@
+"""Stream the rows of a CSV or TSV file, as spreadsheets and scripts write them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from typing import TextIO
+
+from kfp_rlhf.trainer.data import limits
+from kfp_rlhf.trainer.data.readers.encoding import lines_of
+from kfp_rlhf.trainer.data.readers.header import HEAD_LINES, Header, candidates
+from kfp_rlhf.trainer.data.records import Broken, Fields
+from kfp_rlhf.trainer.errors import InputError
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\ufdd0"  # A noncharacter. A table of one column does not show which separator its writer quotes.
+_LONGEST_CELL = 2**31 - 1  # The most that the csv module takes on every platform.
+_QUOTING = 'Put "double quotes" around a cell that holds a separator, a line break or a quote, and double its quotes'
+
+
+def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tuple[int, Fields | Broken]]:
+    """Each row, after the number of the line on which it starts. The header is the row with most `known` names."""
+    csv.field_size_limit(_LONGEST_CELL)
+    lines, head = lines_of(text), []
+    for number, first in enumerate(itertools.islice(lines, HEAD_LINES), 1):
+        limits.check_row_size(f"{name}, line {number}", len(first))
+        head.append(first)
+    found = _find_header(head, "\t" if ".tsv" in name.lower() else ",", known)
+    if found is None:
+        return
+    header, delimiter = found
+    if len(header.names) == 1:
+        delimiter = _delimiter_of(head[header.line :])
+    header.announce(f"{name}, line {header.line}", is_titled=bool("".join(head[: header.line - 1]).strip()))
+    # A spreadsheet pads its rows with empty cells. Text in one of those has spilled from the cell before.
+    width = max(index for index, column in enumerate(header.names, 1) if column)
+    needed = max((index for index, column in enumerate(header.names, 1) if column in known), default=0)
+
+    body, spaced = itertools.chain(head[header.line :], lines), _is_spaced(head[header.line - 1 :], delimiter)
+    before, has_short_rows = 0, False
+    for line, cells in _cells(name, body, header.line + 1, delimiter, spaced):
+        if header.is_no_data(f"{name}, line {line}", cells):
+            continue
+        fault = f"the header has {width} cell(s), and this row has {len(cells)}. {_QUOTING}"
+        # A short row may be the rest of the row before it, which would then be wrong too.
+        if len(cells) < needed or (needed and not has_short_rows and 1 < len(cells) == width + 1 - before < width):
+            raise InputError(f"{name}, line {line}: {fault}, or fill the row up with separators.")
+        has_short_rows |= len(cells) < width and before < width
+        before = len(cells)
+        is_wide = len(cells) > len(header.names) or any(map(str.strip, cells[width:]))
+        # With no known column, the unknown shape is the fault to report.
+        yield line, Broken(fault, delimiter.join(cells)) if needed and is_wide else header.fields(cells)
+
+
+def _cells(
+    name: str, lines: Iterable[str], first: int, delimiter: str, spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
+    line, size = first, 0
+
+    def measured(text: str) -> str:
+        nonlocal size
+        size += len(text)
+        limits.check_row_size(f"{name}, line {line}", size)
+        return text
+
+    reader = csv.reader(map(measured, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    try:
+        for cells in reader:
+            yield line, cells
+            line, size = first + reader.line_num, 0
+    except csv.Error:
+        raise InputError(f"{name}, line {line}: a quote is not closed where its cell ends. {_QUOTING}.") from None
+
+
+def _find_header(head: list[str], usual: str, known: Collection[str]) -> tuple[Header, str] | None:
+    found = []
+    for delimiter in dict.fromkeys(usual + _DELIMITERS):
+        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+        found += [(header, delimiter) for header in candidates(((reader.line_num, cells) for cells in reader), known)]
+    return max(found, key=lambda each: each[0].merit, default=None)
+
+
+def _delimiter_of(lines: list[str]) -> str:
+    """Under a header of one name: what parts every row, with no space after it as there is in a sentence."""
+    rows = [_unquoted(line) for line in lines if line.strip()]
+    parting = (each for each in _DELIMITERS if all(re.search(f"[{each}](?! )", row) for row in rows))
+    return next(parting, _NO_DELIMITER)
+
+
+def _unquoted(text: str) -> str:
+    return re.sub(r'"[^"]*("|\Z)', " ", text)
+
+
+def _is_spaced(lines: list[str], delimiter: str) -> bool:
+    """Whether a space leads every unquoted cell, in the header and the rows. Then it is syntax, and not text."""
+    bare = re.compile(re.escape(delimiter) + r"[^ \n]")
+    return f"{delimiter} " in lines[0] and not bare.search(_unquoted("".join(lines)))

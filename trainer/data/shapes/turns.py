@@ -1,0 +1,141 @@
+"""Read the value of a column as turns of a conversation: text, a transcript, or messages."""
+
+import re
+import unicodedata
+
+from kfp_rlhf.trainer.data.columns import column_name
+from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
+from kfp_rlhf.trainer.data.shapes.values import is_filled, listed, number, text
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+}
+_TOOL_ROLES = ("tool", "function", "ipython", "function_call", "observation", "tool_call", "tool_response")
+_TRANSCRIPT = re.compile(r"\s*Human:")
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+_TAGGED = re.compile(r"\s*<Human>:.*<Assistant>:\s*\Z", re.DOTALL)
+_TAG = re.compile(r"<(Human|Assistant)>:")
+_STORED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?:(?=.*["']role["']\s*:)(?=.*["']content["']\s*:)"""
+    rf"""|(?=.*["']from["']\s*:\s*["'](?:{"|".join(_ROLES)})["']))""",
+    re.DOTALL,
+)
+
+
+def normalised(words: str) -> str:
+    """A text without its differences of Unicode form, case and white space."""
+    return " ".join(unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", words).casefold()).split())
+
+
+def turn(role: str, content: object) -> Message:
+    return {"role": role, "content": text(content)}
+
+
+def is_dialogue(prompt: object) -> bool:
+    """Whether a prompt says who speaks, and so is not plain text."""
+    return _is_messages(prompt) or is_open_transcript(prompt) or _is_tagged(prompt)
+
+
+def prompt_turns(prompt: object) -> Conversation:
+    if not is_filled(prompt):
+        return []
+    if is_open_transcript(prompt):
+        return _transcript(str(prompt))[:-1]
+    if _is_tagged(prompt):
+        return _spoken([part.strip() for part in _TAG.split(str(prompt))])[:-1]
+    return _turns(prompt, "user")
+
+
+def answered(prompt: Conversation, reply: object, after_a_cue: bool) -> Conversation:
+    """The conversation that a prompt and a reply make. `after_a_cue` says that the prompt was a transcript."""
+    if _is_transcript(reply) and (after_a_cue or not prompt or str(reply).startswith("\n\n")):
+        return joined(prompt, _transcript(str(reply)))
+    if after_a_cue and isinstance(reply, str):
+        return prompt + _transcript(f"Assistant:{reply}")
+    return joined(prompt, _turns(reply, "assistant"))
+
+
+def joined(prompt: Conversation, rest: Conversation) -> Conversation:
+    """`rest` either goes on from the prompt, or holds the prompt itself."""
+    if not prompt or rest[: len(prompt)] == prompt:
+        return rest
+    if not rest or rest[0]["role"] == "assistant" or prompt[-1]["role"] != "user":
+        return prompt + rest
+    asked = [normalised(each["content"]) for each in rest if each["role"] == "user"]
+    if len(prompt) == 1 and normalised(prompt[0]["content"]) in asked:
+        return rest
+    raise Unusable("prompt_mismatch")
+
+
+def messages(value: object) -> Conversation:
+    return [_message(item) for item in listed(value, "malformed_messages")]
+
+
+def history(value: object) -> Conversation:
+    """Messages, or Alpaca's pairs of a question and its answer."""
+    items = listed(value, "malformed_messages")
+    if all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        return [each for asked, reply in items for each in (turn("user", asked), turn("assistant", reply))]
+    return messages(items)
+
+
+def _is_messages(value: object) -> bool:
+    if isinstance(value, str):
+        return _STORED_MESSAGES.match(value) is not None
+    if isinstance(value, list):  # Or else the parts of one text.
+        return not all(isinstance(item, dict) and "type" in item and "text" in item for item in value)
+    return isinstance(value, dict)
+
+
+def _is_transcript(value: object) -> bool:
+    return isinstance(value, str) and _TRANSCRIPT.match(value) is not None and "\n\nAssistant:" in value
+
+
+def is_open_transcript(prompt: object) -> bool:
+    return _is_transcript(prompt) and str(prompt).rstrip().endswith("\n\nAssistant:")
+
+
+def _is_tagged(prompt: object) -> bool:
+    """ColossalAI's form, `<Human>: … <Assistant>:`. White space around a tag is syntax."""
+    return isinstance(prompt, str) and _TAGGED.match(prompt) is not None
+
+
+def _transcript(words: str) -> Conversation:
+    """Anthropic's HH form. The blank line before a speaker and the one space after are syntax."""
+    return _spoken(_SPEAKER.split("\n\n" + words.lstrip()))
+
+
+def _spoken(parts: list[str]) -> Conversation:
+    pairs = zip(parts[1::2], parts[2::2], strict=True)
+    return [turn("user" if speaker == "Human" else "assistant", content) for speaker, content in pairs]
+
+
+def _turns(value: object, role: str) -> Conversation:
+    """Messages as they are, or plain text as one turn by `role`."""
+    if not _is_messages(value):
+        return [turn(role, value)]
+    return messages([value] if isinstance(value, dict) else value)
+
+
+def _message(item: object) -> Message:
+    if not isinstance(item, dict):
+        raise Unusable("malformed_messages")
+    if len(item) == 2 and "content" in item and item.get("role") in ("user", "assistant", "system"):  # Nearly all.
+        return turn(item["role"], item["content"])
+    fields = {column_name(str(key)): value for key, value in item.items()}
+    # Parquet gives every message every key, with nothing in those that it did not have.
+    role = str(fields.get("role") or fields.get("from") or "").strip().lower()
+    contents = [fields[key] for key in ("content", "value") if key in fields]
+    given = [content for content in contents if content is not None]
+    if role in _TOOL_ROLES or fields.get("tool_calls") or fields.get("function_call"):
+        raise Unusable("tool_calls")
+    if len(fields) < len(item) or not role or not contents or given[:1] != given[-1:]:
+        raise Unusable("malformed_messages")
+    if role not in _ROLES:
+        raise Unusable("unknown_role")
+    # OpenAI's mark for a turn that must not be learnt. On other turns it has nothing to change.
+    if fields.get("weight") is not None and _ROLES[role] == "assistant" and number(fields["weight"]) != 1:
+        raise Unusable("weighted_turn")
+    return turn(_ROLES[role], given[0] if given else None)

@@ -1,0 +1,92 @@
+"""Read the value of a column as text, a number or a list, whichever format it came from."""
+
+import ast
+import contextlib
+import math
+import re
+import unicodedata
+import warnings
+from typing import Any
+
+from kfp_rlhf.trainer.data.readers.json_cursor import DECODER
+from kfp_rlhf.trainer.data.records import Unusable
+
+# One that could as well part thousands, as in 1,234, is left alone, and so is no number.
+_DECIMAL_COMMA = re.compile(r"\s*[+-]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+\s*")
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}])(\s+(?=['"{\d-]))?""")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_TOOL_PARTS = ("tool_use", "tool_result", "tool_call")
+
+
+class Unclear(Exception):
+    """A row that can be read in more than one way. The message gives the cause and the remedy."""
+
+
+def is_filled(value: object) -> bool:
+    """pandas writes a missing value as NaN."""
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    return value not in (None, [], {}) and not (isinstance(value, float) and math.isnan(value))
+
+
+def text(value: object) -> str:
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:  # Half of a surrogate pair, which a JSON escape can spell.
+            raise Unusable("invalid_unicode") from None
+        return value
+    if isinstance(value, list):
+        return "".join(map(_part, value))
+    if type(value) is int:
+        return str(value)
+    if is_filled(value):
+        raise Unusable("not_text")
+    return ""
+
+
+def _part(part: object) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(part, dict) or kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        raise Unusable("tool_calls" if kind in _TOOL_PARTS else "not_text")
+    return text(part["text"])
+
+
+def number(value: Any) -> float | None:
+    """None for what is not a finite number."""
+    if isinstance(value, str):
+        value = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-")
+        value = value.replace(",", ".") if _DECIMAL_COMMA.fullmatch(value) else value
+    with contextlib.suppress(TypeError, ValueError):
+        return float(value) if math.isfinite(float(value)) else None
+    return None
+
+
+def score(value: object, column: str) -> float:
+    """Higher is better, so a rank counts against its reply."""
+    found = number(value)
+    if found is None:
+        raise Unusable("bad_score")
+    return -found if column in ("rank", "ranks") else found
+
+
+def listed(value: object, reason: str) -> list[Any]:
+    """A list, which a table keeps as text: in JSON, or as pandas writes it. Anything else is dropped for `reason`."""
+    if not is_filled(value):
+        return []
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _decoded(value.strip())
+    if not isinstance(value, list):
+        raise Unusable(reason)
+    return value
+
+
+def _decoded(cell: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return DECODER.decode(cell)
+    # NumPy prints a list with no commas, and Python would join its texts into one.
+    literal = _ITEM_END.sub(lambda match: match[1] + ("," if match[2] else ""), cell)
+    faults = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+    with contextlib.suppress(*faults), warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(literal)
+    return None
