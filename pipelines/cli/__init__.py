@@ -1,5 +1,6 @@
 """The `rlhf` command. Progress goes to standard error, and results to standard output."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -7,7 +8,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from kfp_rlhf.pipelines.cli import kubeflow, models, recipes, registry, schedule, stages
+from kfp_rlhf.pipelines.cli import inspection, kubeflow, models, recipes, registry, schedule, stages
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.masking import masked
@@ -30,7 +31,7 @@ def build_app() -> App:
             command.__name__: command
             for command in (registry.promote, registry.rollback, registry.history, registry.lineage, registry.gc)
         },
-        "Using a model": {"generate": models.generate, "score": models.score},
+        "Using a model": {"generate": models.generate, "score": models.score, "inspect": inspection.inspect},
     }
     for title, commands in groups.items():
         group = Group.create_ordered(title)
@@ -42,6 +43,8 @@ def build_app() -> App:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 0 when done, with 2 when the user's input is wrong, and with 1 for anything else."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must not fail in a locale that cannot spell it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_app()(sys.argv[1:] if arguments is None else list(arguments), exit_on_error=False, print_error=False)
     except (CycloptsError, RlhfError) as error:

@@ -1,7 +1,7 @@
 """The settings of every stage. One field gives the flag, the recipe key, the help and the reference page."""
 
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Use
-from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.config.commands import GenerateSettings, InspectSettings, ScoreSettings
 from kfp_rlhf.trainer.config.evaluate import EvaluateSettings, RewardGateSettings
 from kfp_rlhf.trainer.config.moe import MoeSettings
 from kfp_rlhf.trainer.config.ppo import PpoSettings
@@ -18,6 +18,7 @@ __all__ = [
     "STAGES",
     "EvaluateSettings",
     "GenerateSettings",
+    "InspectSettings",
     "MoeSettings",
     "PpoSettings",
     "PrepareSettings",

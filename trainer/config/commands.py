@@ -1,11 +1,13 @@
 """The settings of the commands that use a model and write no artifact."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from kfp_rlhf.trainer.config.base import Uri, Use
-from kfp_rlhf.trainer.config.common import ModelSettings, SamplingSettings
+from kfp_rlhf.trainer.config.common import ModelSettings, RenderSettings, SamplingSettings
+from kfp_rlhf.trainer.config.prepare import LayoutSettings
+from kfp_rlhf.trainer.config.supervised import SftSettings
 
 
 class GenerateSettings(SamplingSettings, ModelSettings):
@@ -22,3 +24,20 @@ class ScoreSettings(ModelSettings):
 
     data: Annotated[Uri, Use.DATA]
     """A raw file, whose rows are scored in order, or a prepared artifact, whose held-out rows are."""
+
+
+class InspectSettings(LayoutSettings, RenderSettings):
+    """Show rows as a model will see them, and their lengths against max_length."""
+
+    data: Annotated[Uri, Use.DATA]
+    """A raw file, or a prepared artifact, whose training rows are read."""
+    kind: Literal["instructions", "preferences", "prompts"] | None = None
+    """What to read the data as. By default the richest kind in a file, or the first in an artifact."""
+    rows: int = Field(3, ge=0)
+    """How many rows to show."""
+    max_rows: int = Field(10_000, ge=1)
+    """How many rows to measure, from the first on."""
+    train_on: Literal["all", "last"] = SftSettings.model_fields["train_on"].default
+    """Which assistant turns of a conversation are in the loss, as in `rlhf sft`."""
+    max_new_tokens: int = Field(SamplingSettings.model_fields["max_new_tokens"].default, ge=1)
+    """The room that a prompt leaves for its reply, as in `rlhf ppo`."""

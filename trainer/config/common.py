@@ -12,8 +12,8 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
 
 
-class ModelSettings(Settings):
-    """Which model runs, and how."""
+class RenderSettings(Settings):
+    """How text becomes a model's tokens."""
 
     model: Annotated[Uri, Use.MODEL]
     """The model: a hub name, a folder or an artifact."""
@@ -21,6 +21,11 @@ class ModelSettings(Settings):
     """`auto` (the model's own, else the default one), `default`, `plain` (text continuation), or a Jinja file."""
     max_length: int = Field(512, ge=2)
     """The most tokens in a sequence. The model's own limit applies when it is lower."""
+
+
+class ModelSettings(RenderSettings):
+    """Which model runs, and how."""
+
     micro_batch_tokens: Annotated[int, Use.PLACEMENT] = Field(2048, ge=1)
     """The most tokens in one pass through a model. It bounds memory, and does not change the result."""
     precision: Precision = "auto"
