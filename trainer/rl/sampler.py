@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kfp_rlhf.trainer.config.common import SamplingSettings
 from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.models.grouped import experts_cast_once
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import Run, Strategy
 from kfp_rlhf.trainer.rl.decoding import Decoder
@@ -38,7 +39,7 @@ class Sampler:
         world, size = self.strategy.world, self.settings.sampler_batch_size
         mine = world.share([len(prompt) for prompt in prompts])
         replies: dict[int, Reply] = {}
-        with self.strategy.passes(self.model) as run, self.model.autocast():
+        with self.strategy.passes(self.model) as run, self.model.autocast(), experts_cast_once():
             for group in (mine[start : start + size] for start in range(0, len(mine), size)):
                 streams = [np.random.default_rng([*seed, index]) for index in group]
                 replies.update(zip(group, self._decode(run, [prompts[index] for index in group], streams), strict=True))

@@ -9,6 +9,7 @@ from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models import grouped
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.rl.sampler import Sampler
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened, strategy
 
@@ -45,8 +46,6 @@ def test_outputs_and_gradients_are_those_of_a_loop_over_the_experts(tiny_model, 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_experts_and_their_adapters_compute_in_the_compute_type(tiny_model, monkeypatch, device, dtype):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     model = adapted(tiny_model("granitemoe"))
     exact = model(pack([EXAMPLE])).logprobs.mean().item()
     model.to(device)
@@ -58,6 +57,20 @@ def test_experts_and_their_adapters_compute_in_the_compute_type(tiny_model, monk
     assert seen == [dtype] * 12  # Two layers of two matrices, each with two factors.
     assert loss.item() == pytest.approx(exact, abs=0.02)
     assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
+
+
+def test_sampling_casts_the_experts_once_and_sees_the_next_update(tiny_model, monkeypatch):
+    model, values = LanguageModel.load(opened(tiny_model("mixtral"))), {"precision": "bf16", "max_new_tokens": 5}
+    engine = strategy(**values)
+    engine.learner(model, loose_settings(**values))
+    seen, multiply = [], grouped._grouped_mm
+    monkeypatch.setattr(grouped, "_grouped_mm", lambda x, w, ends: seen.append(w) or multiply(x, w, ends))
+    sampler = Sampler(model, [1], loose_settings(**values), engine)
+    sampler.sample([[5, 6]], (0,))
+    assert len(seen) > len({weight.data_ptr() for weight in seen}) == 4
+    grouped.experts_in(model)[-1].down_proj.data.zero_()
+    sampler.sample([[5, 6]], (0,))
+    assert not seen[-1].any()
 
 
 def test_frozen_experts_are_kept_in_the_compute_type(tiny_model):

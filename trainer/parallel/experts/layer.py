@@ -29,7 +29,7 @@ class SpreadExperts:
         self.counting = False
         self.settle(list(range(experts)))
         keep_only(module, self.slots)
-        module.forward = self.forward
+        module.forward = torch.compiler.disable(self.forward)  # The rows' shapes depend on the other ranks.
 
     def forward(self, states: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """[T, d], [T, k], [T, k] -> [T, d]"""

@@ -15,10 +15,11 @@ class Transfer:
     def __init__(self, rows: Tensor, sent: list[int], received: list[int], group: World) -> None:
         """`sent` and `received` count the rows for and from each rank of the group."""
         self._wire = _Wire(sent, received, group)
-        self._ticket: Tensor = _Start.apply(rows, self._wire)  # Empty. It links the two ends for autograd.
+        # It is empty, and links the two ends for autograd.
+        self._ticket: Tensor = _Start.apply(rows, self._wire)  # type: ignore[no-untyped-call]
 
     def finish(self) -> Tensor:
-        arrived: Tensor = _Finish.apply(self._ticket, self._wire)
+        arrived: Tensor = _Finish.apply(self._ticket, self._wire)  # type: ignore[no-untyped-call]
         return arrived
 
 

@@ -2,13 +2,16 @@ import pytest
 from safetensors.torch import save_file
 
 from kfp_rlhf.trainer.config.mixtures import MIXTURES
+from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.experts import Routing, upcycle
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.parallel.experts.stored import experts_left_unread, keep_only
-from tests import oracle, tiny
-from tests.stages import opened, run
+from kfp_rlhf.trainer.rl import scoring
+from tests import openmoe, oracle, tiny
+from tests.stages import opened, run, settings_of
 
 
 def stacks(model):
@@ -37,6 +40,16 @@ def test_a_dense_models_mlp_is_not_copied_until_a_rank_asks(tiny_model):
     with experts_left_unread():
         model = upcycle(LanguageModel.load(opened(tiny_model("llama"))).model, Routing(8, 2))
     assert {weight.nbytes // weight.untyped_storage().nbytes() for weight in stacks(model).values()} == {8}
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_plugin_places_a_published_openmoe(tmp_path, pickled):
+    strategy = strategy_for(settings_of("moe", model="-", data="-", output="-", plugin="ep"))
+    with strategy.loading():
+        model = LanguageModel.load(opened(openmoe.write(tmp_path, pickled=pickled, shards=3)))
+    examples = [Example.of([0, 5, 6], [7, 8, 9, 1])]
+    [logprobs] = scoring.logprobs(strategy.frozen(model), examples, strategy)
+    assert -logprobs.mean().item() == pytest.approx(openmoe.mean_loss(examples), abs=1e-4)
 
 
 def test_a_checkpoint_that_lacks_an_expert_is_refused(tmp_path):
