@@ -11,7 +11,7 @@ from tests.proxy import Proxy
 from tests.s3_server import seaweedfs
 
 # No test may reach a cloud, the hub, or the settings of whoever runs it.
-for name in [name for name in os.environ if name.startswith(("AWS_", "RLHF_WEBHOOK"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "RLHF_WEBHOOK"))]:
     del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -22,6 +22,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
     OMP_NUM_THREADS="1",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system, this keeps Ray on 127.0.0.1.
     RAY_USAGE_STATS_ENABLED="0",
     RLHF_OUTAGE_SECONDS="0",
 )

@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from kfp_rlhf.components.launch import shapes
-from kfp_rlhf.trainer.config import STAGES, MoeSettings, Settings, StageSettings
+from kfp_rlhf.trainer.config import STAGES, MoeSettings, PpoSettings, Settings, StageSettings
 from kfp_rlhf.trainer.config.mesh import plan_mesh, shape_of
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.rl.on_ray import require_room
 from kfp_rlhf.trainer.store.location import public
 
 _VERSION = metadata.version("kfp-rlhf")
@@ -150,7 +151,9 @@ class Request:
         given = all_settings(stage).parse(values, where).model_dump(exclude_unset=True)
         placement = {name: given.pop(name) for name in LaunchSettings.model_fields if name in given}
         request = cls(STAGES[stage].parse(given, where), LaunchSettings.parse(placement, where))
-        if given.get("strategy") == "naive" and request.launch.nodes * request.launch.nproc > 1:
+        if isinstance(request.settings, PpoSettings) and request.settings.placement == "ray":
+            _require_pods_for_ray(request.settings, request.launch, where)
+        elif given.get("strategy") == "naive" and request.launch.nodes * request.launch.nproc > 1:
             raise InputError(f"{where}: the strategy `naive` runs one process. For more, use `ddp`.")
         if given.get("capacity_factor") and request.launch.nodes * request.launch.nproc > 1:
             raise InputError(f"{where}: capacity_factor works in one process only. Leave it unset, or use one.")
@@ -165,3 +168,10 @@ class Request:
                 plan_mesh(settings, launch.nodes * launch.nproc, launch.nproc, shape_of(config(), settings))
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
+
+
+def _require_pods_for_ray(settings: PpoSettings, launch: LaunchSettings, where: str) -> None:
+    if settings.ray_address and launch.nodes > 1:
+        raise InputError(f"{where}: with ray_address, the job only drives that cluster's workers. Set nodes to 1.")
+    if not settings.ray_address and launch.gpus:
+        require_room(settings.groups(), "GPU", [launch.gpus] * launch.nodes)

@@ -108,11 +108,15 @@ class TrainSettings(ModelStageSettings):
 
     @model_validator(mode="after")
     def _the_engine_can_do_it(self) -> Self:
-        if STRATEGIES[self.strategy].engine == GEMINI and self.precision == "fp32":
+        if any(STRATEGIES[name].engine == GEMINI for name in self.strategies()) and self.precision == "fp32":
             raise ValueError("Gemini computes only in bf16 or fp16. Set precision to one, or strategy to fsdp")
         if STRATEGIES[self.strategy].engine == GEMINI and self.stage == "moe":
             raise ValueError("Gemini cannot train a mixture of experts. Set strategy to fsdp")
         return self
+
+    def strategies(self) -> set[StrategyName]:
+        """All that the stage uses."""
+        return {self.strategy}
 
 
 class SupervisedSettings(TrainSettings):

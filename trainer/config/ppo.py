@@ -69,6 +69,7 @@ class PpoSettings(RaySettings, ReplyStageSettings, TrainSettings):
     """Optimise a policy against a reward model with PPO."""
 
     stage: ClassVar[str] = "ppo"
+    version: ClassVar[int] = 2
 
     reward_model: Annotated[Uri, Use.MODEL]
     """The model that scores replies: a `reward` artifact, or another sequence classifier."""
@@ -128,6 +129,9 @@ class PpoSettings(RaySettings, ReplyStageSettings, TrainSettings):
             for role, word in ROLES.items()
             if self.placement == "ray" and (nodes := values[f"num_{word}_nodes"])
         }
+
+    def strategies(self) -> set[StrategyName]:
+        return {self.strategy, *(shape.strategy for shape in self.groups().values())}
 
     def kinds(self) -> tuple[str, ...]:
         return ("prompts", "instructions") if self.ptx_coef else ("prompts",)

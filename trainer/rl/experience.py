@@ -7,9 +7,19 @@ from statistics import fmean
 import numpy as np
 from torch import Tensor
 
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.data.records import Conversation, Metrics
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.rl.sampler import Reply
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What the actor wrote, in each form that another role reads. Every list has one entry a prompt."""
+
+    prompts: list[Conversation]
+    replies: list[Reply]
+    texts: list[str]
+    examples: list[Example]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""PPO's four roles. They take and return plain data, and share no state, so each could live anywhere."""
+"""PPO's four roles. They take and return plain data, and share no state, so each can live anywhere."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVarTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,27 +19,30 @@ from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import scored_class
 from kfp_rlhf.trainer.models.value import ValueModel, can_be_critic
-from kfp_rlhf.trainer.parallel import Strategy
+from kfp_rlhf.trainer.parallel import Strategy, World
 from kfp_rlhf.trainer.rl import scoring
-from kfp_rlhf.trainer.rl.experience import Experience
-from kfp_rlhf.trainer.rl.judges import Judge, ModelJudge
-from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
+from kfp_rlhf.trainer.rl.experience import Experience, Rollout
+from kfp_rlhf.trainer.rl.judges import ModelJudge
+from kfp_rlhf.trainer.rl.sampler import Sampler
+
+Answers = TypeVarTuple("Answers")
 
 
 class Actor:
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.pretrained, self.settings, self.strategy = pretrained, settings, strategy
+        torch.manual_seed(settings.seed)  # Each role seeds its own adapter, whatever else its process has built.
         self.model = LanguageModel.load(pretrained)
         # The reference is this model with its adapter off, so nothing but the adapter may learn.
         self.model.make_trainable(settings, adapter_only=True)
         self.learner = strategy.learner(self.model, settings)
         self.sampler = Sampler(self.model, pretrained.renderer.stop_ids, settings, strategy)
 
-    def generate(self, prompts: Sequence[Prompt], seed: Sequence[int]) -> list[Reply]:
-        return self.sampler.sample([prompt.ids for prompt in prompts], seed)
-
-    def text(self, reply: Reply) -> str:
-        return self.pretrained.renderer.text(reply.ids)
+    def generate(self, prompts: Sequence[Prompt], seed: Sequence[int]) -> Rollout:
+        replies = self.sampler.sample([prompt.ids for prompt in prompts], seed)
+        texts = [self.pretrained.renderer.text(reply.ids) for reply in replies]
+        examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
+        return Rollout([prompt.messages for prompt in prompts], replies, texts, examples)
 
     def learn(self, minibatch: Sequence[Experience], pretraining: Sequence[Example], lr: float) -> Metrics:
         settings, device = self.settings, self.strategy.device
@@ -73,12 +76,13 @@ class Actor:
 class Critic:
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.settings, self.strategy = settings, strategy
+        torch.manual_seed(settings.seed)
         self.model = ValueModel.start_from(pretrained)
         self.model.make_trainable(settings)
         self.learner = strategy.learner(self.model, settings)
 
-    def values(self, examples: Sequence[Example]) -> list[Tensor]:
-        return scoring.values(self.model, examples, self.strategy)
+    def values(self, rollout: Rollout) -> list[Tensor]:
+        return scoring.values(self.model, rollout.examples, self.strategy)
 
     def learn(self, minibatch: Sequence[Experience], lr: float) -> Metrics:
         device = self.strategy.device
@@ -94,17 +98,21 @@ class Critic:
         return {"value_loss": loss, "critic_grad_norm": self.learner.step(lr)}
 
 
-@dataclass(frozen=True)
 class Reference:
-    """The policy as it was before PPO."""
+    """The policy as it was before PPO: a frozen copy, or an actor that learns only an adapter, with that off."""
 
-    model: LanguageModel
-    temperature: float
-    strategy: Strategy
+    def __init__(self, policy: Pretrained | Actor, settings: PpoSettings, strategy: Strategy) -> None:
+        self.model = policy.model if isinstance(policy, Actor) else strategy.frozen(LanguageModel.load(policy))
+        self.temperature, self.strategy = settings.temperature, strategy
 
-    def logprobs(self, examples: Sequence[Example]) -> list[Tensor]:
+    def logprobs(self, rollout: Rollout) -> list[Tensor]:
         with self.model.without_adapter():
-            return scoring.logprobs(self.model, examples, self.strategy, self.temperature)
+            return scoring.logprobs(self.model, rollout.examples, self.strategy, self.temperature)
+
+
+class Reward(ModelJudge):
+    def scores(self, rollout: Rollout) -> list[float]:
+        return [score for [score] in self.compare(rollout.prompts, [[text] for text in rollout.texts])]
 
 
 class Cast(NamedTuple):
@@ -131,20 +139,27 @@ class Cast(NamedTuple):
         return cls(policy, reward, critic)
 
 
-class Roles(NamedTuple):
+@dataclass(frozen=True)
+class Roles:
+    """A role that lives elsewhere answers with a promise. Pass an answer on to another role, or to `wait`."""
+
     actor: Actor
     critic: Critic
     reference: Reference
-    reward_model: Judge
+    reward_model: Reward
+    world: World  # The processes that run the algorithm.
+
+    def wait(self, *answers: *Answers) -> tuple[*Answers]:
+        """The answers themselves. Roles that live apart work side by side until this returns."""
+        return answers
 
     @classmethod
     def together(cls, cast: Cast, settings: PpoSettings, strategy: Strategy) -> Self:
         """All four in each process."""
         actor = Actor(cast.policy, settings, strategy)
-        original = actor.model if settings.lora_rank else strategy.frozen(LanguageModel.load(cast.policy))
-        reference = Reference(original, settings.temperature, strategy)
-        reward_model = ModelJudge(cast.reward, strategy, plain=cast.policy.renderer.plain)
-        return cls(actor, Critic(cast.critic, settings, strategy), reference, reward_model)
+        reference = Reference(actor if settings.lora_rank else cast.policy, settings, strategy)
+        reward_model = Reward(cast.reward, strategy, plain=cast.policy.renderer.plain)
+        return cls(actor, Critic(cast.critic, settings, strategy), reference, reward_model, strategy.world)
 
 
 def _joined(episodes: Sequence[Experience], name: str, device: torch.device) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config import PpoSettings
-from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.data.samples import Prompt
 from kfp_rlhf.trainer.rl.experience import Buffer, Experience
 from kfp_rlhf.trainer.rl.roles import Roles
 
@@ -15,17 +15,14 @@ from kfp_rlhf.trainer.rl.roles import Roles
 def make_experience(
     roles: Roles, prompts: Sequence[Prompt], kl_coef: float, settings: PpoSettings, seed: Sequence[int]
 ) -> Buffer:
-    replies = roles.actor.generate(prompts, seed)
-    examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
-    texts = [[roles.actor.text(reply)] for reply in replies]
-
-    scores = roles.reward_model.compare([prompt.messages for prompt in prompts], texts)
-    reference_logprobs = roles.reference.logprobs(examples)
-    all_values = roles.critic.values(examples)
+    rollout = roles.actor.generate(prompts, seed)
+    rollout, scores, reference_logprobs, all_values = roles.wait(
+        rollout, roles.reward_model.scores(rollout), roles.reference.logprobs(rollout), roles.critic.values(rollout)
+    )
 
     episodes = []
-    for example, reply, [score], reference, values in zip(
-        examples, replies, scores, reference_logprobs, all_values, strict=True
+    for example, reply, score, reference, values in zip(
+        rollout.examples, rollout.replies, scores, reference_logprobs, all_values, strict=True
     ):
         score -= 0.0 if reply.stopped else settings.no_stop_penalty
         logprobs = torch.tensor(reply.logprobs)  # The sampler's own, so no second pass is needed.
@@ -34,5 +31,6 @@ def make_experience(
         episodes.append(Experience(example, reply, score, logprobs, reference, values, advantages + values, advantages))
 
     advantages = torch.cat([episode.advantages for episode in episodes])
-    whitened = losses.whiten(advantages).split([example.targets for example in examples])
-    return Buffer([replace(episode, advantages=own) for episode, own in zip(episodes, whitened, strict=True)])
+    whitened = losses.whiten(advantages).split([example.targets for example in rollout.examples])
+    # A view would take the whole rollout's storage along wherever it is sent.
+    return Buffer([replace(episode, advantages=own.clone()) for episode, own in zip(episodes, whitened, strict=True)])

@@ -8,8 +8,9 @@ import importlib
 import os
 import time
 
-from kfp_rlhf.trainer.config import StageSettings
+from kfp_rlhf.trainer.config import PpoSettings, StageSettings
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.rl import on_ray
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -28,6 +29,11 @@ def execute(job: Job[StageSettings]) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     name = job.settings.stage
     is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
+    if isinstance(job.settings, PpoSettings) and job.settings.placement == "ray":
+        on_ray.require_ray()
+        if not is_leader:
+            on_ray.lend_pod(job.settings)
+            return
     with job.output.claimed() if is_leader else contextlib.nullcontext():
         started, folder = time.monotonic(), scratch_folder()
         metrics = getattr(importlib.import_module(f"{__name__}.{name}"), name)(job, folder)

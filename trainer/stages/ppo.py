@@ -3,8 +3,6 @@
 from pathlib import Path
 from statistics import fmean
 
-import torch
-
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
@@ -12,21 +10,18 @@ from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.loop import Step, Task, train
-from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.kl import KlController
-from kfp_rlhf.trainer.rl.roles import Cast, Roles
+from kfp_rlhf.trainer.rl.placement import placed
+from kfp_rlhf.trainer.rl.roles import Cast
 from kfp_rlhf.trainer.rl.rollout import make_experience
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
 
 
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
-    settings, strategy, cast = job.settings, strategy_for(job.settings), Cast.open(job)
+    settings, cast = job.settings, Cast.open(job)
     prompts, pretraining = _data(job, cast.policy.renderer)
     cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
-
-    torch.manual_seed(settings.seed)
-    roles = Roles.together(cast, settings, strategy)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
     updates_per_step = settings.ppo_epochs * -(-settings.rollout_size // settings.batch_size)
 
@@ -40,7 +35,10 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         updates = []
         for update, minibatch in enumerate(minibatches, start=(step.number - 1) * updates_per_step + 1):
             mix = pretraining.batch(update, settings.batch_size, settings.seed) if pretraining else []
-            updates.append(roles.actor.learn(minibatch, mix, step.lr) | roles.critic.learn(minibatch, critic_lr))
+            actor, critic = roles.wait(
+                roles.actor.learn(minibatch, mix, step.lr), roles.critic.learn(minibatch, critic_lr)
+            )
+            updates.append(actor | critic)
 
         figures = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.figures()
         figures["loss"] += figures["value_loss"]
@@ -49,10 +47,11 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         kl.update(figures["kl"], replies=len(step.samples))
         return figures
 
-    learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
-    task = Task(prompts, settings.rollout_size, iterate, learners, state={"kl": kl})
-    steps = train(job, task, strategy.world, folder)
-    roles.actor.export(folder / "model")
+    with placed(job, cast) as roles:
+        learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
+        task = Task(prompts, settings.rollout_size, iterate, learners, state={"kl": kl})
+        steps = train(job, task, roles.world, folder)
+        roles.actor.export(folder / "model")
     return {
         "reward_before": steps[0]["reward"],
         **{name: steps[-1][name] for name in ("reward", "kl", "stop_rate", "response_length")},

@@ -23,7 +23,6 @@ class Rig:
         data = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": "hello"}])
         self.settings = settings_of("ppo", data=data, output=folder / "out", **{"max_new_tokens": 8, **values})
         self.cast = Cast.open(Job.plan(self.settings))
-        torch.manual_seed(0)
         self.roles = Roles.together(self.cast, self.settings, strategy_for(self.settings))
 
     def rollout(self, kl_coef=0.1):
@@ -92,11 +91,11 @@ def test_a_reply_that_never_stops_is_penalised_unless_that_is_off(rig):
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_the_reference_and_the_reward_model_never_change(rig, lora_rank):
     ppo = rig(lora_rank=lora_rank)
-    examples = [episode.example for episode in ppo.rollout()]
+    rollout = ppo.roles.actor.generate([ppo.cast.policy.renderer.prompt(tiny.turns(text), 8) for text in TEXTS], (0,))
 
     def outputs():
         scores = ppo.roles.reward_model.compare([tiny.turns("hello")], [["good", "bad cat"]])
-        return ppo.roles.reference.logprobs(examples), scores, ppo.roles.critic.values(examples)
+        return ppo.roles.reference.logprobs(rollout), scores, ppo.roles.critic.values(rollout)
 
     *frozen, values = outputs()
     ppo.learn()

@@ -1,0 +1,108 @@
+"""A cluster that is up already: two nodes on loopback, with two CPUs and with one."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import ray
+from ray.util.placement_group import placement_group
+
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.rl.on_ray import node, room
+from kfp_rlhf.trainer.rl.on_ray.cluster import connected
+from tests import ray_workers
+from tests.cluster.client import eventually
+from tests.stages import assert_same_result, loose_settings, run
+
+pytestmark = pytest.mark.slow
+
+THREE_WORKERS = {"placement": "ray", "lora_rank": 2, "num_initial_nodes": 0}
+
+
+@pytest.fixture(scope="module")
+def address():
+    os.environ.setdefault(node.TOKEN_VARIABLE, secrets.token_hex())
+    with node.running("127.0.0.1", cpus=2, gpus=0) as first, node.running("127.0.0.1", 1, 0, head=first.head):
+        yield first.head
+
+
+def test_a_dead_worker_fails_the_stage_and_the_same_command_or_a_colocated_one_resumes(
+    ppo, colocated, address, tmp_path, monkeypatch, capsys
+):
+    """The actor is in a call that never returns, and the worker that dies is idle. Only its death can end the wait."""
+    command = {**ppo, **THREE_WORKERS, "ray_address": address, "strategy": "colossalai_zero2"}
+    marks = [tmp_path / "out/checkpoints/step-00000001/manifest.json", tmp_path / "began actor generate 2"]
+
+    def kill():
+        try:
+            eventually(lambda: all(mark.exists() for mark in marks), "a checkpoint, written beside generation", 300)
+        finally:
+            os.kill(workers()["reward_model 0"]["pid"], signal.SIGKILL)
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        workers = ray_workers.watch(patch, tmp_path, stall_at=2)
+        killing = pool.submit(kill)
+        with pytest.raises(RlhfError, match=r"worker reward_model 0 died.* The same command resumes") as failure:
+            run("ppo", tmp_path / "out", **command)
+        killing.result()
+    assert failure.value.exit_code == 1
+    assert workers()["actor 0"]["roles"] == ["actor", "reference"]
+    eventually(lambda: not any(psutil.pid_exists(each["pid"]) for each in workers().values()), "the others to end")
+
+    shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    for output, values in {"out": command, "copy": ppo | {"lora_rank": 2}}.items():
+        expected = colocated(lora_rank=2)
+        capsys.readouterr()
+        assert_same_result(run("ppo", tmp_path / output, **values), expected)
+        printed = capsys.readouterr()
+        assert "Resuming after step 1." in printed.err
+        assert printed.out == ""
+
+
+def test_a_cluster_that_is_too_small_says_what_it_lacks(ppo, address, tmp_path):
+    lacks = r"lacks 2 of the 5 CPUs that the groups need \(actor 2, critic 1, reference 1, reward_model 1\).* 2 \+ 1\."
+    with pytest.raises(InputError, match=lacks):
+        run("ppo", tmp_path / "out", **ppo, placement="ray", ray_address=address, num_actor_nodes=2)
+
+
+def test_a_cluster_that_is_busy_is_waited_for_and_then_names_the_group_without_room(address, monkeypatch, capsys):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    monkeypatch.setattr(room, "_SECONDS_IN_SILENCE", 0.5)
+    monkeypatch.setattr(room, "_SECONDS_TO_WAIT", 0.5)
+    settings = loose_settings(**THREE_WORKERS, ray_address="auto")
+    with connected(settings):
+        ray.get([placement_group([{"CPU": 1}]).ready() for _ in range(3)], timeout=60)
+        with pytest.raises(RlhfError, match="still holds the CPUs for: actor, critic, reward_model") as failure:
+            room.reserve(settings.groups())
+    assert failure.value.exit_code == 1
+    assert "Waiting for other work" in capsys.readouterr().err
+
+
+def test_a_wrong_token_is_named(address):
+    program = f"""
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.failure import recording_failure
+from kfp_rlhf.trainer.rl.on_ray.cluster import connected
+with recording_failure(), connected(PpoSettings.model_construct(ray_address="{address}")): pass
+"""
+    environment = os.environ | {node.TOKEN_VARIABLE: "wrong"}
+    ended = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, timeout=120
+    )
+    assert ended.returncode == 2, ended.stderr
+    assert f"The Ray cluster at {address} needs its token. Set RAY_AUTH_TOKEN" in ended.stderr
+
+
+def test_an_address_at_which_nothing_listens_is_named(ppo, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(RlhfError, match=f"Cannot join the Ray cluster at {address}: .*refused"):
+            run("ppo", tmp_path / "out", **ppo, placement="ray", ray_address=address)

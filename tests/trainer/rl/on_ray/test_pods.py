@@ -1,0 +1,60 @@
+"""A PyTorchJob's pods as processes on loopback: the manifest's command, with the operator's environment."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from kfp_rlhf.components.launch import Request, manifest
+from kfp_rlhf.trainer import loop
+from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
+from kfp_rlhf.trainer.rl.on_ray.node import TOKEN_VARIABLE
+from kfp_rlhf.trainer.store.artifact import Artifact
+from tests.cluster.operator import STOCK_INIT_CONTAINER, _pytorchjob_pods
+from tests.stages import assert_same_result, run
+
+pytestmark = pytest.mark.slow
+
+
+@contextlib.contextmanager
+def pods(folder, **values):
+    """Each pod has its own home and cache, and only the first makes up Ray's token."""
+    job = manifest.build(Request.parse("ppo", {"launcher": "pytorchjob", "nodes": 2, **values}, "test"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for index, pod in enumerate(_pytorchjob_pods(job, STOCK_INIT_CONTAINER).values()):
+            [container], home = pod["spec"]["containers"], folder / f"pod-{index}"
+            home.mkdir()
+            environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+            environment |= {each["name"]: each["value"] for each in container["env"]}
+            environment |= master | {f"PET_{name}": value for name, value in master.items()}
+            environment |= {"HOME": str(home), "RLHF_CACHE": str(home), FAILURE_FILE_VARIABLE: str(home / "failure")}
+            command = [sys.executable, *container["command"][1:], *container["args"]]
+            log = stack.enter_context((home / "log").open("w"))
+            processes.append(stack.enter_context(subprocess.Popen(command, env=environment, cwd=home, stderr=log)))
+            stack.callback(processes[-1].terminate)
+        yield processes
+
+
+def test_pods_form_a_cluster_and_resume_what_a_colocated_run_began(ppo, colocated, s3, tmp_path, monkeypatch):
+    """Neither pod has room for all four workers, and the actor's two write their checkpoints to the bucket."""
+    values, learning_rate = ppo | {"lora_rank": 2}, loop.learning_rate
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "learning_rate", lambda *given: learning_rate(*given) if given[1] < 2 else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("ppo", s3, **values)
+
+    groups = {"placement": "ray", "num_actor_nodes": 2, "num_initial_nodes": 0, "keep_checkpoint": True}
+    with pods(tmp_path, output=s3, **values, **groups) as processes:
+        codes = [process.wait(timeout=300) for process in processes]
+    log = (tmp_path / "pod-0/log").read_text()
+    assert codes == [0, 0], log + (tmp_path / "pod-1/log").read_text()
+    assert "Resuming after step 1." in log
+    assert_same_result(Artifact.open(s3), colocated(lora_rank=2))
+    kept = Artifact.open(f"{s3}/checkpoints/step-00000003")
+    assert kept.files("actor/").keys() == {"actor/rank-0.safetensors", "actor/rank-1.safetensors"}

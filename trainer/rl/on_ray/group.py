@@ -1,0 +1,78 @@
+"""A group of workers, and waiting for their answers in a way that no failure can hang."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from kfp_rlhf.trainer.config.ppo import GroupShape
+from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.rl.on_ray.room import Room
+from kfp_rlhf.trainer.rl.on_ray.worker import Worker
+
+_SECONDS_TO_NOTICE_A_DEATH = 2
+
+
+class Promise(NamedTuple):
+    """A call that is under way: each rank's answer to be, in order, and the name of that worker."""
+
+    answers: dict["ray.ObjectRef[Any]", str]
+
+    @property
+    def first(self) -> "ray.ObjectRef[Any]":
+        return next(iter(self.answers))
+
+
+class Group:
+    def __init__(self, role: str, shape: GroupShape, room: Room) -> None:
+        remote: Any = ray.remote(
+            num_cpus=int(room.resource == "CPU"),
+            num_gpus=int(room.resource == "GPU"),
+            concurrency_groups={"beside": 2},
+            # Or a checkpoint would queue behind a call that waits for its rollout. The driver waits where order counts.
+            allow_out_of_order_execution=True,
+        )(Worker)
+        self.workers = {
+            f"{role} {rank}": remote.options(
+                scheduling_strategy=PlacementGroupSchedulingStrategy(room.places[role], rank // shape.per_node)
+            ).remote(rank, shape.size)
+            for rank in range(shape.size)
+        }
+        self.life = self.ask("live")
+
+    def ask(self, method: str, *arguments: Any, first_only: bool = False) -> Promise:
+        """Every argument goes by reference: it is stored once for all ranks, and a promise never comes by here."""
+        references = [each.first if isinstance(each, Promise) else ray.put(each) for each in arguments]
+        workers = list(self.workers.items())[: 1 if first_only else None]
+        return Promise({getattr(worker, method).remote(*references): name for name, worker in workers})
+
+
+def wait(promises: Iterable[Promise], watched: Iterable[Group]) -> list[list[Any]]:
+    """Each promise's answers, by rank. The first failure ends the wait, and so does a death in a watched group."""
+    promises = list(promises)
+    pending = {answer: name for promise in promises for answer, name in promise.answers.items()}
+    lives = {answer: name for group in watched for answer, name in group.life.answers.items()}
+    values = {}
+    while pending:
+        [done], _ = ray.wait([*lives, *pending])
+        try:
+            values[done] = ray.get(done)
+        except RayError as error:
+            raise _explained(error, (lives | pending)[done], lives) from None
+        del pending[done]
+    return [[values[answer] for answer in promise.answers] for promise in promises]
+
+
+def _explained(error: RayError, worker: str, lives: Mapping["ray.ObjectRef[Any]", str]) -> Exception:
+    if isinstance(error, RayTaskError) and isinstance(error.cause, RlhfError):
+        return error.cause
+    # A worker's peers may miss it before Ray does.
+    dead, _ = ray.wait(list(lives), timeout=_SECONDS_TO_NOTICE_A_DEATH)
+    if isinstance(error, RayTaskError) and not dead:
+        return error  # A bug, with the worker's traceback.
+    return RlhfError(
+        f"The Ray worker {lives[dead[0]] if dead else worker} died, perhaps for lack of memory or with its node. "
+        "The same command resumes."
+    )

@@ -1,0 +1,98 @@
+"""A Ray cluster out of a job's pods. They meet in torchrun's store, so Ray needs no port or name of its own."""
+
+import contextlib
+import math
+import os
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.rl.on_ray import node
+
+_SECONDS_TO_JOIN = 300
+_SECONDS_BETWEEN_LOOKS = 0.2
+
+
+@contextlib.contextmanager
+def head(settings: PpoSettings) -> Iterator[str]:
+    """Start a cluster, of this machine alone or of all the pods that torchrun has. Gives its address."""
+    made_up = "" if node.TOKEN_VARIABLE in os.environ else secrets.token_hex()
+    os.environ.setdefault(node.TOKEN_VARIABLE, made_up)
+    with node.running(_pod_ip() if _pods() > 1 else "127.0.0.1", _cpus(settings)) as first:
+        if _pods() == 1:
+            yield first.head
+            return
+        store = _store()
+        store.multi_set(["token", "head"], [made_up, first.head])  # A token that the user gave is never passed on.
+        try:
+            _await_pods(store)
+            threading.Thread(target=_pass_on_sigterm, args=(store,), daemon=True).start()
+            yield first.head
+        finally:
+            store.set("ended", "")
+
+
+def serve(settings: PpoSettings) -> None:
+    """Lend this pod to the first one's cluster, until the stage ends. How it ended is for that pod to say."""
+    store = _store()
+    while not store.check(["head"]):  # The first pod reads the data and the models before it starts Ray.
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    if token := store.get("token").decode():
+        os.environ[node.TOKEN_VARIABLE] = token
+    with node.running(_pod_ip(), _cpus(settings), head=store.get("head").decode()) as own:
+        sigterms: list[int] = []
+        signal.signal(signal.SIGTERM, lambda number, _: sigterms.append(number))
+        store.set(f"joined/{os.environ['GROUP_RANK']}", "")
+        while not store.check(["ended"]):
+            if not own.is_alive():
+                raise RlhfError("Ray's node in this pod died, perhaps for lack of memory. The same command resumes.")
+            if sigterms:
+                store.set("sigterm", "")
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _pass_on_sigterm(store: dist.Store) -> None:
+    """A pod that is told to leave stays until the driver, which gets the signal in its stead, has saved."""
+    while not store.check(["ended"]):
+        if store.check(["sigterm"]):
+            os.kill(os.getpid(), signal.SIGTERM)
+            return
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _await_pods(store: dist.Store) -> None:
+    keys = {pod: f"joined/{pod}" for pod in range(1, _pods())}
+    try:
+        store.wait(list(keys.values()), timedelta(seconds=_SECONDS_TO_JOIN))
+    except dist.DistStoreError:
+        absent = ", ".join(str(pod) for pod, key in keys.items() if not store.check([key]))
+        raise RlhfError(
+            f"After {_SECONDS_TO_JOIN} seconds, these pods have not joined Ray: {absent}. "
+            "Check that a job's pods can reach each other on every port."
+        ) from None
+
+
+def _cpus(settings: PpoSettings) -> int:
+    """Where there is no GPU, a worker takes one of these. Each pod has room for an even share, whatever its cores."""
+    nodes = sum(shape.nodes for shape in settings.groups().values())
+    return math.ceil(nodes / _pods()) * settings.num_gpus_per_node
+
+
+def _pods() -> int:
+    return int(os.environ.get("GROUP_WORLD_SIZE", 1))
+
+
+def _pod_ip() -> str:
+    return node.own_ip(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+
+
+def _store() -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://"))
+    return dist.PrefixStore("ray", store)

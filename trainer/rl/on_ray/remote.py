@@ -1,0 +1,95 @@
+"""Stand-ins for the roles, which pass each call on to a group of workers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.config.ppo import ROLES
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.parallel import World
+from kfp_rlhf.trainer.parallel.pieces import Writer
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.rl.on_ray.cluster import connected
+from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, wait
+from kfp_rlhf.trainer.rl.on_ray.part import Part
+from kfp_rlhf.trainer.rl.on_ray.room import reserve
+from kfp_rlhf.trainer.rl.roles import Cast, Roles
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.manifest import FileEntry
+
+_BYTES_AT_ONCE = 2**26
+
+
+@contextlib.contextmanager
+def apart(job: Job[PpoSettings], cast: Cast) -> Iterator[Roles]:
+    shapes = job.settings.groups()
+    with connected(job.settings):
+        room = reserve(shapes)
+        sizes = ", ".join(f"{role} {shape.size} ({shape.strategy})" for role, shape in shapes.items())
+        say(f"Ray workers, with one {room.resource} each: {sizes}.")
+        groups = {role: Group(role, shape, room) for role, shape in shapes.items()}
+        loading = [
+            group.ask("load", Part.of(role, job, cast), group.ask("host", first_only=True))
+            for role, group in groups.items()
+        ]
+        wait(loading, groups.values())
+        roles: dict[str, Any] = {role: RemoteRole(role, groups.get(role, groups["actor"])) for role in ROLES}
+        yield RemoteRoles(**roles, world=World(0, 1, torch.device("cpu")), groups=list(groups.values()))
+
+
+@dataclass(frozen=True)
+class RemoteRoles(Roles):
+    groups: list[Group]
+
+    def wait(self, *answers: Any) -> Any:
+        return tuple(by_rank[0] for by_rank in wait(answers, self.groups))
+
+
+class RemoteRole:
+    """It has the methods of the role's own class, and each gives a promise."""
+
+    def __init__(self, role: str, group: Group) -> None:
+        self.role, self.group = role, group
+        self.learner = RemoteLearner(role, group)
+
+    def __getattr__(self, method: str) -> Callable[..., Promise]:
+        return functools.partial(self.group.ask, "call", self.role, method)
+
+    def export(self, folder: Path) -> None:
+        """The files come through Ray, for the driver may share no disk with the group."""
+        [[files, *_]] = wait([self.group.ask("export")], [self.group])
+        for name, path in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("wb") as file:
+                while content := self._read(path, file.tell()):
+                    file.write(content)
+
+    def _read(self, path: Path, start: int) -> bytes:
+        [[content]] = wait([self.group.ask("read", path, start, _BYTES_AT_ONCE, first_only=True)], [self.group])
+        return bytes(content)
+
+
+@dataclass(frozen=True)
+class RemoteLearner:
+    """Each worker stores and reads its own pieces of a checkpoint. None of them passes through the driver."""
+
+    role: str
+    group: Group
+
+    def snapshot(self) -> Writer:
+        wait([self.group.ask("snapshot", self.role)], [self.group])
+        return self._write
+
+    def restore(self, checkpoint: Artifact, prefix: str) -> None:
+        wait([self.group.ask("restore", self.role, checkpoint, prefix)], [self.group])
+
+    def _write(self, location: Location) -> dict[str, FileEntry]:
+        [by_rank] = wait([self.group.ask("write", location)], [self.group])
+        return {name: entry for files in by_rank for name, entry in files.items()}

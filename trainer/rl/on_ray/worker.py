@@ -1,0 +1,86 @@
+"""One rank of one role: a Ray actor around the same class that the colocated placement uses."""
+
+import os
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch.distributed as dist
+
+from kfp_rlhf.trainer.parallel import strategy_for
+from kfp_rlhf.trainer.report import RELAY_VARIABLE
+from kfp_rlhf.trainer.rl.on_ray.part import Part
+from kfp_rlhf.trainer.rl.roles import Actor, Critic, Reference, Reward
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.folder import Folder
+from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.manifest import FileEntry
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+
+class Worker:
+    """Its calls run one at a time, but for those that are marked to run beside them."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        os.dup2(2, 1)  # Ray passes both streams on to the driver's, whose standard output is for results.
+        os.environ.pop(RELAY_VARIABLE, None)
+        # What torchrun would give it. Ray shows a worker only its own GPU.
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        self.rank = rank
+        self.roles: dict[str, Any] = {}
+
+    @ray.method(concurrency_group="beside")
+    def live(self) -> None:
+        """Never returns, so its answer is the news of this worker's death."""
+        threading.Event().wait()
+
+    def host(self) -> dict[str, str]:
+        """Open the store in which the group's ranks meet. Returns the environment that leads there."""
+        ip = ray.util.get_node_ip_address()
+        listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
+        port = listener.getsockname()[1]
+        self.store = dist.TCPStore(ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        return {"MASTER_ADDR": ip, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+    def load(self, part: Part, meeting: dict[str, str]) -> None:
+        os.environ.update(meeting)
+        pretrained, settings, strategy = part.open(), part.settings, strategy_for(part.settings)
+        if part.role == "reward_model":
+            self.roles[part.role] = Reward(pretrained, strategy, plain=part.plain)
+        else:
+            kind = {"actor": Actor, "critic": Critic, "reference": Reference}[part.role]
+            self.roles[part.role] = kind(pretrained, settings, strategy)
+        if part.role == "actor" and "reference" not in settings.groups():
+            self.roles["reference"] = Reference(self.roles["actor"], settings, strategy)
+
+    def call(self, role: str, method: str, *arguments: Any) -> Any:
+        """Every rank has the same answer, so only the first sends it."""
+        answer = getattr(self.roles[role], method)(*arguments)
+        return None if self.rank else answer
+
+    def snapshot(self, role: str) -> None:
+        self.writer = self.roles[role].learner.snapshot()
+
+    @ray.method(concurrency_group="beside")
+    def write(self, location: Location) -> dict[str, FileEntry]:
+        return self.writer(location)
+
+    def restore(self, role: str, checkpoint: Artifact, prefix: str) -> None:
+        self.roles[role].learner.restore(checkpoint, prefix)
+
+    def export(self) -> dict[str, Path]:
+        """The actor's files, which are on the first rank's disk."""
+        folder = scratch_folder()
+        self.roles["actor"].export(folder)
+        return {name: folder / name for name in Folder(folder).names()}
+
+    def read(self, path: Path, start: int, size: int) -> bytes:
+        """A part of an exported file. After the last, the file is gone."""
+        with path.open("rb") as file:
+            file.seek(start)
+            content = file.read(size)
+        if not content:
+            path.unlink()
+        return content
