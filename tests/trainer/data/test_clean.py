@@ -261,6 +261,7 @@ def test_a_row_that_lacks_a_column_of_the_rows_before_it_is_dropped(source):
     ("row", "message"),
     [
         ({"prompt": "Sky?", "reply": "Blue."}, "found: 'prompt', 'reply'.* `--columns completion=reply`"),
+        ({"passage": "A text.", "turns": [{"question": "Who?", "answer": "Ann."}]}, "found: 'passage', 'turns'"),
         ({"prompt": "Sky?", "question": "Sea?", "answer": "Blue."}, "both 'prompt' and 'question'"),
         ({"prompt": "Sky?", "answer": "Blue.", "output": "Green."}, "both 'output' and 'answer'"),
         ({"question": "Which?", "choices": ["a", "b"], "answer": "A"}, "the column 'choices' may change"),

@@ -12,6 +12,7 @@ from kfp_rlhf.trainer.data.shapes.replies import Form, forms_of
 from kfp_rlhf.trainer.data.shapes.values import is_filled, listed
 
 RICHNESS = ("prompts", "instructions", "preferences")  # Each kind can be read as any kind before it.
+_WRAPPERS = ("data", "rows", "records", "examples")
 _FAMILIES = {
     ("preferred_output",): "OpenAI",
     ("conversations",): "ShareGPT",
@@ -41,8 +42,8 @@ def unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
         yield {name: value for name, value in row.items() if name != "input"} | request, " in input"
     elif "instruction" in row and isinstance(output := row.get("output"), list) and str in map(type, output):
         yield {"ranked" if name == "output" else name: value for name, value in row.items()}, " output, best first"
-    elif columns.KNOWN.isdisjoint(row) and len(holders := list(filter(_holds_rows, row.values()))) == 1:
-        for item in holders[0]:
+    elif columns.KNOWN.isdisjoint(row) and (rows := _wrapped_rows(row)):
+        for item in rows:
             yield from unwrapped({column_name(str(key)): value for key, value in item.items()})
     else:
         yield row, ""
@@ -95,10 +96,11 @@ def _any(names: Collection[str], among: Collection[str]) -> bool:
     return any(name in among for name in names)
 
 
-def _holds_rows(value: object) -> bool:
-    """Some programs put the array of rows inside an object, as in {"data": […]}."""
-    rows = _objects(value) if isinstance(value, list) else []
-    return bool(rows) and not columns.KNOWN.isdisjoint(column_name(str(key)) for key in rows[0])
+def _wrapped_rows(row: Fields) -> list[Fields]:
+    """The array in {"data": […]}. Under another key, a list may as well be the turns of one conversation."""
+    found = [row[name] for name in _WRAPPERS if name in row]
+    rows = _objects(found[0]) if len(found) == 1 else []
+    return rows if rows and not columns.KNOWN.isdisjoint(column_name(str(key)) for key in rows[0]) else []
 
 
 def _objects(value: object) -> list[Fields]:
