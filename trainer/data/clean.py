@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.columns import SCORES, Layout
@@ -20,7 +20,10 @@ from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.errors import InputError
 
+T = TypeVar("T")
+
 _HEAD_ROWS = 100
+_BURST = 32
 
 
 class Row(NamedTuple):
@@ -36,7 +39,7 @@ class Row(NamedTuple):
 
 def read_rows(source: Source, kind: str, layout: Layout | None = None) -> Iterator[Row]:
     """Every row in file order, duplicates included. Those that are judged by their scores come last."""
-    rows = _all_rows(source, kind, layout or Layout())
+    rows = _in_bursts(_all_rows(source, kind, layout or Layout()))
     head = list(itertools.islice(rows, _HEAD_ROWS))
     # Some data has no prompts at all. Among rows that have one, a row without it has lost it.
     has_prompts = any(row.record and not row.is_promptless for row in head)
@@ -50,10 +53,16 @@ def read_rows(source: Source, kind: str, layout: Layout | None = None) -> Iterat
             yield row._replace(shape=f"{row.shape} with no prompt")
 
 
+def _in_bursts(items: Iterator[T]) -> Iterator[T]:
+    """A step runs faster over several rows on end, while the processor's caches hold its code."""
+    while burst := list(itertools.islice(items, _BURST)):
+        yield from burst
+
+
 def _all_rows(source: Source, kind: str, layout: Layout) -> Iterator[Row]:
     seen: set[str] = set()
     with contextlib.closing(Pool()) as pool:
-        for place, note, fields in _plain_rows(source, layout):
+        for place, note, fields in _in_bursts(_plain_rows(source, layout)):
             if isinstance(fields, Broken):
                 yield Row(place, f"no shape{note}", dropped="broken_row", raw=fields)
             elif dialect := recognise(fields, kind):

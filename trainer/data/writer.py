@@ -3,6 +3,7 @@
 import hashlib
 import marshal
 from collections import Counter
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -39,8 +40,7 @@ class KindWriter:
 
     def close(self) -> None:
         for file in self.files.values():
-            file.flush()
-            file.writer.close()
+            file.close()
 
 
 class _File:
@@ -50,6 +50,9 @@ class _File:
         self.writer = pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False, write_statistics=False)
         self.group: list[Record] = []
         self.size = self.rows = 0
+        # A group is compressed on another core while the next one fills.
+        self.thread = ThreadPoolExecutor(1)
+        self.written: Future[None] = self.thread.submit(lambda: None)
 
     def add(self, record: Record, size: int) -> None:
         self.group.append(record)
@@ -60,5 +63,12 @@ class _File:
 
     def flush(self) -> None:
         if self.group:
-            self.writer.write_table(pa.Table.from_pylist(self.group, self.writer.schema))
+            table = pa.Table.from_pylist(self.group, self.writer.schema)
+            self.written.result()
+            self.written = self.thread.submit(self.writer.write_table, table)
         self.group, self.size = [], 0
+
+    def close(self) -> None:
+        with self.writer, self.thread:
+            self.flush()
+            self.written.result()

@@ -215,6 +215,20 @@ def test_an_empty_side_is_reported(prepare, capsys, fraction, notice):
     assert f"No prompts {notice}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("failing", [1, 3])
+def test_a_write_that_fails_is_never_passed_over(prepare, monkeypatch, failing):
+    write, calls = pq.ParquetWriter.write_table, itertools.count(1)
+
+    def write_table(writer, table):
+        if next(calls) == failing:
+            raise OSError("No space left on device")
+        write(writer, table)
+
+    monkeypatch.setattr(pq.ParquetWriter, "write_table", write_table)
+    with pytest.raises(OSError, match="No space left"):
+        prepare(0, prompts=[{"prompt": f"{number} " + "x" * (1 << 20)} for number in range(3)])
+
+
 def test_rows_are_never_all_in_memory(prepare, tmp_path):
     prepare(prompts=[{"prompt": "Loads the libraries."}])
     (tmp_path / "large.json").write_text(json.dumps(pairs(f"{number} " + "x" * 50_000 for number in range(800))))
