@@ -13,7 +13,7 @@ from typing import Self
 from urllib.parse import parse_qsl, urlencode
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
-from kfp_rlhf.trainer.store.location import public
+from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.store.patience import is_outage
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 

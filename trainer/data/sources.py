@@ -9,7 +9,8 @@ from urllib.parse import unquote, urlsplit
 from kfp_rlhf.trainer.data.hub import HubSplit
 from kfp_rlhf.trainer.data.web import download
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.store.location import local_path, locate, public, scheme
+from kfp_rlhf.trainer.masking import public
+from kfp_rlhf.trainer.store.location import local_path, locate, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
