@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -35,7 +36,7 @@ def run_step(
     summary: dsl.Markdown,
     **inputs: Any,
 ) -> str:
-    with recorded(*record) as note:
+    with recorded(*record) as note, _announced():
         given = {name: as_typed(value) for name, value in {**inputs, "output": root}.items() if value}
         request = Request.parse(stage, parse_json(settings, f"The settings of {stage}") | given, where=stage)
         if request.launch.launcher == "local" and find_spec("torch") is None:
@@ -105,6 +106,16 @@ def recorded(run: str = "", step: str = "") -> Iterator[Note]:
             raise
         emit({"event": "failed", "exit_code": known.exit_code, "message": str(known)})
         sys.exit(known.exit_code)
+
+
+@contextlib.contextmanager
+def _announced() -> Iterator[None]:
+    """Tells `rlhf run` where to pass SIGTERM on to."""
+    emit({"event": "stage", "pid": os.getpid()})
+    try:
+        yield
+    finally:
+        emit({"event": "stage", "pid": None})
 
 
 def show(artifact: dsl.Artifact, text: str) -> None:

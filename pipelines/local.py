@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import warnings
 from collections.abc import Iterator
 
@@ -16,6 +17,7 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer import report
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.masking import masked
+from kfp_rlhf.trainer.signals import on_sigterm
 from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.runs import Result
@@ -33,7 +35,7 @@ def run_locally(recipe: Recipe, root: str) -> Result:
     # KFP warns that the components' image is not a plain Python one, though a subprocess uses none. It raises a
     # RuntimeError for a failed step, of which the last step has more to say.
     with _alone(root), _relaying(), contextlib.closing(output), contextlib.redirect_stdout(output):
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError), on_sigterm(output.stop):
             pipeline()
         if output.result is None or (output.result.outcome == "failed" and not output.explained):
             report.show({"event": "say", "text": masked("\n".join(output.crash or output.tail))})
@@ -52,6 +54,15 @@ class _StepOutput(io.TextIOBase):
         self.crash: list[str] = []
         self._unfinished = ""
         self._bars: set[str] = set()
+        self._stage: int | None = None  # The process of the step that is running a stage.
+        self._stopping = False
+
+    def stop(self, *_: object) -> None:
+        """Pass SIGTERM on to the running stage, or else the next. The run then ends as it does after a failure."""
+        self._stopping = True
+        if self._stage:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._stage, signal.SIGTERM)
 
     def write(self, text: str) -> int:
         *lines, self._unfinished = (self._unfinished + text).split("\n")
@@ -73,6 +84,10 @@ class _StepOutput(io.TextIOBase):
             self.result = Result.model_validate(event["result"])
         elif event["event"] == "failed":
             self.explained = True
+        elif event["event"] == "stage":
+            self._stage = event["pid"]
+            if self._stopping:
+                self.stop()
         elif event["event"] == "close":
             report.show(event)
         else:

@@ -6,10 +6,12 @@ import sys
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.failure import recording_failure
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.signals import leave_with_parent
 from kfp_rlhf.trainer.stages import execute
 
 
 def main(stage: str, settings: str) -> None:
+    leave_with_parent()
     with recording_failure():
         job = Job.plan(STAGES[stage].parse(json.loads(settings), where=stage))
         if job.output.finished() is None:

@@ -6,13 +6,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.errors import Damaged, RlhfError, first_line
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.pieces import Writer
 from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.shortage import explaining_shortages
 from kfp_rlhf.trainer.store.artifact import STEPS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json, to_json_lines
-from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.location import scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.output import Output
 
@@ -51,7 +52,12 @@ class Checkpoints:
         writers = {name: learner.snapshot() for name, learner in self.learners.items()}
         state = to_json({name: part.state_dict() for name, part in self.state.items()})
         small = {STEPS: to_json_lines(steps), STATE: state.encode()}
-        self._pending = self._writer.submit(self._write, self.output.checkpoint_at(len(steps)), writers, small)
+        self._pending = self._writer.submit(self._write, len(steps), writers, small)
+
+    @property
+    def uploading(self) -> bool:
+        """Whether a save would have to wait for a bucket, which may be slow or away. A disk is always waited for."""
+        return bool(self._pending and not self._pending.done() and scheme(self.output.location.uri))
 
     def wait(self) -> None:
         """Until the last checkpoint is complete. Raises what kept it from that."""
@@ -68,38 +74,45 @@ class Checkpoints:
         found = self.world.gather(self._newest_sound() if self.world.is_leader else None)[0]
         if found is None:
             return []
-        checkpoint = Artifact.open(found)
-        for name, learner in self.learners.items():
-            learner.restore(checkpoint, f"{name}/")
-        for name, state in json.loads(checkpoint.read(STATE)).items():
-            self.state[name].load_state_dict(state)
-        steps = checkpoint.rows(STEPS)
+        try:
+            for name, learner in self.learners.items():
+                learner.restore(found, f"{name}/")
+            for name, state in json.loads(found.read(STATE)).items():
+                self.state[name].load_state_dict(state)
+            steps = found.rows(STEPS)
+        except Damaged:
+            raise RlhfError(f"Another run changed {found.uri} while it was read. The same command resumes.") from None
         say(f"Resuming after step {len(steps)}.")
         return steps
 
-    def _newest_sound(self) -> str | None:
+    def _newest_sound(self) -> Artifact | None:
         for location in self.output.checkpoints():
             try:
-                checkpoint = Artifact.open(location.uri)
+                checkpoint = Artifact.find(location)
+                # A run with other settings may have saved just as this one took its place.
+                if checkpoint is None or checkpoint.manifest.fingerprint != self.output.manifest.fingerprint:
+                    continue
                 for name in (STEPS, STATE):
                     checkpoint.read(name)
                 for name in self.learners:
                     checkpoint.fetch(f"{name}/")
-            except InputError as error:
-                say(f"Passing over a damaged checkpoint. {error}")
+            except Damaged as error:
+                say(f"Passing over a damaged checkpoint: {error.fault}.")
             else:
-                return location.uri
+                return checkpoint
         return None
 
-    def _write(self, location: Location, writers: Mapping[str, Writer], small: Mapping[str, bytes]) -> None:
+    def _write(self, step: int, writers: Mapping[str, Writer], small: Mapping[str, bytes]) -> None:
         """Each rank stores its own files. The leader then lists them all in the manifest."""
+        location = self.output.checkpoint_at(step)
         written: dict[str, FileEntry] | RlhfError
         try:
-            written = {
-                f"{name}/{file}": entry
-                for name, write in writers.items()
-                for file, entry in write(location / name).items()
-            }
+            with explaining_shortages():
+                written = {
+                    f"{name}/{file}": entry
+                    for name, write in writers.items()
+                    for file, entry in write(location / name).items()
+                }
         except Exception as error:  # The other ranks wait to hear from this one.
             written = error if isinstance(error, RlhfError) else RlhfError(f"Cannot save: {first_line(error)}.")
         files: dict[str, FileEntry] = {}
@@ -111,4 +124,4 @@ class Checkpoints:
             for name, content in small.items():
                 location.write(name, content)
                 files[name] = FileEntry.of_bytes(content)
-            self.output.complete_checkpoint(location, files)
+            self.output.complete_checkpoint(step, files)

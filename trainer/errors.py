@@ -1,7 +1,8 @@
-"""The two kinds of failure that have an explanation. Anything else is a bug, and keeps its traceback."""
+"""The kinds of failure that have an explanation. Anything else is a bug, and keeps its traceback."""
 
 import difflib
 import errno
+import signal
 from collections.abc import Iterable
 
 from kfp_rlhf.trainer.masking import masked
@@ -25,9 +26,28 @@ class InputError(RlhfError):
     exit_code = 2
 
 
+class Damaged(InputError):
+    """A file of ours is missing, or is not as it was written."""
+
+    @property
+    def fault(self) -> str:
+        """The message without its remedy."""
+        return str(self).rsplit(". ", 1)[0].rstrip(".")
+
+
+class NotFinite(RlhfError):
+    """A model computed NaN or infinity. The training loop adds the step and its rows."""
+
+
+class Stopped(RlhfError):
+    """SIGTERM asked the process to leave."""
+
+    exit_code = 128 + signal.SIGTERM
+
+
 def error_for(exit_code: int, message: str) -> RlhfError:
     """Rebuild a failure that another process reported."""
-    return InputError(message) if exit_code == InputError.exit_code else RlhfError(message)
+    return {kind.exit_code: kind for kind in (InputError, Stopped)}.get(exit_code, RlhfError)(message)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

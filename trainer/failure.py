@@ -25,9 +25,14 @@ def recording_failure() -> Iterator[None]:
         if not isinstance(error, RlhfError):
             record_failure(RlhfError(f"{type(error).__name__}: {first_line(error)}"))
             raise
-        if not record_failure(error):
-            print(f"Error: {error}", file=sys.stderr)
+        tell(error)
         sys.exit(error.exit_code)
+
+
+def tell(error: RlhfError) -> None:
+    """To the launcher, or else to whoever reads the log."""
+    if not record_failure(error):
+        print(f"Error: {error}", file=sys.stderr, flush=True)
 
 
 def record_failure(error: RlhfError, came_first: bool = False) -> bool:

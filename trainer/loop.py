@@ -6,17 +6,19 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from kfp_rlhf.trainer.checkpoints import Checkpoints, Stateful, Trained
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.divergence import diverged, require_finite
+from kfp_rlhf.trainer.errors import NotFinite, Stopped
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.live import LiveLog
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.report import progress, say
+from kfp_rlhf.trainer.signals import deferring_sigterm
 
 T = TypeVar("T")
 
@@ -52,15 +54,16 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
     log = LiveLog(folder, job.output, settings.tensorboard and world.is_leader)
 
     with (
+        deferring_sigterm() as sigterm,
         contextlib.closing(checkpoints),
         contextlib.closing(log),
         progress(settings.stage, total, done=len(steps)) as advance,
     ):
+        save_due = False
         for number in range(len(steps) + 1, total + 1):
             started = time.perf_counter()
             lr = learning_rate(settings, number, total)
-            figures = task.update(Step(number, task.data.batch(number, task.samples_per_step, settings.seed), lr))
-            _require_finite(figures, number, settings)
+            figures = _update(task, settings, number, lr)
             steps.append({"step": number, "lr": lr, **figures, "seconds": time.perf_counter() - started})
             advance(1, {name: figures[name] for name in _SHOWN if name in figures})
 
@@ -69,11 +72,18 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
                 shown = (f"{name} {value:.4g}" for name, value in measured.items() if isinstance(value, float))
                 say(f"After step {number}: {'  '.join(shown)}")
             if world.is_leader:
-                log.update(steps)
-            if _due(number, settings.save_interval) if number < total else settings.keep_checkpoint:
+                log.update(steps, last=number == total)
+
+            if world.any(sigterm.is_set()):
+                _save_and_leave(checkpoints, steps, settings, world)
+            if number == total and settings.keep_checkpoint:
                 checkpoints.save(steps)
+            save_due = number < total and (save_due or _due(number, settings.save_interval))
+            if save_due and not world.any(checkpoints.uploading):
+                checkpoints.save(steps)
+                save_due = False
         if world.is_leader:
-            log.update(steps)  # A run that resumes after its last step has none to log in the loop.
+            log.update(steps, last=True)  # A run that resumes after its last step has none to log in the loop.
     return steps
 
 
@@ -91,11 +101,20 @@ def _due(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
 
 
-def _require_finite(figures: Metrics, step: int, settings: TrainSettings) -> None:
-    # Under fp16 a gradient overflows now and then by design, and the loss scale adapts.
-    for name in ("loss",) if settings.precision == "fp16" else ("loss", "grad_norm"):
-        if not math.isfinite(figures[name]):
-            raise RlhfError(
-                f"{settings.stage} stopped at step {step}: its {name} is {figures[name]}. Nothing was published. "
-                "Lower lr, or set precision to fp32."
-            )
+def _update(task: Task[T], settings: TrainSettings, number: int, lr: float) -> Metrics:
+    def retry(sample: T) -> Metrics:
+        """At a rate of 0 the weights stay as they are. The optimizer's state is of no more use."""
+        return task.update(Step(number, [sample], 0.0))
+
+    rows = task.data.order(number, task.samples_per_step, settings.seed)
+    try:
+        return require_finite(task.update(Step(number, task.data.take(rows), lr)), settings)
+    except NotFinite as error:
+        raise diverged(error, settings, number, task.data, rows, retry) from None
+
+
+def _save_and_leave(checkpoints: Checkpoints, steps: list[Metrics], settings: TrainSettings, world: World) -> NoReturn:
+    checkpoints.save(steps)
+    checkpoints.wait()
+    world.any(True)  # A rank that left before the leader had written the manifest would get the leader killed.
+    raise Stopped(f"{settings.stage} got SIGTERM, and saved after step {len(steps)}. The same command resumes.")

@@ -4,6 +4,7 @@ A worker that fails says why. This leaves out the page of tracebacks that torchr
 """
 
 import logging
+import os
 import sys
 
 from torch.distributed import run
@@ -12,6 +13,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.failure import record_failure, recording_failure
+from kfp_rlhf.trainer.shortage import LESS_MEMORY
+from kfp_rlhf.trainer.signals import PARENT_VARIABLE, leave_with_parent
 
 
 def main(arguments: list[str]) -> None:
@@ -19,6 +22,8 @@ def main(arguments: list[str]) -> None:
     logging.disable(logging.ERROR)
     # torchrun would read `$$` and `${local_rank}` in an argument as its own macros.
     settings = settings.replace("$", "\\u0024")
+    leave_with_parent()
+    os.environ[PARENT_VARIABLE] = str(os.getpid())
     with recording_failure():
         try:
             run.run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
@@ -34,7 +39,7 @@ def _record_death(stage: str, error: ChildFailedError) -> None:
     # Within a second, the order is not known. torchrun itself sends SIGTERM to those that are left.
     worker = min(error.failures.values(), key=lambda w: (w.timestamp, w.signal_name() == "SIGTERM", w.exitcode))
     if worker.signal_name() == "SIGKILL":
-        how = "was killed, perhaps for lack of memory"
+        how = f"was killed, perhaps for lack of memory. If so, {LESS_MEMORY}"
     else:
         how = f"was ended by {worker.signal_name()}" if worker.exitcode < 0 else f"exited with {worker.exitcode}"
     came_first = worker.exitcode < 0 and worker.signal_name() != "SIGTERM"

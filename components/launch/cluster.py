@@ -4,9 +4,6 @@ import contextlib
 import json
 import signal
 import sys
-import threading
-from collections.abc import Iterator
-from typing import Any
 
 import yaml
 
@@ -21,6 +18,7 @@ from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.signals import on_sigterm
 from kfp_rlhf.trainer.store.output import Output
 
 
@@ -39,11 +37,11 @@ def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
     require_reachable(request)
     api = Api(launch.namespace)
     jobs = Jobs(api, Owner.find(api), request, job.output.manifest.fingerprint)
-    with _on_sigterm(lambda *_: sys.exit(128 + signal.SIGTERM)):
+    with on_sigterm(lambda *_: sys.exit(128 + signal.SIGTERM)):
         try:
             _see_through(jobs, job.output, launch)
         except (KeyboardInterrupt, SystemExit) as stop:
-            with _on_sigterm(signal.SIG_IGN):
+            with on_sigterm(signal.SIG_IGN):
                 _leave(jobs, interrupted=isinstance(stop, KeyboardInterrupt))
             raise
 
@@ -92,15 +90,3 @@ def _leave(jobs: Jobs, interrupted: bool) -> None:
             jobs.delete_own()
     title = f"{jobs.kind.name} {name}"
     say(f"{title} goes on. The same command follows it again." if jobs.own else f"Deleted {title}.")
-
-
-@contextlib.contextmanager
-def _on_sigterm(handler: Any) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # Only that one may set a handler.
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

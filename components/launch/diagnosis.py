@@ -8,8 +8,9 @@ from kfp_rlhf.components.launch.pytorchjob import WAIT_FOR_MASTER
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.failure import read_failure
+from kfp_rlhf.trainer.shortage import LESS_MEMORY
 
-_PEER_ERROR = re.compile(r"^Dist\w+Error|Connection (closed|reset) by peer|NCCL")
+_PEER_ERROR = re.compile(r"^Dist\w+Error|Connection (closed|reset) by peer|NCCL|no sign of life")
 
 
 class Cause(IntEnum):
@@ -72,7 +73,7 @@ def _crash(pod: str, container: Object) -> Fault | None:
     if isinstance(recorded, InputError):
         cause, text = Cause.INPUT, f"{recorded} (In pod {pod}.)"
     elif ended.get("reason") == "OOMKilled":
-        cause, text = Cause.KILLED, f"Pod {pod} ran out of memory (OOMKilled). Raise memory, or use a smaller model."
+        cause, text = Cause.KILLED, f"Pod {pod} ran out of memory (OOMKilled). Raise memory, or {LESS_MEMORY}."
     elif recorded:
         cause = Cause.PEER if _PEER_ERROR.search(str(recorded)) else Cause.ERROR
         text = f"Pod {pod} failed: {str(recorded).rstrip('.')}."

@@ -8,10 +8,11 @@ import sys
 
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.trainer.config import StageSettings
-from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.masking import masked
+from kfp_rlhf.trainer.signals import PARENT_VARIABLE, on_sigterm
 from kfp_rlhf.trainer.stages import execute
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -29,13 +30,22 @@ def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
     failure_file = scratch_folder() / "failure"
     failure_file.touch()
     threads = max(1, (os.cpu_count() or 1) // launch.nproc)
-    environment = {"OMP_NUM_THREADS": str(threads), **os.environ, FAILURE_FILE_VARIABLE: str(failure_file)}
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+    environment |= {FAILURE_FILE_VARIABLE: str(failure_file), PARENT_VARIABLE: str(os.getpid())}
     with job.output.claimed():
-        code = _wait(subprocess.Popen(_command(job.settings, launch), env=environment))
+        # In a session of its own, torchrun gets each signal once, from us. A third would cut its workers' time short.
+        code = _wait(subprocess.Popen(_command(job.settings, launch), env=environment, start_new_session=True))
         if code:
-            raise read_failure(failure_file.read_text()) or RlhfError(
-                f"A process of {job.settings.stage} was killed, perhaps for lack of memory. The same command resumes."
-            )
+            raise read_failure(failure_file.read_text()) or _unexplained(job.settings.stage, code)
+
+
+def _unexplained(stage: str, code: int) -> RlhfError:
+    if code == Stopped.exit_code:
+        return Stopped(
+            f"{stage} got SIGTERM, and saved nothing: it was not in its steps, or grace_period was too short. "
+            "The same command resumes."
+        )
+    return RlhfError(f"A process of {stage} was killed, perhaps for lack of memory. The same command resumes.")
 
 
 def _require_one_node(launch: LaunchSettings) -> None:
@@ -52,15 +62,14 @@ def _command(settings: StageSettings, launch: LaunchSettings) -> list[str]:
         return [sys.executable, "-m", "kfp_rlhf.trainer", *arguments]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "kfp_rlhf.trainer.torchrun", f"--nproc-per-node={launch.nproc}", *rendezvous]
-    return [*torchrun, *arguments]
+    return [*torchrun, f"--shutdown-timeout={launch.grace_period}", *arguments]
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:
-    """Whatever ends this process ends the workers too, so that none trains on unseen."""
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    """SIGTERM is passed on, and lets the workers save. Ctrl-C ends them at once."""
     try:
-        return process.wait()
+        with on_sigterm(lambda *_: process.terminate()):
+            return process.wait()
     finally:
-        signal.signal(signal.SIGTERM, previous)
-        process.terminate()
+        process.send_signal(signal.SIGINT)
         process.wait()

@@ -4,9 +4,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kfp_rlhf.trainer import loop
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.checkpoints import Checkpoints
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
-from tests import tiny
+from tests import oracle, tiny
 from tests.stages import assert_same_weights, curve, loose_settings, run
 
 
@@ -36,18 +38,9 @@ def steps_run(monkeypatch):
 
 
 @pytest.fixture
-def train(tiny_model, reward_model, tmp_path):
-    """Six steps, in two epochs."""
-    data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(10))
-
-    def start(stage, output, **values):
-        common = {"model": tiny_model("llama"), "data": data, "heldout_fraction": 0, "batch_size": 4, "epochs": 2}
-        if stage == "ppo":
-            common |= {"reward_model": reward_model(tiny_model("llama")).uri, "rollout_size": 4, "batch_size": 2}
-            common |= {"max_new_tokens": 4, "kl_target": 0.5, "kl_horizon": 4, "ptx_coef": 0.1}
-        return run(stage, output, **common | {"lr": 3e-3, "save_interval": 1} | values)
-
-    return start
+def train(six_steps, monkeypatch):
+    monkeypatch.setattr(Checkpoints, "uploading", False)  # So that a bucket too gets every step's checkpoint.
+    return lambda stage, output, **values: run(stage, output, **six_steps(stage) | values)
 
 
 @pytest.mark.parametrize(
@@ -80,20 +73,79 @@ def test_a_resumed_run_equals_an_unbroken_one(train, steps_run, tmp_path, stage,
 
 
 @pytest.mark.invariant(number=37)
-@pytest.mark.parametrize("fault", ["unfinished", "corrupt"])
-def test_a_bad_checkpoint_gives_way_to_the_one_before(train, steps_run, tmp_path, place, fault, capsys):
-    steps_run.crash_at = 5
+@pytest.mark.parametrize(
+    ("stage", "name", "content"),
+    [
+        ("sft", "model/rank-0.safetensors", b"torn"),
+        ("reward", "model/rank-0.safetensors", None),
+        ("ppo", "critic/rank-0.safetensors", b"torn"),
+        ("ppo", "state.json", b"{}"),
+        ("moe", "manifest.json", b'{"format_'),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_an_older(train, unbroken, steps_run, place, capsys, stage, name, content):
+    expected, steps_run.crash_at = unbroken(stage), 5
     with pytest.raises(Crash):
-        train("sft", place)
+        train(stage, place)
     assert json.loads(locate(place).read("steps.jsonl").splitlines()[0])["step"] == 1
     newest = locate(place) / "checkpoints/step-00000004"
-    newest.delete(["manifest.json"]) if fault == "unfinished" else newest.write("model/rank-0.safetensors", b"torn")
+    newest.write(name, content) if content else newest.delete([name])
 
-    resumed = train("sft", place)
+    resumed = train(stage, place)
     assert steps_run == [4, 5, 6]
-    assert ("Passing over a damaged checkpoint" in capsys.readouterr().err) == (fault == "corrupt")
-    assert_same_weights(resumed, train("sft", tmp_path / "unbroken"), tolerance=0)
+    assert f"Passing over a damaged checkpoint: {newest.uri}/{name}" in capsys.readouterr().err
+    assert_same_weights(resumed, expected, tolerance=0)
     assert locate(place).names() == sorted(["manifest.json", *resumed.manifest.files])
+
+
+def test_damaged_checkpoints_of_later_steps_do_not_crowd_out_new_ones(train, steps_run, tmp_path):
+    for steps_run.crash_at in (6, 3):
+        with pytest.raises(Crash):
+            train("sft", tmp_path)
+        for step in (4, 5):
+            (tmp_path / f"checkpoints/step-0000000{step}/state.json").write_text("torn")
+    train("sft", tmp_path)
+    assert steps_run == [3, 4, 5, 6]
+
+
+def test_a_checkpoint_of_other_work_is_not_taken_and_one_of_a_later_release_is_refused(train, steps_run, tmp_path):
+    steps_run.crash_at = 2
+    with pytest.raises(Crash):
+        train("sft", tmp_path)
+    path = tmp_path / "checkpoints/step-00000001/manifest.json"
+    manifest = json.loads(path.read_text())
+    path.write_text(json.dumps(manifest | {"format_version": 2}))
+    with pytest.raises(InputError, match=r"step-00000001/manifest\.json has format version 2"):
+        train("sft", tmp_path)
+    path.write_text(json.dumps(manifest | {"fingerprint": "other"}))
+    train("sft", tmp_path)
+    assert steps_run == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_damaged_input_is_an_error_that_names_the_file(train, place, tmp_path, monkeypatch):
+    model = train("sft", f"{place}/model-in", max_steps=1)
+    model.location.write("model/model.safetensors", b"torn")
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(InputError, match=rf"{model.uri}/model/model\.safetensors does not match its SHA-256"):
+        train("reward", f"{place}/out", model=model.uri)
+
+
+@pytest.mark.invariant(number=37)
+@pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "moe"])
+def test_a_loss_that_is_not_finite_names_the_step_and_the_row_and_keeps_the_checkpoint(train, tmp_path, place, stage):
+    model = tiny.build(tmp_path / "poisoned", "llama")
+    weights = oracle.causal(model)
+    weights.model.embed_tokens.weight.data[tiny.piece_tokenizer().convert_tokens_to_ids("%")] = float("nan")
+    weights.save_pretrained(model)
+    rows = tiny.pairs(10)
+    rows[1]["prompt"] = "100% cat"  # With this seed, the second row is in the third step.
+    values = {"model": model, "data": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    with pytest.raises(RlhfError, match=f"{stage} stopped at step 3. .*(not finite|is nan)") as raised:
+        train(stage, place, **values | ({"ptx_coef": 0} if stage == "ppo" else {}))
+    assert "row 2 ('100% cat')" in str(raised.value)
+    assert str(raised.value).count("row ") == (2 if stage == "ppo" else 1)
+    assert Artifact.find(locate(place)) is None
+    assert len(Artifact.open(f"{place}/checkpoints/step-00000002").rows("steps.jsonl")) == 2
 
 
 def test_other_settings_do_not_take_over_an_unfinished_run(train, steps_run, tmp_path):

@@ -100,7 +100,7 @@ class TrainSettings(ModelStageSettings):
     cuda_mem_frac: Annotated[float, Use.PLACEMENT] = Field(1.0, gt=0, le=1)
     """The share of its GPU's memory that a process may take. It has no effect on a CPU."""
     save_interval: Annotated[int, Use.PLACEMENT] = Field(100, ge=0)
-    """Steps between checkpoints; 0 saves none."""
+    """Steps between checkpoints; 0 saves one only on SIGTERM."""
     keep_checkpoint: Annotated[bool, Use.PLACEMENT] = False
     """Keep the last step's checkpoint, with the optimizer's state, in the finished artifact."""
     tensorboard: Annotated[bool, Use.PLACEMENT] = False

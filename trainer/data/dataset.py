@@ -30,7 +30,7 @@ class Dataset(Generic[T]):
         self._path = scratch_folder() / "samples"
         self._offsets = array("q")
         with self._path.open("wb") as file:
-            for record in records:
+            for number, record in enumerate(records, start=1):
                 try:
                     sample = render(record)
                 except Unusable as fault:
@@ -38,6 +38,7 @@ class Dataset(Generic[T]):
                     continue
                 self._offsets.append(file.tell())
                 pickle.dump(sample, file)
+                pickle.dump((number, _opening(record)), file)
         if self.dropped:
             say(f"Dropped from the {name}: {self._why_dropped()}.")
 
@@ -61,6 +62,14 @@ class Dataset(Generic[T]):
                 samples.append(pickle.load(file))
         return samples
 
+    def origin(self, index: int) -> tuple[int, str]:
+        """For a message: the number of a sample's row in its split, from 1, and the row's first words."""
+        with self._path.open("rb") as file:
+            file.seek(self._offsets[index])
+            pickle.load(file)
+            number, opening = pickle.load(file)
+        return number, opening
+
     def blocks(self, size: int) -> Iterator[list[T]]:
         """Every sample once, in order."""
         return (self.take(range(start, min(start + size, len(self)))) for start in range(0, len(self), size))
@@ -73,10 +82,18 @@ class Dataset(Generic[T]):
         return -(-len(self) // size)
 
     def batch(self, step: int, size: int, seed: int) -> list[T]:
+        return self.take(self.order(step, size, seed))
+
+    def order(self, step: int, size: int, seed: int) -> list[int]:
         """The samples of a step, counted from 1. The order needs no state: it comes from the seed and the epoch."""
         epoch, index = divmod(step - 1, self.steps_per_epoch(size))
         order = np.random.default_rng([seed, epoch]).permutation(len(self))
-        return self.take(order[index * size : (index + 1) * size].tolist())
+        return order[index * size : (index + 1) * size].tolist()
 
     def _why_dropped(self) -> str:
         return ", ".join(f"{count} with {_REMEDIES[reason]}" for reason, count in self.dropped.items())
+
+
+def _opening(record: Record) -> str:
+    turns = record.get("messages") or record.get("prompt") or record.get("chosen", [])
+    return next((turn["content"][:40] for turn in turns if turn["role"] != "system"), "")

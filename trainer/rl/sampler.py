@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kfp_rlhf.trainer.config.common import SamplingSettings
-from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.errors import NotFinite
 from kfp_rlhf.trainer.models.grouped import experts_cast_once
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import Run, Strategy
@@ -61,7 +61,7 @@ class Sampler:
                 live, tokens.tolist(), chosen.tolist(), entropies.tolist(), strict=True
             ):
                 if math.isnan(logprob):
-                    raise RlhfError("The model's logits are not finite. If it is training, lower lr.")
+                    raise NotFinite("The model's logits are not finite.")
                 reply = replies[index]
                 reply.ids.append(token)
                 reply.logprobs.append(logprob)

@@ -9,8 +9,10 @@ import os
 import time
 
 from kfp_rlhf.trainer.config import PpoSettings, StageSettings
+from kfp_rlhf.trainer.heartbeat import heartbeat
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.rl import on_ray
+from kfp_rlhf.trainer.shortage import explaining_shortages
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -34,9 +36,9 @@ def execute(job: Job[StageSettings]) -> None:
         if not is_leader:
             on_ray.lend_pod(job.settings)
             return
-    with job.output.claimed() if is_leader else contextlib.nullcontext():
+    with heartbeat(), job.output.claimed() if is_leader else contextlib.nullcontext(), explaining_shortages():
         started, folder = time.monotonic(), scratch_folder()
         metrics = getattr(importlib.import_module(f"{__name__}.{name}"), name)(job, folder)
         if is_leader:
             metrics["seconds"] = time.monotonic() - started
-            job.output.publish(folder, metrics, keep_checkpoint=getattr(job.settings, "keep_checkpoint", False))
+            job.output.publish(folder, metrics)

@@ -1,12 +1,11 @@
 """A finished output of a stage, or a complete checkpoint: files, and a manifest that was written after them."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import Damaged, InputError
 from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
@@ -47,20 +46,6 @@ class Artifact:
         if artifact is None:
             raise InputError(f"There is no finished artifact at {uri}: it has no {MANIFEST}.")
         return artifact
-
-    @classmethod
-    def publish(cls, location: Location, manifest: Manifest, folder: Path) -> Self:
-        """Move a local folder's files to `location`. The manifest goes last, so a half-written one does not exist."""
-
-        def store(name: str) -> tuple[str, FileEntry]:
-            entry = FileEntry.of(folder / name)
-            location.upload(name, folder / name)
-            return name, entry
-
-        manifest = manifest.model_copy(update={"files": dict(in_parallel(store, Folder(folder).names()))})
-        location.write(MANIFEST, manifest.encode())
-        shutil.rmtree(folder)
-        return cls(location, manifest)
 
     @property
     def uri(self) -> str:
@@ -120,4 +105,4 @@ class Artifact:
     def _require(self, name: str, found: FileEntry | None) -> None:
         if found != self.manifest.files[name]:
             fault = "is missing" if found is None else "does not match its SHA-256 in the manifest"
-            raise InputError(f"{self.uri}/{name} {fault}. Restore it, or delete the artifact and make it again.")
+            raise Damaged(f"{self.uri}/{name} {fault}. Restore it, or delete the artifact and make it again.")

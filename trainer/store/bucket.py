@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
@@ -17,10 +18,12 @@ from kfp_rlhf.trainer.store.manifest import digest
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import CopySourceTypeDef
 
 T = TypeVar("T")
 
 _ONE_PART = 8 * 2**20  # boto3 moves a larger file in parts of this size, ten at once.
+_COPYING = TransferConfig(multipart_chunksize=8 * _ONE_PART)  # The server does it, so parts can be large.
 _ABSENT = ("NoSuchKey", "404")
 
 
@@ -65,6 +68,10 @@ class Bucket(Location):
 
     def upload(self, name: str, path: Path) -> None:
         self._ask("write", name, lambda client, key: client.upload_file(str(path), self.bucket, key))
+
+    def move(self, source: str, name: str) -> None:
+        original: CopySourceTypeDef = {"Bucket": self.bucket, "Key": self.prefix + source}
+        self._ask("write", name, lambda client, key: client.copy(original, self.bucket, key, Config=_COPYING))
 
     def local(self, names: Sequence[str]) -> Path:
         versions = {name: version for name in names if (version := self._version(name))}

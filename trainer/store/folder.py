@@ -12,6 +12,9 @@ from filelock import FileLock
 from kfp_rlhf.trainer.errors import MAKE_ROOM, NO_ROOM, InputError
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 
+LOCK = "swap.lock"
+DRAFT = ".draft"
+
 
 class Folder(Location):
     def __init__(self, path: Path) -> None:
@@ -23,8 +26,9 @@ class Folder(Location):
 
     def files(self) -> dict[str, FileInfo]:
         found = {}
-        for file in filter(Path.is_file, self.path.rglob("*")):
-            with contextlib.suppress(FileNotFoundError):  # Another process may remove it meanwhile.
+        # Another process may remove a folder or a file meanwhile.
+        for file in (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 stat = file.stat()
                 found[file.relative_to(self.path).as_posix()] = FileInfo(stat.st_size, stat.st_mtime)
         return found
@@ -42,13 +46,18 @@ class Folder(Location):
             draft.write_bytes(content)
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
-        with FileLock(self.path / f"{name}.lock"):
+        with _explained(self.path / name), FileLock(self.path / LOCK):
             if self.read(name) == expected:
                 self.write(name, content)
 
     def upload(self, name: str, path: Path) -> None:
         with replacing(self.path / name) as draft:
             shutil.move(path, draft)
+
+    def move(self, source: str, name: str) -> None:
+        with _explained(self.path / name), FileLock(self.path / LOCK), contextlib.suppress(FileNotFoundError):
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / source).replace(self.path / name)
 
     def local(self, names: Sequence[str]) -> Path:
         return self.path
@@ -65,18 +74,33 @@ class Folder(Location):
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """A draft that takes the file's place once it is whole and on disk."""
-    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.draft")
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{DRAFT}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with _explained(target):
+            try:
+                _create(draft)
+            except FileNotFoundError:  # Another process found the new folder empty, and removed it.
+                _create(draft)
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(target)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _create(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+
+
+@contextlib.contextmanager
+def _explained(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno is None:  # Not the disk's, but a network library's.
             raise
         remedy = MAKE_ROOM if error.errno in NO_ROOM else "Mend that, or choose another place."
         raise InputError(f"Cannot write {target}: {error.strerror}. {remedy}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -53,6 +53,10 @@ class Location(ABC):
         """Store a local file, which may be moved away in the process."""
 
     @abstractmethod
+    def move(self, source: str, name: str) -> None:
+        """Give a file another name, if the file is there. It may keep the old one as well."""
+
+    @abstractmethod
     def local(self, names: Sequence[str]) -> Path:
         """A folder on this machine that holds those of the files that exist, as they are now. It is for reading."""
 

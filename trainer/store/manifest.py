@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import Damaged, InputError
 from kfp_rlhf.trainer.store.location import Location
 
 MANIFEST = "manifest.json"
@@ -70,9 +70,9 @@ class Versioned(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"{where} is not valid: {problem['loc'][0]}: {problem['msg']}.") from None
+            raise Damaged(f"{where} is not valid: {problem['loc'][0]}: {problem['msg']}.") from None
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{where} is damaged or missing, or kfp-rlhf did not write it.") from None
+            raise Damaged(f"{where} is damaged or missing, or kfp-rlhf did not write it.") from None
 
     def encode(self) -> bytes:
         return self.model_dump_json(indent=2).encode() + b"\n"

@@ -2,14 +2,18 @@
 
 import contextlib
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config import KINDS, STAGES, Use
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
+from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.store import publishing
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
+from kfp_rlhf.trainer.store.folder import DRAFT, LOCK
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest
@@ -19,25 +23,33 @@ STARTED = "started.json"
 CHECKPOINTS = "checkpoints"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
-    r"((started|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl)(\.\w+\.draft)?"
-    rf"|(model|tensorboard|{CHECKPOINTS}/step-\d+)/.+|({'|'.join(KINDS)})/(train|heldout)\.parquet(\.\w+\.draft)?"
+    r"((started|chosen|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl"
+    rf"|({'|'.join(KINDS)})/(train|heldout)\.parquet)(\.\w+\{DRAFT})?"
+    rf"|(model|tensorboard|{CHECKPOINTS}/step-\d+|{publishing.STAGED}/[0-9a-f]{{16}})/.+|{re.escape(LOCK)}"
 )
 
 
 @dataclass(frozen=True)
 class Output:
+    """Another run may be writing here too, and cannot be told from a dead one. So leftovers stay until the end."""
+
     location: Location
     manifest: Manifest
 
     def finished(self) -> Artifact | None:
         """The artifact, if this work is done already. Refuses a place that holds anything else worth keeping."""
+        # In this order, a run that ends meanwhile does not make its files look like a stranger's.
+        names = self.location.names()
+        started = Manifest.read(self.location, STARTED)
         if artifact := Artifact.find(self.location):
             self._require_same_work(artifact.manifest, "a finished")
+            if started:
+                with contextlib.suppress(RlhfError):  # Keys that only read can still reuse it.
+                    self._clear_leftovers(artifact.manifest)
             return artifact
-        started = Manifest.read(self.location, STARTED)
-        if started and self._checkpoint_names():
+        if started and (publishing.CHOSEN in names or self._checkpoint_names()):
             self._require_same_work(started, "an unfinished")
-        names = [name for name in self.location.names() if not name.startswith(STARTED)]
+        names = [name for name in names if not name.startswith(STARTED)]
         if strangers := [name for name in names if not (started and _OURS.fullmatch(name))]:
             raise InputError(
                 f"The output {self.location.uri} holds files that this stage did not write, such as {strangers[0]}. "
@@ -47,67 +59,73 @@ class Output:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Take the place, which also proves that it can be written, and clear what a dead run left half done.
-
-        Bad input leaves nothing behind, unless there is a checkpoint to resume from.
-        """
+        """Take the place, which also proves that it can be written. Bad input that is found early leaves nothing."""
         self.location.write(STARTED, self.manifest.encode())
-        self._delete_all_but(STARTED, *self._checkpoint_names())
         try:
             yield
-        except InputError:
-            with contextlib.suppress(InputError):
-                if self._is_open() and not self._checkpoint_names():
-                    self._delete_all_but(STARTED)
+        except Stopped:
+            raise
+        except RlhfError as error:
+            with contextlib.suppress(RlhfError):  # The store may be what failed.
+                if self.finished():  # Whoever finishes clears away the files that others are writing.
+                    say(f"{self.location.uri} is finished, so this did no harm: {error}")
+                    return
+                if isinstance(error, InputError) and self.location.names() == [STARTED] and self._is_open():
                     self.location.delete([STARTED])
             raise
 
     def show(self, name: str, content: bytes) -> None:
-        """Write a file that grows while the stage runs."""
+        """Write a file that grows while the stage runs. It must differ from the finished file, which it then spares."""
+        before = self.location.read(name)
         if self._is_open():
-            self.location.write(name, content)
+            self.location.swap(name, before, content)
 
-    def publish(self, folder: Path, metrics: Mapping[str, Any], keep_checkpoint: bool = False) -> Artifact:
-        if not self._is_open():
-            return Artifact.open(self.location.uri)
-        (folder / METRICS).write_text(to_json(metrics, indent=2) + "\n")
-        artifact = Artifact.publish(self.location, self.manifest, folder)
-        self.location.delete([STARTED])
-        self._prune(keep=int(keep_checkpoint))
+    def publish(self, folder: Path, metrics: Mapping[str, Any]) -> Artifact:
+        """Make the artifact of a local folder's files, unless another run's were chosen first."""
+        if self._is_open():
+            (folder / METRICS).write_text(to_json(metrics, indent=2) + "\n")
+            publishing.nominate(self.location, self.manifest, folder)
+        publishing.complete(self.location)
+        artifact = Artifact.open(self.location.uri)
+        self._clear_leftovers(artifact.manifest)
+        shutil.rmtree(folder)
+        self._require_same_work(artifact.manifest, "a finished")
         return artifact
 
     def checkpoint_at(self, step: int) -> Location:
         """Where all ranks write a step's files."""
-        return self.location / f"{CHECKPOINTS}/step-{step:08d}"
+        return self.location / _checkpoint_name(step)
 
-    def complete_checkpoint(self, location: Location, files: dict[str, FileEntry]) -> None:
-        if self._is_open():
-            location.write(MANIFEST, self.manifest.model_copy(update={"files": files}).encode())
-            self._prune(keep=2)  # The one before stands in for a damaged one.
+    def complete_checkpoint(self, step: int, files: dict[str, FileEntry]) -> None:
+        if not self._is_open():
+            return
+        self.checkpoint_at(step).write(MANIFEST, self.manifest.model_copy(update={"files": files}).encode())
+        # The one before stays, to stand in for a damaged one. Later ones are damaged, or a faster run's.
+        for name in [name for name in self._checkpoint_names() if name < _checkpoint_name(step)][1:]:
+            old = [f"{name}/{file}" for file in (self.location / name).names() if not file.endswith(DRAFT)]
+            self.location.delete(sorted(old, key=lambda file: not file.endswith(MANIFEST)))
 
     def checkpoints(self) -> Iterator[Location]:
         """The complete checkpoints, newest first."""
-        return (self.location / name.rstrip("/") for name in self._checkpoint_names())
+        return (self.location / name for name in self._checkpoint_names())
 
     def _is_open(self) -> bool:
-        """False once a twin of this run has finished the work. Raises if other work has taken the place meanwhile."""
-        finished = Manifest.read(self.location, MANIFEST)
-        if theirs := finished or Manifest.read(self.location, STARTED):
-            self._require_same_work(theirs, "a finished" if finished else "an unfinished")
-        return finished is None
+        """False once the artifact's files are chosen. Raises if other work has taken the place meanwhile."""
+        decided = publishing.decided(self.location)
+        if theirs := decided or Manifest.read(self.location, STARTED):
+            self._require_same_work(theirs, "a finished" if decided else "an unfinished")
+        return decided is None
 
     def _checkpoint_names(self) -> list[str]:
-        names = (self.location / CHECKPOINTS).names()
-        return [f"{CHECKPOINTS}/{name.removesuffix(MANIFEST)}" for name in reversed(names) if name.endswith(MANIFEST)]
+        places = (name.partition("/") for name in reversed((self.location / CHECKPOINTS).names()))
+        return [f"{CHECKPOINTS}/{step}" for step, _, name in places if name == MANIFEST]
 
-    def _prune(self, keep: int) -> None:
-        for name in self._checkpoint_names()[keep:]:
-            files = [name + file for file in (self.location / name).names()]
-            self.location.delete(sorted(files, key=lambda file: not file.endswith(MANIFEST)))
-
-    def _delete_all_but(self, *prefixes: str) -> None:
-        names = filter(_OURS.fullmatch, self.location.names())
-        self.location.delete([name for name in names if not name.startswith(prefixes)])
+    def _clear_leftovers(self, finished: Manifest) -> None:
+        """The mark of an unfinished output goes last, so that the next run goes on with this if it must."""
+        kept = tuple(self._checkpoint_names()[:1]) if finished.settings.get("keep_checkpoint") else ()
+        names = set(filter(_OURS.fullmatch, self.location.names())) - {MANIFEST, *finished.files}
+        left = [name for name in names if not name.startswith(kept) or name.endswith(DRAFT)]
+        self.location.delete(sorted(left, key=lambda name: (name == STARTED, not name.endswith(MANIFEST))))
 
     def _require_same_work(self, theirs: Manifest, state: str) -> None:
         ours = self.manifest
@@ -127,3 +145,7 @@ class Output:
             f"The output {self.location.uri} holds {state} {theirs.stage} run that other settings or inputs "
             f"made{why}. Choose another output, or delete that one."
         )
+
+
+def _checkpoint_name(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step:08d}"

@@ -31,7 +31,7 @@ class Entry(Versioned):
     run: str | None = None
     at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     name: str  # Of its file in history/.
-    previous: str | None
+    previous: str | None = Field(pattern=r"^[\w-]+$")
 
 
 class Registry:

@@ -6,7 +6,7 @@ from kfp_rlhf.trainer.errors import InputError
 
 
 def numbers(count):
-    return Dataset("numbers", range(count), lambda number: number)
+    return Dataset("numbers", ({"number": number} for number in range(count)), lambda row: row["number"])
 
 
 def test_each_epoch_visits_every_sample_once_in_an_order_of_its_own():

@@ -162,7 +162,7 @@ def test_an_architecture_that_cannot_pack_trains_too(tiny_model, sft, architectu
 
 
 def test_a_loss_that_is_not_finite_stops_the_stage(tiny_model, sft, tmp_path):
-    with pytest.raises(RlhfError, match=r"sft stopped at step \d: its \w+ is (nan|inf)"):
+    with pytest.raises(RlhfError, match=r"sft stopped at step \d\. Its \w+ is (nan|inf)\. .* were row 1 .* Lower lr"):
         sft(tiny_model("gpt2"), lr=1e30, epochs=5)
     assert not (tmp_path / "out" / "manifest.json").exists()
     assert math.isfinite(json.loads((tmp_path / "out" / "steps.jsonl").read_text().splitlines()[0])["loss"])

@@ -1,6 +1,9 @@
 import contextlib
 import hashlib
+import itertools
 import json
+import threading
+from contextvars import ContextVar
 
 import pytest
 
@@ -9,6 +12,8 @@ from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import Manifest
 from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store.scratch import scratch_folder
+from tests.artifacts import folder_with
 
 MANIFEST = Manifest(stage="sft", stage_version=1, fingerprint="abc", settings={}, inputs={})
 
@@ -42,7 +47,7 @@ def test_an_upload_that_breaks_off_leaves_no_artifact(publish, place, monkeypatc
     monkeypatch.setattr(kind, "upload", lambda self, name, path: 1 / 0 if "weights" in name else real(self, name, path))
     with pytest.raises(ZeroDivisionError):
         publish()
-    assert locate(place).names() == ["metrics.json"]
+    assert [name.split("/")[::2] for name in locate(place).names()] == [["staged", "metrics.json"]]
     with pytest.raises(InputError, match="no finished artifact"):
         Artifact.open(place)
 
@@ -89,13 +94,61 @@ def test_a_dead_runs_place_is_not_taken_again_once_it_holds_someones_files(place
 
 
 @pytest.mark.parametrize("fingerprint", ["abc", "other"])
-def test_a_run_that_was_overtaken_leaves_the_finished_artifact_alone(publish, place, tmp_path, fingerprint):
+def test_a_run_that_was_overtaken_leaves_the_finished_artifact_alone(publish, place, fingerprint):
     slow = Output(locate(place), MANIFEST.model_copy(update={"fingerprint": fingerprint}))
     refused = pytest.raises(InputError, match="holds a finished sft run")
     with refused if fingerprint == "other" else contextlib.nullcontext(), slow.claimed():
         locate(place).delete(["started.json"])
         first = publish()
         slow.show("metrics.json", b"torn")
-        slow.publish(tmp_path, {"loss": 9})
+        slow.publish(scratch_folder(), {"loss": 9})
     assert Artifact.open(place).manifest == first.manifest
     assert Artifact.open(place).metrics["loss"] == 1.5
+
+
+@pytest.mark.invariant(number=37)
+@pytest.mark.parametrize("fingerprint", ["abc", "other"])
+def test_a_run_may_pause_before_any_request_while_another_goes_from_start_to_end(place, monkeypatch, fingerprint):
+    def write(location, name, fingerprint):
+        output = Output(location, MANIFEST.model_copy(update={"fingerprint": fingerprint}))
+        try:
+            if output.finished() is None:
+                with output.claimed():
+                    output.show("steps.jsonl", b"live")
+                    folder = folder_with("model/weights", name)
+                    (folder / "steps.jsonl").write_text(name)
+                    output.publish(folder, {"by": name})
+        except InputError as error:
+            assert "other settings or inputs" in str(error)  # noqa: PT017  # Either run may be the one to give way.
+            return None
+        return fingerprint
+
+    def pausing(real):
+        def request(*arguments):
+            with contextlib.nullcontext() if within.get() else turn:
+                if not within.get() and next(requests) == pause_at:
+                    patch.undo()
+                    other.append(write(location, "fast", fingerprint))
+            token = within.set(True)  # A request that is made of others holds a lock, and so is one step.
+            try:
+                return real(*arguments)
+            finally:
+                within.reset(token)
+
+        return request
+
+    kind, turn, within, winners = type(locate(place)), threading.Lock(), ContextVar("within", default=False), set()
+    for pause_at in itertools.count():
+        location, requests, other = locate(place) / str(pause_at), itertools.count(), []
+        with monkeypatch.context() as patch:
+            for name in ("files", "read", "write", "swap", "upload", "move", "delete"):
+                patch.setattr(kind, name, pausing(getattr(kind, name)))
+            succeeded = {write(location, "slow", "abc"), *other} - {None}
+        artifact = Artifact.open(location.uri)
+        by = artifact.metrics["by"]
+        assert artifact.read("model/weights") == artifact.read("steps.jsonl") == by.encode()
+        assert succeeded == {artifact.manifest.fingerprint}
+        winners.add(by)
+        if not other:
+            break
+    assert (pause_at > 20, winners) == (True, {"slow", "fast"})

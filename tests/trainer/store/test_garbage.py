@@ -22,7 +22,7 @@ def garbage(root, keep=1, days=0):
 def unfinished(root, name, **inputs):
     started = output(root, "ppo", name, **inputs)
     with started.claimed():
-        started.complete_checkpoint(started.checkpoint_at(1), {})
+        started.complete_checkpoint(1, {})
     return started.location.uri
 
 

@@ -124,7 +124,7 @@ def test_files_go_up_and_come_down_side_by_side(proxy, s3):
     together, met = threading.Barrier(3, timeout=30), set()
 
     def hold(request):
-        if "/model/" in request.path and request.method not in met:
+        if "/model/" in request.path and request.method in {"PUT", "GET"} - met:
             together.wait()
             met.add(request.method)
 

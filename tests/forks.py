@@ -1,0 +1,111 @@
+"""Real trainer processes at a tenth of the cost: each is forked from one that has imported torch, and done no more."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import resource
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+from torch.distributed import TCPStore
+
+from kfp_rlhf.trainer import __main__ as trainer
+from kfp_rlhf.trainer import loop
+from kfp_rlhf.trainer.checkpoints import Checkpoints
+from tests.s3_server import free_ports
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_STAGES = [f"kfp_rlhf.trainer.stages.{stage}" for stage in ("sft", "reward", "ppo", "moe")]
+_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral")]
+_CONTEXT.set_forkserver_preload([__name__, "kfp_rlhf.trainer.store.bucket", *_STAGES, *_MODELS])
+
+
+class Trainer:
+    """What torchrun starts. Each of `faults` is a function of this module and its arguments, called in the process."""
+
+    def __init__(self, settings, *faults, **environment):
+        self._log = Path(tempfile.mkdtemp(dir=os.environ["RLHF_CACHE"]), "log")
+        arguments = (settings.stage, settings.model_dump_json(exclude_unset=True))
+        self.process = _CONTEXT.Process(target=_main, args=(arguments, faults, os.environ | environment, self._log))
+        self.process.daemon = True
+        self.process.start()
+
+    @property
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def send(self, number):
+        os.kill(self.process.pid, number)
+
+    def wait(self, seconds=120):
+        """The exit code, or None if the process had to be killed."""
+        self.process.join(seconds)
+        code = self.process.exitcode
+        self.process.kill()
+        self.process.join()
+        return code
+
+
+@contextlib.contextmanager
+def nodes(settings, faults, **environment):
+    """A rank for each list of faults, with no torchrun between them to notice a death. The store is ours."""
+    [port] = free_ports(1)
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    environment |= {"LOCAL_RANK": "0", "WORLD_SIZE": str(len(faults))}
+    ranks = [Trainer(settings, *each, RANK=str(rank), **environment) for rank, each in enumerate(faults)]
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.wait(0)
+
+
+def _main(arguments, faults, environment, log):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    for fault, *values in faults:
+        fault(*values)
+    trainer.main(*arguments)
+
+
+def signal_in_step(number, signal_number):
+    real = loop.learning_rate
+
+    def rate(settings, step, total):
+        if step == number:
+            os.kill(os.getpid(), signal_number)
+        return real(settings, step, total)
+
+    loop.learning_rate = rate
+
+
+def killed_before(action, pattern):
+    """SIGKILL, just before a file whose path matches is put in place (`write`) or removed (`delete`)."""
+
+    def watch(event, arguments):
+        path = {("os.rename", "write"): 1, ("os.remove", "delete"): 0}.get((event, action))
+        if path is not None and re.search(pattern, str(arguments[path])):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def no_save_put_off():
+    """Steps take milliseconds here, so without this it is chance which checkpoints a bucket gets."""
+    Checkpoints.uploading = False
+
+
+def file_size_limit(size):
+    """The kernel then refuses a write as it does on a full disk, but for the error's number."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def memory_limit(more):
+    size = psutil.Process().memory_info().data + more
+    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
