@@ -76,6 +76,9 @@ def _server(environment: object) -> Server:
     return Server()
 
 
+os.register_at_fork(after_in_child=_server.cache_clear)  # Two processes on one connection read each other's answers.
+
+
 def code_of(error: exceptions.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
