@@ -28,7 +28,7 @@ from kfp_rlhf.trainer.statistics import wilson_interval
 def generate(settings: GenerateSettings, text: str) -> dict[str, Any]:
     if not text.strip() or re.search("[\ud800-\udfff]", text + (settings.system or "")):
         raise InputError("The prompt is empty, or is not UTF-8 text.")
-    pretrained = Pretrained(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
+    pretrained = _open(settings)
     renderer = require_causal(pretrained).renderer
     system = [Message(role="system", content=settings.system)] if settings.system else []
     prompt = renderer.prompt([*system, Message(role="user", content=text)], settings.max_new_tokens)
@@ -46,7 +46,7 @@ def score(settings: ScoreSettings) -> Metrics:
     records = [row.record for row in rows if row.record]
     if not records:
         raise InputError(f"{settings.data} has no row to score.")
-    pretrained = Pretrained(ModelSource.find(settings.model), settings.max_length, settings.chat_template)
+    pretrained = _open(settings)
     scored_class(pretrained)
     judge = ModelJudge(pretrained, strategy_for(settings))
 
@@ -88,3 +88,8 @@ def _prompt_and_replies(record: Record) -> tuple[Conversation, list[str]]:
     if "messages" in record:
         return record["messages"][:-1], [record["messages"][-1]["content"]]
     return record["prompt"], [record[side][0]["content"] for side in ("chosen", "rejected")]
+
+
+def _open(settings: GenerateSettings | ScoreSettings) -> Pretrained:
+    source = ModelSource.find(settings.model).trusting(settings.trust_remote_code)
+    return Pretrained(source, settings.max_length, settings.chat_template)

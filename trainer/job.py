@@ -38,6 +38,7 @@ class Job(Generic[S_co]):
         }
         sources = {name: open_sources(values[name]) for name in settings.marked(Use.SOURCES)}
         models = {name: ModelSource.find(values[name], name) for name in settings.marked(Use.MODEL) if values[name]}
+        models = {name: model.trusting(values["trust_remote_code"]) for name, model in models.items()}
 
         found: dict[str, Sequence[Source | DataInput | ModelSource]] = dict(sources)
         found |= {name: [each] for name, each in models.items()} | {name: [each] for name, each in datasets.items()}

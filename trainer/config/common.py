@@ -30,6 +30,8 @@ class ModelSettings(RenderSettings):
     """The most tokens in one pass through a model. It bounds memory, and does not change the result."""
     precision: Precision = "auto"
     """The type to compute in; weights are trained in fp32. `auto` is bf16 where that is fast, else fp32."""
+    trust_remote_code: Annotated[bool, Use.PLACEMENT] = False
+    """Run the Python code that a model brings with it, for every model that is read. Read that code first."""
 
 
 class SamplingSettings(Settings):

@@ -35,7 +35,7 @@ def require_causal(pretrained: Pretrained) -> Pretrained:
     sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if pretrained.is_a("ForSequenceClassification"):
         raise InputError(f"{pretrained.uri} is a reward model or a classifier, where a language model is needed.")
-    if sees_ahead or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if sees_ahead or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or pretrained.brings(AutoModelForCausalLM)):
         raise InputError(f"{pretrained.uri} is a {config.model_type} model, which is not a causal language model.")
     return pretrained
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,11 +32,13 @@ class Pretrained:
         added_tokens: Sequence[str] = (),
         fallback_template: str = templates.DEFAULT,
     ) -> None:
-        self.uri = source.uri
+        self.uri, self._trusted = source.uri, source.trusted
         self._address = {"pretrained_model_name_or_path": str(source.fetch()), "revision": source.revision}
         with self._explained():
-            self.config = AutoConfig.from_pretrained(**self._address, trust_remote_code=False)
-            self.tokenizer = AutoTokenizer.from_pretrained(**self._address, trust_remote_code=False)
+            self.config = AutoConfig.from_pretrained(**self._address, trust_remote_code=self._trusted)
+            self.tokenizer = AutoTokenizer.from_pretrained(**self._address, trust_remote_code=self._trusted)
+        if not self._trusted and vars(self.config).pop("auto_map", None):
+            say(f"{self.uri} brings its own code, but without trust_remote_code it runs on that of transformers.")
         if not hasattr(self.tokenizer, "backend_tokenizer") or self.tokenizer.vocab_size <= len(
             self.tokenizer.all_special_ids
         ):
@@ -58,6 +61,10 @@ class Pretrained:
         """Whether its weights were saved from a class such as `...ForSequenceClassification`."""
         return any(name.endswith(suffix) for name in self.config.architectures or ())
 
+    def brings(self, auto_class: Any) -> bool:
+        """Whether its own code, which the user trusts, has the class for this use."""
+        return auto_class.__name__ in getattr(self.config, "auto_map", ())
+
     def shares_vocabulary(self, reader: "Pretrained") -> bool:
         """Whether `reader` takes every id of this model, and means the same by it. It may have more of its own."""
         ours, theirs = self.config.get_text_config().vocab_size, reader.config.get_text_config().vocab_size
@@ -73,11 +80,11 @@ class Pretrained:
         with self._explained():
             model, report = auto_class.from_pretrained(
                 **self._address,
-                **attention_options(self.config),
-                **experts_options(self.config),
+                **({} if self.brings(auto_class) else attention_options(self.config) | experts_options(self.config)),
                 config=config,
                 dtype="auto",
-                trust_remote_code=False,
+                trust_remote_code=self._trusted,
+                weights_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
@@ -128,4 +135,14 @@ class Pretrained:
         except (MemoryError, RuntimeError):
             raise
         except Exception as error:  # A damaged file makes the libraries fail in ways of all kinds.
+            if not self._trusted and "trust_remote_code=True" in str(error):
+                raise InputError(
+                    f"{self.uri} needs Python code of its own to load. Read that code, and if you trust it, give "
+                    "--trust-remote-code."
+                ) from None
+            if isinstance(error, pickle.UnpicklingError):
+                raise InputError(
+                    f"The pickled weights of {self.uri} are damaged, or hold more than tensors and so could run code. "
+                    "Give them as safetensors."
+                ) from None
             raise InputError(f"Cannot load {self.uri}: {type(error).__name__}: {first_line(error)}.") from None

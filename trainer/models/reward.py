@@ -37,7 +37,8 @@ class Calibration(NamedTuple):
 
 
 def require_scorable(pretrained: Pretrained) -> Pretrained:
-    if type(pretrained.config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    known = type(pretrained.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if not known and not pretrained.brings(AutoModelForSequenceClassification):
         raise InputError(
             f"{pretrained.uri} is a {pretrained.config.model_type} model, for which transformers has no sequence "
             "classifier. Start the reward model from another model."

@@ -20,7 +20,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {  # What checks need to know of them befo
     TEST_OPENMOE: {"model_type": "openmoe", "num_hidden_layers": 4, "num_local_experts": 8},
 }
 _WEIGHTS = (".safetensors", ".bin")
-_MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt")
+_MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt", ".py")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class ModelSource:
     revision: str | None = None
     function: str | None = None  # A judge may be this function, in the Python file that `fetch` gives.
     config: Callable[[], Any] = dict  # Gives what its config.json holds, and fetches no weights.
+    trusted: bool = False  # Whether code that comes with the model may run.
+
+    def trusting(self, trusted: bool) -> "ModelSource":
+        return replace(self, trusted=trusted)
 
     @staticmethod
     def find(uri: str, setting: str = "model") -> "ModelSource":

@@ -1,0 +1,120 @@
+"""Code that comes with a model runs only when the user says so."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, dynamic_module_utils
+
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.store.location import locate
+from tests import oracle, tiny
+from tests.stages import curve, model_of, run, settings_of
+
+# A Llama whose logits are all 0, so that its loss shows whose code ran.
+CODE = """
+from pathlib import Path
+from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaModel, LlamaPreTrainedModel
+
+Path({mark!r}).touch()
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def forward(self, *arguments, **options):
+        output = super().forward(*arguments, **options)
+        output.logits = output.logits * 0
+        return output
+
+class OwnForSequenceClassification(LlamaPreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model, self.score = LlamaModel(config), nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.post_init()
+"""
+
+
+@pytest.fixture
+def mark(tmp_path):
+    """A file that the model's code makes."""
+    return tmp_path / "it-ran"
+
+
+@pytest.fixture
+def with_code(tmp_path, mark, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
+
+    def build(model_type):
+        folder = Path(tiny.build(tmp_path / "base", "llama"))
+        (folder / "own.py").write_text(CODE.format(mark=str(mark)))
+        classes = {f"AutoModel{use}": f"own.Own{use}" for use in ("ForCausalLM", "ForSequenceClassification")}
+        changes = {"model_type": model_type, "auto_map": {"AutoConfig": "own.OwnConfig", **classes}}
+        (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+        return folder
+
+    return build
+
+
+def test_a_model_that_needs_its_own_code_is_refused_without_the_flag(with_code, mark, rlhf):
+    model = with_code("own")
+    ended = rlhf("generate", "--model", model, "hello")
+    assert (ended.code, "give --trust-remote-code" in ended.err, mark.exists()) == (2, True, False)
+    assert rlhf("generate", "--model", model, "--trust-remote-code", "--max-new-tokens", 2, "hello").code == 0
+    assert mark.exists()
+
+
+def test_a_known_architecture_runs_without_its_own_code(with_code, mark, six_steps, unbroken, tmp_path):
+    tuned = run("sft", tmp_path / "out", **six_steps("sft") | {"model": with_code("llama")})
+    assert (curve(tuned), mark.exists()) == (curve(unbroken("sft")), False)
+    assert "auto_map" not in json.loads(tuned.read("model/config.json"))
+
+
+def test_trusted_code_trains_and_travels_with_the_model(with_code, six_steps, place, tmp_path):
+    base, trust = with_code("own"), {"trust_remote_code": True, "max_steps": 1}
+    for file in base.iterdir():
+        locate(f"{place}/base").write(file.name, file.read_bytes())
+    tuned = run("sft", f"{place}/sft", **six_steps("sft") | trust | {"model": f"{place}/base"})
+    assert curve(tuned) == pytest.approx([torch.tensor(len(tiny.piece_tokenizer())).log().item()])
+    assert not oracle.logits(AutoModelForCausalLM.from_pretrained(model_of(tuned), trust_remote_code=True), [1]).any()
+
+    with pytest.raises(InputError, match="--trust-remote-code"):
+        run("reward", tmp_path / "refused", **six_steps("reward") | {"model": tuned.uri})
+    reward = run("reward", tmp_path / "reward", **six_steps("reward") | trust | {"model": tuned.uri})
+    ppo = run("ppo", tmp_path / "ppo", **six_steps("ppo") | trust | {"model": tuned.uri, "reward_model": reward.uri})
+    assert ppo.read("model/own.py") == (base / "own.py").read_bytes()
+
+
+def test_other_code_is_other_work(with_code, six_steps, tmp_path):
+    settings = settings_of("sft", **six_steps("sft") | {"model": with_code("own"), "output": tmp_path / "out"})
+    before = Job.plan(settings).output.manifest.fingerprint
+    Path(settings.model, "own.py").write_text("")
+    assert Job.plan(settings).output.manifest.fingerprint != before
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickled_weights_load_only_as_tensors(six_steps, unbroken, mark, tmp_path):
+    folder = Path(tiny.build(tmp_path / "base", "llama"))
+    weights = {name: weight.clone() for name, weight in oracle.weights(folder).items()}
+    (folder / "model.safetensors").unlink()
+    torch.save(weights, folder / "pytorch_model.bin")
+    assert curve(run("sft", tmp_path / "plain", **six_steps("sft") | {"model": folder})) == curve(unbroken("sft"))
+
+    torch.save(weights | {"extra": Touch(mark)}, folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="hold more than tensors"):
+        run("sft", tmp_path / "out", **six_steps("sft") | {"model": folder, "trust_remote_code": True})
+    assert not mark.exists()
