@@ -109,10 +109,13 @@ class ExpertLearner(AdamWLearner):
 
     def _update(self, lr: float) -> float:
         norm = super()._update(lr)
-        self._restored()
+        self._share_weights()
         return norm
 
     def _restored(self) -> None:
+        self._share_weights()
+
+    def _share_weights(self) -> None:
         for shards in self.shards:
             shards.share()
 
