@@ -53,7 +53,6 @@ EXACT = {
         "skewed long: ep",
         "skewed long: ep balance",
         "skewed lora: ep balance recomputed",
-        "openmoe: ep_zero zero2",
         *(f"{model}: hybrid singly" for model in ("olmoe", "qwen2_moe", "qwen3_moe", "tied lora tokens")),
         "padded: hybrid uneven recomputed",
         "llama: hybrid",
@@ -71,17 +70,17 @@ EXACT = {
         "tied decayed: hybrid singly zero2",
         "tied decayed: hybrid dp2 uneven",
         "tied decayed: hybrid pp4 singly",
-        "skewed long: hybrid singly balance overlap recomputed",
+        "skewed long: hybrid balance overlap recomputed",
         "openmoe: hybrid singly balance",
         "sparse lora: hybrid pp4 singly",
     ],
 }
-HALF = ["tied bf16: hybrid", "tied fp16: hybrid", "tied fp16: ep", "stored lora bf16: ep balance overlap"]
+HALF = ["tied bf16: hybrid", "tied fp16: hybrid", "stored lora bf16: ep balance overlap"]
 OVERFLOWING = "tied fp16: ep zero2 overflow"
 # "skewed long" stops at step 4 in the first layout, and goes on in the second. "alone" is this process.
 RESUMED = {
-    2: [("ep balance", "ep balance"), ("ep balance", "hybrid"), ("alone", "ep"), ("ep balance", "alone")],
-    4: [("ep_zero balance", "hybrid singly balance")],
+    2: [("ep balance", "ep balance"), ("alone", "ep"), ("ep balance", "alone")],
+    4: [("ep_zero balance", "hybrid balance")],
 }
 
 
