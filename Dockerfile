@@ -24,6 +24,8 @@ RUN pip install --no-deps /tmp/source && pip check \
  && pip install --no-deps --requirement /tmp/source/images/requirements/colossalai.txt
 
 FROM ${BASE}
+# `use_kernels` compiles.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/venv /opt/venv
 # Any user ID can write to /tmp, and torch wants a user's name for its caches.
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=rlhf PYTHONUNBUFFERED=1

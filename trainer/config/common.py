@@ -97,6 +97,8 @@ class TrainSettings(ModelStageSettings):
     """An adapter's output is scaled by this over the rank. By default twice the rank."""
     gradient_checkpointing: Annotated[bool, Use.PLACEMENT] = False
     """Recompute each block in the backward pass, which trades time for memory."""
+    use_kernels: Annotated[bool, Use.PLACEMENT] = False
+    """Fuse each block's norms, activations and casts with torch.compile. The first steps wait for the compiler."""
     strategy: Annotated[StrategyName, Use.PLACEMENT] = "ddp"
     """How processes share the model. `_cpu` keeps the shards in host memory. `naive` is for one process."""
     cuda_mem_frac: Annotated[float, Use.PLACEMENT] = Field(1.0, gt=0, le=1)
@@ -112,6 +114,8 @@ class TrainSettings(ModelStageSettings):
     def _the_engine_can_do_it(self) -> Self:
         if any(STRATEGIES[name].engine == GEMINI for name in self.strategies()) and self.precision == "fp32":
             raise ValueError("Gemini computes only in bf16 or fp16. Set precision to one, or strategy to fsdp")
+        if STRATEGIES[self.strategy].engine == GEMINI and self.use_kernels:
+            raise ValueError("Gemini must see each operation, and use_kernels fuses them. Set strategy to fsdp")
         if STRATEGIES[self.strategy].engine == GEMINI and self.stage == "moe":
             raise ValueError("Gemini cannot train a mixture of experts. Set strategy to fsdp")
         return self

@@ -1,5 +1,6 @@
 """Rendered samples, kept on disk so that memory does not grow with the data."""
 
+import functools
 import pickle
 from array import array
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.errors import InputError
@@ -87,8 +89,7 @@ class Dataset(Generic[T]):
     def order(self, step: int, size: int, seed: int) -> list[int]:
         """The samples of a step, counted from 1. The order needs no state: it comes from the seed and the epoch."""
         epoch, index = divmod(step - 1, self.steps_per_epoch(size))
-        order = np.random.default_rng([seed, epoch]).permutation(len(self))
-        return order[index * size : (index + 1) * size].tolist()
+        return _order(len(self), seed, epoch)[index * size : (index + 1) * size].tolist()
 
     def _why_dropped(self) -> str:
         return ", ".join(f"{count} with {_REMEDIES[reason]}" for reason, count in self.dropped.items())
@@ -97,3 +98,8 @@ class Dataset(Generic[T]):
 def _opening(record: Record) -> str:
     turns = record.get("messages") or record.get("prompt") or record.get("chosen", [])
     return next((turn["content"][:40] for turn in turns if turn["role"] != "system"), "")
+
+
+@functools.lru_cache(maxsize=2)  # PPO reads two data sets in turn.
+def _order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(rows)

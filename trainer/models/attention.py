@@ -1,11 +1,14 @@
 """Attention that stays inside a segment, plugged into transformers' own models through their attention interface."""
 
+import functools
 from collections.abc import Callable, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedConfig
 
 from kfp_rlhf.trainer.data.batch import Segment
@@ -31,6 +34,15 @@ def attention_options(config: PreTrainedConfig) -> dict[str, str]:
 
 def within(segments: Sequence[Segment]) -> Attend:
     """Causal attention for a packed batch. A segment sees itself and its prefix, and nothing else."""
+    one_by_one, all_at_once = _one_by_one(segments), _all_at_once(segments)
+
+    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        return (all_at_once if _has_flash_attention(query) else one_by_one)(layer, query, key, value, scale)
+
+    return attend
+
+
+def _one_by_one(segments: Sequence[Segment]) -> Attend:
     lengths = [segment.length for segment in segments]
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -41,16 +53,43 @@ def within(segments: Sequence[Segment]) -> Attend:
             if segment.prefix is not None:
                 k, v = torch.cat([keys[segment.prefix], k], dim=2), torch.cat([values[segment.prefix], v], dim=2)
                 visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-            outputs.append(
-                F.scaled_dot_product_attention(
-                    q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
-                )
+            output = F.scaled_dot_product_attention(
+                q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
             )
-        return torch.cat(outputs, dim=2)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
 
     return attend
 
 
+def _all_at_once(segments: Sequence[Segment]) -> Attend:
+    """FlashAttention's variable-length kernel. Where keys outnumber queries, its causal mask aligns their ends."""
+
+    @functools.cache
+    def plan(device: torch.device) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        seen = [[*(() if s.prefix is None else segments[s.prefix].indices), *s.indices] for s in segments]
+        sizes = [segment.length for segment in segments], [len(indices) for indices in seen]
+        queries, keys = (torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in sizes)
+        return torch.tensor([*chain(*seen)], device=device), queries, keys, max(sizes[0]), max(sizes[1])
+
+    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        seen, *bounds = plan(query.device)
+        q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        if len(seen) > len(k):
+            k, v = k[seen], v[seen]
+        output: Any = varlen_attn(q, k, v, *bounds, scale=scale, window_size=(-1, 0), enable_gqa=True)  # type: ignore[arg-type]
+        heads: Tensor = output.transpose(0, 1)
+        return heads[None]
+
+    return attend
+
+
+def _has_flash_attention(query: Tensor) -> bool:
+    takes_it = query.is_cuda and query.itemsize == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    return takes_it and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # Its shapes differ in every pass.
 def _attention(
     layer: nn.Module,
     query: Tensor,

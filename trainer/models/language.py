@@ -16,6 +16,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.export import export, stop_at
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.softmax import softmax_statistics
 
 _LOGITS_AT_ONCE = 2**25
 _COMMON_TOKENS = 1024  # A vocabulary lists its most frequent tokens first.
@@ -61,9 +62,8 @@ class LanguageModel(Network):
             rows = batch.padded()
             output = self.model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
             logits = output.logits.flatten(0, 1)[rows.origin[before]]
-            return Predictions(
-                *self._score(Tensor.float, logits, targets, temperature), router_logits(output, rows.origin)
-            )
+            copied = functools.partial(Tensor.to, dtype=torch.float32, copy=True)  # Scoring overwrites them.
+            return Predictions(*self._score(copied, logits, targets, temperature), router_logits(output, rows.origin))
 
     def logits(self, states: Tensor) -> Tensor:
         """A packed architecture's logits, in fp32. [N, d] -> [N, V]"""
@@ -80,10 +80,7 @@ class LanguageModel(Network):
         self, to_logits: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         def score(inputs: Tensor, targets: Tensor) -> Tensor:
-            logits = to_logits(inputs) if temperature == 1 else to_logits(inputs) / temperature
-            normalisers = logits.logsumexp(-1)
-            chosen = logits.gather(-1, targets[:, None])[:, 0]
-            return torch.stack([chosen - normalisers, logits.mean(-1) - normalisers, normalisers])
+            return softmax_statistics(to_logits(inputs), targets, temperature)
 
         size = max(1, _LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
         *earlier, last = zip(inputs.split(size), targets.split(size), strict=True)

@@ -17,7 +17,7 @@ class AdamWLearner(Learner):
 
     @abstractmethod
     def _gradients(self) -> dict[str, Tensor]:
-        """Hand over the gradient of this rank's piece of each weight that has one, flat, and forget it."""
+        """Hand over the gradient of this rank's piece of each weight that has one, flat, for one update."""
 
     def _allocate_moments(self) -> None:
         trained = (piece for piece in self._weights() if piece.name in self.decays)

@@ -2,7 +2,8 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.adamw import AdamWLearner
-from kfp_rlhf.trainer.parallel.learner import Learner
+from kfp_rlhf.trainer.parallel.learner import Learner, Loss
 from kfp_rlhf.trainer.parallel.pieces import Piece
-from kfp_rlhf.trainer.parallel.strategy import Entry, N, Run, Strategy
+from kfp_rlhf.trainer.parallel.strategy import Entry, N, Run, S, Strategy
 
 
 class Replicated(Strategy):
@@ -46,10 +47,16 @@ class ReplicatedLearner(AdamWLearner):
             # An architecture that we do not know may have parts that text never reaches, such as a vision tower.
             self.entry = DistributedDataParallel(
                 self.entry,
+                init_sync=False,  # Every rank has loaded the same weights, and drawn new ones from the same seed.
                 forward_sync_buffers=False,
                 find_unused_parameters=not network.packed,
                 gradient_as_bucket_view=True,
             )
+
+    def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
+        # Autocast keeps its rounded weights until its outermost block ends, so all the passes share one set.
+        with torch.autocast(self.strategy.device.type, enabled=False):
+            return super().backward(loss, samples)
 
     def gather(self) -> None:
         """The leader has it all."""
@@ -63,9 +70,13 @@ class ReplicatedLearner(AdamWLearner):
         return figures
 
     def _gradients(self) -> dict[str, Tensor]:
-        gradients = {name: weight.grad.view(-1) for name, weight in self.weights.items() if weight.grad is not None}
-        self.network.zero_grad()
-        return gradients
+        return {name: weight.grad.view(-1) for name, weight in self.weights.items() if weight.grad is not None}
+
+    def _update(self, lr: float) -> float:
+        norm = super()._update(lr)
+        # DDP's gradients are views of its buckets. Without them, the next passes would add up in a second copy.
+        self.network.zero_grad(set_to_none=self.world.size == 1)
+        return norm
 
     def _weights(self) -> list[Piece]:
         # The ranks take turns to own a weight, so that they share the work of saving.

@@ -15,6 +15,7 @@ from torch import nn
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
 from kfp_rlhf.trainer.config.strategies import Layout
+from kfp_rlhf.trainer.models.kernels import fuse, require_compiler
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.world import World
 
@@ -51,6 +52,9 @@ class Strategy(ABC):
         self.micro_batch_tokens = settings.micro_batch_tokens
         self.micro_batch_samples: int | None = None
         self.dealer = world  # The ranks that take different samples.
+        self.use_kernels = isinstance(settings, TrainSettings) and settings.use_kernels
+        if self.use_kernels:
+            require_compiler(self.device)
         self.offload_frozen = isinstance(settings, PpoSettings) and settings.offload_inference_models
         if isinstance(settings, TrainSettings) and self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(settings.cuda_mem_frac)
@@ -107,6 +111,8 @@ class Strategy(ABC):
 
     def adopt(self, network: Network) -> None:
         network.device, network.compute_dtype = self.device, self.dtype
+        if self.use_kernels:
+            fuse(network)
 
     def cast(self, network: Network, part: nn.Module, may_round: bool) -> None:
         """Give a part's weights, which are loaded as they were stored, the types to keep them in.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from kfp_rlhf.trainer.data.batch import Batch, pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.attention import Attend, within
+from kfp_rlhf.trainer.models.kernels import unfused
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import Run
 
@@ -67,7 +68,8 @@ class PackedDecoder(Decoder):
             self.cache[layer] = cache[:, : len(rows)]
 
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.model.logits(self.model.body(tokens, positions, self._attend).last_hidden_state[:, 0])
+        with unfused():
+            return self.model.logits(self.model.body(tokens, positions, self._attend).last_hidden_state[:, 0])
 
     def _read(self, first: int, size: int) -> Tensor:
         batch = pack([Example.of(prompt, []) for prompt in self.prompts[first : first + size]], self.model.device)

@@ -16,6 +16,9 @@ from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import Run, Strategy
 from kfp_rlhf.trainer.rl.decoding import Decoder
 
+# Reading tokens makes the host wait for a GPU. A CPU gains more by dropping finished rows at once.
+_STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 16}
+
 
 @dataclass
 class Reply:
@@ -23,6 +26,17 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     stopped: bool = False
+
+    def extend(self, ids: list[int], logprobs: list[float], entropies: list[float], stop_ids: Sequence[int]) -> None:
+        for token, logprob, entropy in zip(ids, logprobs, entropies, strict=True):
+            if self.stopped:
+                return
+            if math.isnan(logprob):
+                raise NotFinite("The model's logits are not finite.")
+            self.ids.append(token)
+            self.logprobs.append(logprob)
+            self.entropies.append(entropy)
+            self.stopped = token in stop_ids
 
 
 @dataclass(frozen=True)
@@ -51,31 +65,33 @@ class Sampler:
         live = list(range(len(prompts)))  # The reply that each of the decoder's rows writes.
         decoder = Decoder.of(self.model, run, prompts, self.settings.max_new_tokens)
         logits = decoder.prefill(self.strategy.micro_batch_tokens)
-        for length in range(1, self.settings.max_new_tokens + 1):
-            logprobs = (logits / self.settings.temperature).log_softmax(-1)
-            probabilities = logprobs.exp()
-            tokens = draw(probabilities, [streams[index] for index in live])
-            chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-            entropies = -torch.linalg.vecdot(probabilities, logprobs.clamp(min=-1e4))
-            for index, token, logprob, entropy in zip(
-                live, tokens.tolist(), chosen.tolist(), entropies.tolist(), strict=True
-            ):
-                if math.isnan(logprob):
-                    raise NotFinite("The model's logits are not finite.")
-                reply = replies[index]
-                reply.ids.append(token)
-                reply.logprobs.append(logprob)
-                reply.entropies.append(entropy)
-                reply.stopped = token in self.stop_ids
+        burst = _STEPS_BETWEEN_READS[logits.device.type]
+        for start in range(0, self.settings.max_new_tokens, burst):
+            count = min(burst, self.settings.max_new_tokens - start)
+            own = [streams[index] for index in live]
+            steps = [self._choose(logits, own)]
+            for _ in range(count - 1):
+                steps.append(self._choose(decoder.advance(steps[-1][0]), own))
+            columns = (torch.stack(column, dim=1).tolist() for column in zip(*steps, strict=True))
+            for index, *written in zip(live, *columns, strict=True):
+                replies[index].extend(*written, stop_ids=self.stop_ids)
 
-            rows = _compact([not replies[index].stopped for index in live])
-            if not rows or length == self.settings.max_new_tokens:
+            rows, tokens = _compact([not replies[index].stopped for index in live]), steps[-1][0]
+            if not rows or start + count == self.settings.max_new_tokens:
                 break
             if len(rows) < len(live):
                 decoder.keep(torch.tensor(rows, device=tokens.device))
                 live, tokens = [live[row] for row in rows], tokens[rows]
             logits = decoder.advance(tokens)
         return replies
+
+    def _choose(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's next token, its log-probability, and the entropy of the choice. [B, V] -> [B], [B], [B]"""
+        logprobs = (logits / self.settings.temperature).log_softmax(-1)
+        probabilities = logprobs.exp()
+        tokens = draw(probabilities, streams)
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        return tokens, chosen, -torch.linalg.vecdot(probabilities, logprobs.clamp_(min=-1e4))
 
 
 def draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
@@ -88,10 +104,10 @@ def draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tenso
     size, vocabulary = probabilities.shape
     side = math.isqrt(vocabulary - 1) + 1
     blocks = F.pad(probabilities, (0, side * side - vocabulary)).view(size, side, side)
-    times = np.stack([stream.standard_exponential((2, side)) for stream in streams])
-    speeds = 1 / torch.as_tensor(times, dtype=torch.float32, device=blocks.device).clamp(min=1e-30)
+    times = torch.from_numpy(np.stack([stream.standard_exponential((2, side)) for stream in streams])).float()
+    speeds = 1 / times.to(blocks.device, non_blocking=True).clamp(min=1e-30)
     block = (blocks.sum(-1) * speeds[:, 0]).argmax(-1)
-    return block * side + (blocks[torch.arange(size), block] * speeds[:, 1]).argmax(-1)
+    return block * side + (blocks[torch.arange(size, device=block.device), block] * speeds[:, 1]).argmax(-1)
 
 
 def _compact(alive: list[bool]) -> list[int]:

@@ -6,7 +6,7 @@ from transformers import GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.rl.sampler import Sampler, draw
+from kfp_rlhf.trainer.rl.sampler import _STEPS_BETWEEN_READS, Sampler, draw
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened, strategy
 
@@ -91,3 +91,14 @@ def test_a_reply_comes_from_the_seed_and_not_from_its_batch(base):
     assert together == sample((1, 2), sampler_batch_size=1) == sample((1, 2), sampler_batch_size=3)
     assert together != sample((1, 3))
     assert together[0] != together[-1]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_reading_tokens_seldom_as_on_a_gpu_gives_the_same_replies(tiny_model, monkeypatch, architecture):
+    each_step = sampler(tiny_model(architecture)).sample(PROMPTS * 2, (0,))
+    monkeypatch.setitem(_STEPS_BETWEEN_READS, "cpu", 5)
+    seldom = sampler(tiny_model(architecture)).sample(PROMPTS * 2, (0,))
+    assert len({len(reply.ids) for reply in seldom}) > 2
+    for one, other in zip(seldom, each_step, strict=True):
+        assert (one.ids, one.stopped) == (other.ids, other.stopped)
+        assert one.logprobs == pytest.approx(other.logprobs, abs=1e-5)

@@ -1,0 +1,71 @@
+"""What is there only for speed gives what the plain way does."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
+from torch.testing import assert_close
+
+from kfp_rlhf.trainer.data.batch import pack
+from kfp_rlhf.trainer.data.samples import Comparison
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models import attention
+from kfp_rlhf.trainer.models.softmax import softmax_statistics
+from tests import tiny
+from tests.stages import assert_same_result, run, strategy
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_the_softmax_in_place_has_autograds_values_and_gradients(temperature):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(5, 11, dtype=torch.float64) - 1000).requires_grad_()
+    targets, upstream = torch.tensor([0, 3, 3, 10, 7]), torch.randn(3, 5, dtype=torch.float64)
+    table = (logits / temperature).log_softmax(-1)
+    expected = torch.stack([table[range(5), targets], table.mean(-1), (logits / temperature).logsumexp(-1)])
+    ours = softmax_statistics(logits.clone(), targets, temperature)
+    assert_close(ours, expected)
+    assert_close(*(torch.autograd.grad(each, logits, upstream) for each in (ours, expected)))
+
+
+def stand_in_for_varlen(query, key, value, query_bounds, key_bounds, most_queries, most_keys, **options):
+    """FlashAttention runs only on a GPU. This keeps to what it documents."""
+    assert (options.pop("window_size"), most_queries, most_keys) == ((-1, 0), 5, 8)
+    outputs = []
+    for queries, keys in zip(itertools.pairwise(query_bounds), itertools.pairwise(key_bounds), strict=True):
+        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
+        mask = causal_lower_right(q.shape[1], k.shape[1])._materialize()
+        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, device):
+    dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.05)
+    if device == "cpu":
+        monkeypatch.setattr(attention, "varlen_attn", stand_in_for_varlen)
+    batch = pack([Comparison([1, 2, 3], [[4], [5, 6, 7, 8, 9]]), Comparison([], [[1, 2], [3]])])
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, 12, 16, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
+    outputs = [way(batch.segments)(None, *inputs, 0.3) for way in (attention._all_at_once, attention._one_by_one)]
+    assert_close(*outputs, atol=tolerance, rtol=tolerance)
+    gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
+    assert_close(*gradients, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_fused_kernels_do_not_change_the_result(tiny_model, tmp_path, device):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(9))
+    values = {"model": tiny_model("llama"), "data": data, "heldout_fraction": 0, "batch_size": 3, "lr": 1e-3}
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    fused = run("sft", tmp_path / "fused", use_kernels=True, **values)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
+    assert_same_result(fused, run("sft", tmp_path / "plain", **values))
+
+
+def test_use_kernels_without_a_compiler_is_refused_at_once(monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
+    with pytest.raises(InputError, match=r"needs a compiler, and there is no absent\+\+"):
+        strategy(use_kernels=True)
