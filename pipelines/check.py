@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from kfp_rlhf.components.launch.checks import check_cluster
 from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
+from kfp_rlhf.pipelines.memory import memory_report
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.config import PrepareSettings, Use
@@ -34,6 +35,7 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
             uri = getattr(request.settings, name)
             if uri != "prepare" and not find_prepared(uri):
                 yield from (_shape(open_source(uri), kind) for kind in request.settings.kinds())
+    yield from memory_report(recipe, root, on_cluster)
     if on_cluster:
         yield from _cluster(recipe, root)
     elif recipe.cluster:
@@ -55,7 +57,7 @@ def _shape(source: Source, kind: str, layout: Layout | None = None) -> str:
 def _cluster(recipe: Recipe, root: str) -> Iterator[str]:
     launches = [request.launch for request in recipe.on(None).requests(root).values()]
     # Stages differ mostly in their sizes, which the checks do not look at.
-    sizes = {"nodes", "nproc", "gpus", "cpu", "memory"}
+    sizes = {"nodes", "nproc", "gpus", "gpu_memory", "cpu", "memory"}
     distinct = {launch.model_dump_json(exclude=sizes): launch for launch in launches}.values()
     if problems := dict.fromkeys(each for launch in distinct for each in check_cluster(launch, STEP_ACCOUNT)):
         raise InputError(" ".join(problems))

@@ -120,6 +120,8 @@ class LaunchSettings(PlacementSettings):
     """Processes on a node. Unless it is given, one for each of `gpus`."""
     gpus: int = Field(0, ge=0)
     """GPUs on a node."""
+    gpu_memory: shapes.Bytes = None
+    """The memory of one GPU, such as 80Gi. Only `rlhf check` reads it, to warn of a stage that cannot fit."""
     gpu_resource: str = Field("nvidia.com/gpu", pattern=r"^\S+/\S+$")
     """The name under which the nodes offer GPUs."""
 

@@ -123,7 +123,7 @@ def test_a_killed_run_resumes_in_two_processes_to_the_same_model(rlhf, flags, tm
 
 def test_check_says_what_it_found_and_leaves_nothing(rlhf, tmp_path):
     lines = rlhf("check", "smoke", "--root", tmp_path / "root").out.splitlines()
-    assert "builtin://smoke/preferences.jsonl reads as preferences: prompt/chosen/rejected" in lines[-1]
+    assert "builtin://smoke/preferences.jsonl reads as preferences: prompt/chosen/rejected" in "\n".join(lines)
     assert not (tmp_path / "root").exists()
 
 

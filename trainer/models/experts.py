@@ -45,7 +45,7 @@ def plan_routing(config: PreTrainedConfig, num_experts: int | None, top_k: int |
 
 def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
     """Copy each MLP into every expert. A token's weights over its experts sum to 1, so the logits do not change."""
-    config = _mixture_config(dense.config, routing)
+    config = mixture_config(dense.config, routing)
     weights, width = dense.state_dict(), config.hidden_size
     for mlp in [match[1] for match in map(_MLP.fullmatch, list(weights)) if match]:
         gate, up, down = (weights.pop(f"{mlp}.{name}_proj.weight") for name in ("gate", "up", "down"))
@@ -72,7 +72,7 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
     return mixture
 
 
-def _mixture_config(dense: PreTrainedConfig, routing: Routing) -> PreTrainedConfig:
+def mixture_config(dense: PreTrainedConfig, routing: Routing) -> PreTrainedConfig:
     model_type = UPCYCLED[dense.model_type]
     values: dict[str, Any] = {
         name: value

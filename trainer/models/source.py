@@ -69,10 +69,14 @@ def _adapted(source: ModelSource, config: bytes) -> ModelSource:
             raise InputError(f"Cannot load {source.uri} as OpenMoE. {error}") from None
 
     source = replace(source, config=lambda: _parsed(config))
-    match _parsed(config):
-        case {"architectures": ["OpenMoeForCausalLM"], **rest} if rest.get("model_type") != "openmoe":
-            return replace(source, fetch=fetch)
-    return source
+    return replace(source, fetch=fetch) if is_published_openmoe(_parsed(config)) else source
+
+
+def is_published_openmoe(config: Any) -> bool:
+    match config:
+        case {"architectures": ["OpenMoeForCausalLM"], **rest}:
+            return rest.get("model_type") != "openmoe"
+    return False
 
 
 def _function(file: str, name: str) -> ModelSource:

@@ -39,7 +39,7 @@ def download(name: str, revision: str) -> Path:
 
 def adopt(published: Path, folder: Path) -> Path:
     """Fills the empty `folder`. The weights are linked, not copied, for their keys are converted as they load."""
-    config = _config(json.loads((published / "config.json").read_bytes()))
+    config = adopted_config(json.loads((published / "config.json").read_bytes()))
     weights = next(filter(None, (_matching(published, patterns) for patterns in _WEIGHTS)), None)
     if weights is None:
         raise InputError("It has no weights (model.safetensors or pytorch_model.bin, whole or in shards).")
@@ -54,7 +54,7 @@ def _matching(folder: Path, patterns: list[str]) -> list[Path]:
     return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
-def _config(published: dict[str, Any]) -> OpenMoeConfig:
+def adopted_config(published: dict[str, Any]) -> OpenMoeConfig:
     required = ("vocab_size", *SIZE_FIELDS)
     if lacking := [name for name in required if name not in published]:
         raise InputError(f"Its config.json lacks {', '.join(lacking)}.")

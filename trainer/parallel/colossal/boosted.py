@@ -35,7 +35,7 @@ class BoostedLearner(Learner):
     def __init__(self, strategy: Strategy, network: Network, settings: TrainSettings, plugin: Any) -> None:
         super().__init__(strategy, network, settings)
         self.weights: dict[str, nn.Parameter] = {name: network.get_parameter(name) for name in self.decays}
-        self.stored = {name: weight.data for name, weight in network.named_parameters()}
+        stored = {name: weight.data for name, weight in network.named_parameters()}
         groups = [
             {
                 "params": [self.weights[name] for name in self.decays if self.decays[name] == decay],
@@ -50,11 +50,16 @@ class BoostedLearner(Learner):
         self.states = {}
         for piece, key in self._masters():
             # The plugins make their master weights from the rounded ones, which loses what earlier stages learned.
-            piece.values.copy_(self.stored[piece.name].reshape(-1)[piece.start : piece.start + len(piece.values)])
+            piece.values.copy_(stored[piece.name].reshape(-1)[piece.start : piece.start + len(piece.values)])
             self.states[piece.name] = self.optimizer.optim.state[key] = {"step": 0} | {
                 kind: piece.values.new_zeros(self._length(piece, key)) for kind in MOMENTS
             }
-        self.stored = {name: values for name, values in self.stored.items() if name not in self.decays}
+        # The plugins round frozen weights too. Where that loses something, the export takes them as they were stored.
+        self.frozen = {
+            name: weight.data if weight.dtype in (stored[name].dtype, torch.float32) else stored[name]
+            for name, weight in network.named_parameters()
+            if name not in self.decays
+        }
 
     @abstractmethod
     def _masters(self) -> list[tuple[Piece, Tensor]]:
@@ -82,8 +87,7 @@ class BoostedLearner(Learner):
         return float(self.optimizer.get_grad_norm()) / self.loss_scale
 
     def _weights(self) -> list[Piece]:
-        # The plugins round frozen weights too. The export takes them as they were stored.
-        frozen = [Piece(name, 0, values.reshape(-1), self.world.is_leader) for name, values in self.stored.items()]
+        frozen = [Piece(name, 0, values.reshape(-1), self.world.is_leader) for name, values in self.frozen.items()]
         return [piece for piece, _ in self._masters()] + frozen
 
     def _moments(self, name: str) -> Sequence[Tensor]:

@@ -1,0 +1,67 @@
+"""The memory that each stage of a recipe needs in one process, role by role, and whether it has that much."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+from kubernetes.utils import parse_quantity
+
+from kfp_rlhf.components.launch.settings import LaunchSettings, Request
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
+from kfp_rlhf.trainer.config import MoeSettings, PpoSettings
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.memory import Memory
+from kfp_rlhf.trainer.models.source import ModelSource
+
+
+def memory_report(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
+    from kfp_rlhf.trainer.models.estimate import memory_by_role  # It imports torch, so it comes after the other checks.
+
+    requests = recipe.requests(root)
+    origin = functools.partial(_origin, recipe, requests, functools.cache(ModelSource.find))
+    for name, request in requests.items():
+        settings, launch = request.settings, request.launch
+        if isinstance(settings, TrainSettings):
+            roles = memory_by_role(settings, origin, launch.nodes * launch.nproc, launch.nproc, on_gpus=launch.gpus > 0)
+            each = ", ".join(f"{role} {_shown(memory)}" for role, memory in roles.items())
+            yield f"{name} keeps this in each process, before activations: {each}."
+            apart = isinstance(settings, PpoSettings) and settings.placement == "ray"
+            needs = list(roles.values()) if apart else [functools.reduce(Memory.plus, roles.values())]
+            fullest = Memory(*map(max, zip(*needs, strict=True)))
+            here = not on_cluster and not recipe.cluster.keys() & {"nodes", "gpus", "memory"}
+            yield from (f"Warning: {name} cannot fit. {why}" for why in _excesses(fullest, settings, launch, here))
+
+
+def _origin(
+    recipe: Recipe, requests: dict[str, Request], find: Callable[[str], ModelSource], uri: str
+) -> tuple[ModelSource, MoeSettings | None]:
+    """The model that an input descends from, and any `moe` stage on the way, which changes its shape."""
+    moe = None
+    while uri in requests:
+        settings = requests[uri].settings
+        moe = settings if isinstance(settings, MoeSettings) else moe
+        uri = recipe.steps[uri].inputs["model"]
+    return find(str(recipe.model) if uri in (BASE, PRODUCTION) else uri), moe
+
+
+def _excesses(need: Memory, settings: TrainSettings, launch: LaunchSettings, here: bool) -> Iterator[str]:
+    remedy = "Use lora_rank, or a strategy that shards over more processes"
+    if launch.gpus and launch.gpu_memory:
+        room = float(parse_quantity(launch.gpu_memory)) * settings.cuda_mem_frac
+        if need.device > room:
+            yield f"It needs {_size(need.device)} of a GPU and has {_size(room)}. {remedy}, or one that ends in _cpu."
+    on_host = launch.nproc * (need.host if launch.gpus else need.device + need.host)
+    if launch.memory and on_host > float(parse_quantity(launch.memory)):
+        yield f"It needs {_size(on_host)} in a pod, and memory is {launch.memory}. {remedy}."
+    if here and on_host > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        yield f"It needs {_size(on_host)}, and this machine has {_size(room)}. {remedy}."
+
+
+def _shown(memory: Memory) -> str:
+    parts = [_size(memory.device)] * bool(memory.device) + [f"{_size(memory.host)} offloaded"] * bool(memory.host)
+    return " and ".join(parts)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

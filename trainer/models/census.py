@@ -1,0 +1,46 @@
+"""Counting a model's parameters from its config.json alone."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.memory import Census
+from kfp_rlhf.trainer.models.grouped import experts_options
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.openmoe.published import adopted_config
+from kfp_rlhf.trainer.models.source import BUILT_IN, ModelSource, is_published_openmoe
+
+
+def config_of(source: ModelSource) -> PreTrainedConfig:
+    if source.uri in BUILT_IN:
+        return AutoConfig.from_pretrained(source.fetch())
+    if is_published_openmoe(values := source.config()):
+        return adopted_config(values)
+    try:
+        return AutoConfig.for_model(**values)
+    except Exception as error:  # Each architecture has its own ways of refusing.
+        raise InputError(f"Transformers cannot read the config.json of {source.uri}: {first_line(error)}.") from None
+
+
+def skeleton(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    """The model, with weights that have shapes and no values."""
+    try:
+        with torch.device("meta"):
+            model: PreTrainedModel = auto_class.from_config(config, **experts_options(config))
+    except ValueError as error:
+        raise InputError(f"A {config.model_type} model cannot take this role: {first_line(error)}.") from None
+    return model
+
+
+def count(network: Network, among: Collection[Tensor] | None = None) -> Census:
+    weights, projections = network.parameters() if among is None else among, network.projections()
+    sizes = [(weight.numel(), weight.requires_grad, weight in projections) for weight in weights]
+    return Census(
+        trained=sum(size for size, trained, _ in sizes if trained),
+        frozen_projections=sum(size for size, trained, projects in sizes if not trained and projects),
+        frozen_others=sum(size for size, trained, projects in sizes if not trained and not projects),
+    )
