@@ -4,6 +4,7 @@ A case has its settings, and may have `meddling`, and `per_node`, which simulate
 """
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -12,7 +13,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer import loop
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models import grouped
 from kfp_rlhf.trainer.parallel import World
@@ -62,7 +63,7 @@ def watched(**meddled):
         now["peers"] += [peer for peer, count in zip(peers, sent or [1] * len(peers), strict=True) if count]
 
     with (
-        before(Dataset, "batch", start),
+        before(loop, "learning_rate", start),
         before(ExpertLearner, "step", update),
         before(grouped, "_grouped_mm", multiply),
         before(dist, "all_to_all_single", send),
@@ -75,10 +76,15 @@ def watched(**meddled):
 
 def main(path):
     world, seen = World.join(), {}
+    gc.freeze()
     for name, values in json.loads(path.read_text()).items():
         os.environ["LOCAL_WORLD_SIZE"] = str(values.pop("per_node", world.size))
         with watched(**values.pop("meddling", {})) as seen[name]:
             execute(Job.plan(settings_of("moe", **{"output": path.parent / name} | values)))
+        # An idle group's thread still polls, and each case forms several.
+        for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:
+            dist.destroy_process_group(group)
+        gc.collect()
     (path.parent / f"rank-{world.rank}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()
 
