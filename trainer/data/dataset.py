@@ -89,7 +89,7 @@ class Dataset(Generic[T]):
     def order(self, step: int, size: int, seed: int) -> list[int]:
         """The samples of a step, counted from 1. The order needs no state: it comes from the seed and the epoch."""
         epoch, index = divmod(step - 1, self.steps_per_epoch(size))
-        return _order(len(self), seed, epoch)[index * size : (index + 1) * size].tolist()
+        return [int(row) for row in _order(len(self), seed, epoch)[index * size : (index + 1) * size]]
 
     def _why_dropped(self) -> str:
         return ", ".join(f"{count} with {_REMEDIES[reason]}" for reason, count in self.dropped.items())

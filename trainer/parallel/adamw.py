@@ -64,7 +64,8 @@ def fused_adamw(
     adamw(
         weights,
         gradients,
-        *map(list, zip(*moments, strict=True)),  # type: ignore[arg-type]
+        [first for first, _ in moments],
+        [second for _, second in moments],
         max_exp_avg_sqs=[],
         state_steps=list(torch.full([len(weights)], step - 1.0, device=device)),
         fused=True,

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from kfp_rlhf.trainer.errors import InputError
 
@@ -44,7 +45,7 @@ class World:
     def group(self) -> dist.ProcessGroup:
         """For the engines, which need a process group even where there is one process."""
         if not dist.is_initialized():
-            dist.init_process_group(_backend(self.device), store=dist.HashStore(), rank=0, world_size=1)
+            dist.init_process_group(_backend(self.device), store=HashStore(), rank=0, world_size=1)
         group = self.channel or dist.group.WORLD
         assert group is not None
         return group
@@ -77,8 +78,14 @@ class World:
         return values
 
     def share(self, lengths: Sequence[int]) -> list[int]:
-        """This rank's part of some items, longest first. Dealing them in that order evens out the ranks' tokens."""
-        return sorted(range(len(lengths)), key=lambda index: -lengths[index])[self.rank :: self.size]
+        """This rank's part of some items, longest first. Each goes in turn to the rank that has the fewest tokens."""
+        tokens, mine = [0] * self.size, []
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            rank = tokens.index(min(tokens))
+            tokens[rank] += lengths[index]
+            if rank == self.rank:
+                mine.append(index)
+        return mine
 
     def collect(self, results: dict[int, T]) -> list[T]:
         """All ranks' results for their shares, in the items' order."""

@@ -51,7 +51,7 @@ class Sampler:
     ) -> list[Reply]:
         """A reply to each prompt. Its random stream comes from `seed` and its index, not from its rank or batch."""
         world, size = self.strategy.world, self.settings.sampler_batch_size
-        mine = world.share([len(prompt) for prompt in prompts])
+        mine = world.share([len(prompt) + self.settings.max_new_tokens for prompt in prompts])
         replies: dict[int, Reply] = {}
         with self.strategy.passes(self.model) as run, self.model.autocast(), experts_cast_once():
             for group in (mine[start : start + size] for start in range(0, len(mine), size)):

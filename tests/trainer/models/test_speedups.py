@@ -13,6 +13,7 @@ from kfp_rlhf.trainer.data.samples import Comparison
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models import attention
 from kfp_rlhf.trainer.models.softmax import softmax_statistics
+from kfp_rlhf.trainer.parallel import World
 from tests import tiny
 from tests.stages import assert_same_result, run, strategy
 
@@ -69,3 +70,8 @@ def test_use_kernels_without_a_compiler_is_refused_at_once(monkeypatch):
     monkeypatch.setenv("CXX", "absent++")
     with pytest.raises(InputError, match=r"needs a compiler, and there is no absent\+\+"):
         strategy(use_kernels=True)
+
+
+def test_ranks_get_about_equal_numbers_of_tokens():
+    lengths = [10, 90, 20, 30, 15, 15]
+    assert [World(rank, 2, torch.device("cpu")).share(lengths) for rank in (0, 1)] == [[1], [3, 2, 4, 5, 0]]

@@ -47,7 +47,7 @@ class BoostedLearner(Learner):
             strategy.cast(network, network, may_round=False)
         self.entry, self.optimizer = boost(plugin, strategy, network, hybrid_adam(groups))
 
-        self.states = {}
+        self.states: dict[str, dict[str, Any]] = {}
         for piece, key in self._masters():
             # The plugins make their master weights from the rounded ones, which loses what earlier stages learned.
             piece.values.copy_(stored[piece.name].reshape(-1)[piece.start : piece.start + len(piece.values)])
