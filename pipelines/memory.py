@@ -22,7 +22,9 @@ def memory_report(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     origin = functools.partial(_origin, recipe, requests, functools.cache(ModelSource.find))
     for name, request in requests.items():
         settings, launch = request.settings, request.launch
-        if isinstance(settings, TrainSettings):
+        if isinstance(settings, TrainSettings) and settings.trust_remote_code:
+            yield f"The memory of {name} is not estimated, for a check runs no model's own code."
+        elif isinstance(settings, TrainSettings):
             roles = memory_by_role(settings, origin, launch.nodes * launch.nproc, launch.nproc, on_gpus=launch.gpus > 0)
             each = ", ".join(f"{role} {_shown(memory)}" for role, memory in roles.items())
             yield f"{name} keeps this in each process, before activations: {each}."

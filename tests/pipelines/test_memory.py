@@ -90,3 +90,9 @@ def test_a_recipe_for_this_machine_is_held_to_its_memory(rlhf, tmp_path):
     model = tiny.build(tmp_path / "model", "llama")
     LlamaConfig(hidden_size=2**17, num_attention_heads=128).save_pretrained(model)
     assert "and this machine has" in rlhf("check", "smoke", "--root", tmp_path / "root", f"--set=model={model}").out
+
+
+def test_a_model_with_its_own_code_passes_with_no_estimate(check, tmp_path):
+    (tmp_path / "model/config.json").write_text('{"model_type": "unheard_of"}')
+    report = check(*(f"{stage}.trust_remote_code=true" for stage in ("sft", "reward", "ppo")))
+    assert "The memory of sft is not estimated" in report
