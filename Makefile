@@ -11,7 +11,7 @@ VERSION := $(shell sed -n 's/^version = //p' setup.cfg)
 TRAINER_IMAGE ?= kfp-rlhf-trainer:$(VERSION)
 LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
 
-.PHONY: setup quickstart test test-fast test-gpu lint format generated tools images check-images
+.PHONY: setup quickstart test test-fast test-gpu lint format generated bench tools images check-images
 
 setup: .venv/installed
 
@@ -41,6 +41,7 @@ lint: setup
 	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases \
 		-p kfp_rlhf.trainer -p kfp_rlhf.components -p kfp_rlhf.pipelines
 	MYPYPATH=.mypy $(BIN)/mypy --explicit-package-bases examples images
+	MYPYPATH=.mypy $(BIN)/mypy benchmarks
 
 format: setup
 	$(BIN)/ruff check --fix-only .
@@ -50,6 +51,15 @@ format: setup
 generated: setup
 	$(BIN)/python -m kfp_rlhf.pipelines.generated
 	$(BIN)/python images/lock.py
+
+# Each peer has an environment of its own. 1.12.0 is the last release of TRL that has PPO.
+bench: setup .bench/trl-1.20.0/installed .bench/trl-1.12.0/installed
+	$(BIN)/python benchmarks/against_trl.py $(BENCH_FLAGS)
+
+.bench/trl-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt torch trl==$*
+	touch $@
 
 # BUILD_FLAGS goes to the engine, as in BUILD_FLAGS='--build-arg PIP_INDEX_URL=...'.
 images:

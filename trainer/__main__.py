@@ -7,14 +7,18 @@ from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.failure import recording_failure
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.signals import leave_with_parent
-from kfp_rlhf.trainer.stages import execute
+from kfp_rlhf.trainer.stages import ask_for_huge_pages, execute
 
 
 def main(stage: str, settings: str) -> None:
     leave_with_parent()
     with recording_failure():
-        job = Job.plan(STAGES[stage].parse(json.loads(settings), where=stage))
-        if job.output.finished() is None:
+        if stage == "bench":
+            ask_for_huge_pages()
+            from kfp_rlhf.trainer.bench.measure import measure
+
+            measure(**json.loads(settings))
+        elif (job := Job.plan(STAGES[stage].parse(json.loads(settings), where=stage))).output.finished() is None:
             execute(job)
     if (distributed := sys.modules.get("torch.distributed")) and distributed.is_initialized():
         distributed.destroy_process_group()

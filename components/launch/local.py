@@ -19,7 +19,7 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     _require_one_node(launch)
-    return shlex.join(map(masked, _command(settings, launch)))
+    return shlex.join(map(masked, _command(settings.stage, settings.model_dump_json(exclude_unset=True), launch)))
 
 
 def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
@@ -27,16 +27,20 @@ def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
     if launch.nproc == 1:
         execute(job)
         return
+    with job.output.claimed():
+        run_apart(job.settings.stage, job.settings.model_dump_json(exclude_unset=True), launch)
+
+
+def run_apart(stage: str, settings: str, launch: LaunchSettings) -> None:
+    """In `nproc` new processes, which get the settings as JSON."""
     failure_file = scratch_folder() / "failure"
     failure_file.touch()
     threads = max(1, (os.cpu_count() or 1) // launch.nproc)
     environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
     environment |= {FAILURE_FILE_VARIABLE: str(failure_file), PARENT_VARIABLE: str(os.getpid())}
-    with job.output.claimed():
-        # In a session of its own, torchrun gets each signal once, from us. A third would cut its workers' time short.
-        code = _wait(subprocess.Popen(_command(job.settings, launch), env=environment, start_new_session=True))
-        if code:
-            raise read_failure(failure_file.read_text()) or _unexplained(job.settings.stage, code)
+    # In a session of its own, torchrun gets each signal once, from us. A third would cut its workers' time short.
+    if code := _wait(subprocess.Popen(_command(stage, settings, launch), env=environment, start_new_session=True)):
+        raise read_failure(failure_file.read_text()) or _unexplained(stage, code)
 
 
 def _unexplained(stage: str, code: int) -> RlhfError:
@@ -56,13 +60,12 @@ def _require_one_node(launch: LaunchSettings) -> None:
         )
 
 
-def _command(settings: StageSettings, launch: LaunchSettings) -> list[str]:
-    arguments = [settings.stage, settings.model_dump_json(exclude_unset=True)]
+def _command(stage: str, settings: str, launch: LaunchSettings) -> list[str]:
     if launch.nproc == 1:
-        return [sys.executable, "-m", "kfp_rlhf.trainer", *arguments]
+        return [sys.executable, "-m", "kfp_rlhf.trainer", stage, settings]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = [sys.executable, "-m", "kfp_rlhf.trainer.torchrun", f"--nproc-per-node={launch.nproc}", *rendezvous]
-    return [*torchrun, f"--shutdown-timeout={launch.grace_period}", *arguments]
+    return [*torchrun, f"--shutdown-timeout={launch.grace_period}", stage, settings]
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from kfp_rlhf.pipelines.cli import inspection, kubeflow, models, recipes, registry, schedule, stages
+from kfp_rlhf.pipelines.cli import bench, inspection, kubeflow, models, recipes, registry, schedule, stages
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.masking import masked
@@ -32,6 +32,7 @@ def build_app() -> App:
             for command in (registry.promote, registry.rollback, registry.history, registry.lineage, registry.gc)
         },
         "Using a model": {"generate": models.generate, "score": models.score, "inspect": inspection.inspect},
+        "This machine": {"bench": bench.bench},
     }
     for title, commands in groups.items():
         group = Group.create_ordered(title)

@@ -27,8 +27,7 @@ def run_stage(settings: StageSettings) -> Artifact:
 
 def execute(job: Job[StageSettings]) -> None:
     """Do a job's work, alone or as one of torchrun's processes, of which the first publishes."""
-    # Read by torch when it first allocates. On a CPU, page faults otherwise take a third of a step.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    ask_for_huge_pages()
     name = job.settings.stage
     is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
     if isinstance(job.settings, PpoSettings) and job.settings.placement == "ray":
@@ -42,3 +41,8 @@ def execute(job: Job[StageSettings]) -> None:
         if is_leader:
             metrics["seconds"] = time.monotonic() - started
             job.output.publish(folder, metrics)
+
+
+def ask_for_huge_pages() -> None:
+    """Torch reads this when it first allocates. On a CPU, page faults otherwise take a third of a step."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -1,5 +1,6 @@
 """PPO: sample replies, score them, and move the policy toward the better ones, but not far from where it began."""
 
+import functools
 from pathlib import Path
 from statistics import fmean
 
@@ -12,10 +13,31 @@ from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.loop import Step, Task, train
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.placement import placed
-from kfp_rlhf.trainer.rl.roles import Cast
+from kfp_rlhf.trainer.rl.roles import Cast, Roles
 from kfp_rlhf.trainer.rl.rollout import make_experience
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
+
+
+def iterate(
+    roles: Roles, kl: KlController, pretraining: Dataset[Example] | None, settings: PpoSettings, step: Step[Prompt]
+) -> Metrics:
+    buffer = make_experience(roles, step.samples, kl.coef, settings, (settings.seed, _SAMPLING, step.number))
+
+    critic_lr = step.lr * (settings.critic_lr or settings.lr) / settings.lr
+    minibatches = buffer.minibatches(settings.batch_size, settings.ppo_epochs, (settings.seed, _SHUFFLING, step.number))
+    updates, per_step = [], settings.ppo_epochs * -(-settings.rollout_size // settings.batch_size)
+    for update, minibatch in enumerate(minibatches, start=(step.number - 1) * per_step + 1):
+        mix = pretraining.batch(update, settings.batch_size, settings.seed) if pretraining else []
+        actor, critic = roles.wait(roles.actor.learn(minibatch, mix, step.lr), roles.critic.learn(minibatch, critic_lr))
+        updates.append(actor | critic)
+
+    figures = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.figures()
+    figures["loss"] += figures["value_loss"]
+    figures["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
+    figures["kl_coef"] = kl.coef
+    kl.update(figures["kl"], replies=len(step.samples))
+    return figures
 
 
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
@@ -23,33 +45,11 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     prompts, pretraining = _data(job, cast.policy.renderer)
     cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
-    updates_per_step = settings.ppo_epochs * -(-settings.rollout_size // settings.batch_size)
-
-    def iterate(step: Step[Prompt]) -> Metrics:
-        buffer = make_experience(roles, step.samples, kl.coef, settings, (settings.seed, _SAMPLING, step.number))
-
-        critic_lr = step.lr * (settings.critic_lr or settings.lr) / settings.lr
-        minibatches = buffer.minibatches(
-            settings.batch_size, settings.ppo_epochs, (settings.seed, _SHUFFLING, step.number)
-        )
-        updates = []
-        for update, minibatch in enumerate(minibatches, start=(step.number - 1) * updates_per_step + 1):
-            mix = pretraining.batch(update, settings.batch_size, settings.seed) if pretraining else []
-            actor, critic = roles.wait(
-                roles.actor.learn(minibatch, mix, step.lr), roles.critic.learn(minibatch, critic_lr)
-            )
-            updates.append(actor | critic)
-
-        figures = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.figures()
-        figures["loss"] += figures["value_loss"]
-        figures["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
-        figures["kl_coef"] = kl.coef
-        kl.update(figures["kl"], replies=len(step.samples))
-        return figures
 
     with placed(job, cast) as roles:
         learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
-        task = Task(prompts, settings.rollout_size, iterate, learners, state={"kl": kl})
+        update = functools.partial(iterate, roles, kl, pretraining, settings)
+        task = Task(prompts, settings.rollout_size, update, learners, state={"kl": kl})
         steps = train(job, task, roles.world, folder)
         roles.actor.export(folder / "model")
     return {

@@ -1,0 +1,112 @@
+"""One run of TRL, in its own environment, on the token ids that `against_trl.py` wrote.
+
+python benchmarks/trl_peer.py STAGE FOLDER MODEL --precision bf16 --micro-batch 1
+"""
+
+import argparse
+import inspect
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+
+BATCH, LR, NEW_TOKENS, TEMPERATURE = 16, 1e-5, 64, 0.7
+
+
+class Recorder(TrainerCallback):  # type: ignore[misc]
+    """Each step's time and loss, and PPO's first rollout."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.rollout: dict[str, Any] | None = None
+
+    def on_train_begin(self, *arguments: Any, **options: Any) -> None:
+        self.last = time.perf_counter()
+
+    def on_log(self, *arguments: Any, logs: dict[str, float], **options: Any) -> None:
+        if "loss" in logs or "loss/value_avg" in logs:
+            self.steps.append({"seconds": time.perf_counter() - self.last, "loss": logs.get("loss")})
+        if "loss/value_avg" in logs and self.rollout is None:
+            # The trainer hands its rollout to no one, so this reads it from the frame of `train`.
+            found = next(frame.frame.f_locals for frame in inspect.stack(0) if frame.function == "train")
+            names = ("queries", "postprocessed_responses", "logprobs", "values", "scores", "returns")
+            self.rollout = {name: found[name].tolist() for name in names}
+        self.last = time.perf_counter()
+
+
+def supervised(options: argparse.Namespace, shared: dict[str, Any]) -> Any:
+    import trl
+
+    shared |= {"max_length": None, "train_sampling_strategy": "sequential"}
+    if options.stage == "reward":
+        model = AutoModelForSequenceClassification.from_pretrained(options.model, dtype=torch.float32)
+        return trl.RewardTrainer, trl.RewardConfig(**shared), {"model": model}
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    extra = {"router_aux_loss_coef": 0.01} if options.stage == "moe" else {}
+    return trl.SFTTrainer, trl.SFTConfig(completion_only_loss=True, **shared, **extra), {"model": model}
+
+
+def ppo(options: argparse.Namespace, shared: dict[str, Any]) -> Any:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    frozen = torch.bfloat16 if shared["bf16"] else torch.float32
+    scorer = options.folder / "scorer"
+    models = {
+        "model": AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
+        "ref_model": AutoModelForCausalLM.from_pretrained(options.model, dtype=frozen),
+        "value_model": AutoModelForSequenceClassification.from_pretrained(scorer, dtype=torch.float32),
+        "reward_model": AutoModelForSequenceClassification.from_pretrained(scorer, dtype=frozen),
+    }
+    config = PPOConfig(
+        **shared,
+        num_ppo_epochs=1,
+        response_length=NEW_TOKENS,
+        temperature=TEMPERATURE,
+        stop_token="eos",
+        num_sample_generations=0,
+        local_rollout_forward_batch_size=BATCH,
+    )
+    return PPOTrainer, config, models
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("--precision", required=True)
+    parser.add_argument("--micro-batch", type=int, required=True)
+    options = parser.parse_args()
+
+    shared = {
+        "output_dir": str(options.folder / "peer"),
+        "per_device_train_batch_size": options.micro_batch,
+        "gradient_accumulation_steps": BATCH // options.micro_batch,
+        "num_train_epochs": 1,
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "bf16": options.precision == "bf16",
+        "gradient_checkpointing": False,
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer, config, models = (ppo if options.stage == "ppo" else supervised)(options, shared)
+    tokenizer = AutoTokenizer.from_pretrained(
+        options.folder / "scorer", padding_side="left" if options.stage == "ppo" else "right"
+    )
+    rows = Dataset.from_list(json.loads((options.folder / f"{options.stage}.json").read_text()))
+    recorder = Recorder()
+    trainer(args=config, processing_class=tokenizer, train_dataset=rows, callbacks=[recorder], **models).train()
+    (options.folder / "peer.json").write_text(json.dumps({"steps": recorder.steps, "rollout": recorder.rollout}))
+
+
+if __name__ == "__main__":
+    main()
