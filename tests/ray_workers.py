@@ -37,6 +37,7 @@ def watch(monkeypatch, folder, stall_at=None):
             strategy = self.roles[part.role].strategy
             seen = {
                 "pid": os.getpid(),
+                "niceness": os.nice(0),
                 "roles": sorted(self.roles),
                 "strategy": type(strategy).__name__,
                 "peers": strategy.world.gather(os.getpid()),

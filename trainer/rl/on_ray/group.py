@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kfp_rlhf.trainer.config.ppo import GroupShape
-from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.rl.on_ray.room import Room
 from kfp_rlhf.trainer.rl.on_ray.worker import Worker
 
@@ -27,7 +27,7 @@ class Promise(NamedTuple):
 
 class Group:
     def __init__(self, role: str, shape: GroupShape, room: Room) -> None:
-        remote: Any = ray.remote(
+        remote = ray.remote(  # type: ignore[call-overload]  # Its types lack the last two options.
             num_cpus=int(room.resource == "CPU"),
             num_gpus=int(room.resource == "GPU"),
             concurrency_groups={"beside": 2},
@@ -60,18 +60,24 @@ def wait(promises: Iterable[Promise], watched: Iterable[Group]) -> list[list[Any
         try:
             values[done] = ray.get(done)
         except RayError as error:
-            raise _explained(error, (lives | pending)[done], lives) from None
+            # The cause holds the worker's own traceback.
+            raise _explained(error, (lives | pending)[done], lives) from error
         del pending[done]
     return [[values[answer] for answer in promise.answers] for promise in promises]
 
 
-def _explained(error: RayError, worker: str, lives: Mapping["ray.ObjectRef[Any]", str]) -> Exception:
+def _explained(error: RayError, worker: str, lives: Mapping["ray.ObjectRef[Any]", str]) -> BaseException:
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return InputError(
+            f"The Ray worker {worker} could not start: {str(error).strip().splitlines()[-1]}. "
+            "Install the same version of kfp-rlhf on every node."
+        )
     if isinstance(error, RayTaskError) and isinstance(error.cause, RlhfError):
         return error.cause
     # A worker's peers may miss it before Ray does.
     dead, _ = ray.wait(list(lives), timeout=_SECONDS_TO_NOTICE_A_DEATH)
     if isinstance(error, RayTaskError) and not dead:
-        return error  # A bug, with the worker's traceback.
+        return error.cause
     return RlhfError(
         f"The Ray worker {lives[dead[0]] if dead else worker} died, perhaps for lack of memory or with its node. "
         "The same command resumes."

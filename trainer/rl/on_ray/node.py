@@ -37,7 +37,8 @@ def running(ip: str, cpus: int, gpus: int | None = None, head: str | None = None
     # Ray takes a loopback address to mean the machine's public one, unless it is told that there is one machine.
     ray_constants.ENABLE_RAY_CLUSTER = not ipaddress.ip_address(ip).is_loopback
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = str(int(ray_constants.ENABLE_RAY_CLUSTER))
-    os.environ.setdefault("RAY_worker_niceness", "0")  # Or training would give way to any other work.
+    # By default a worker has one thread, and gives way to any other work on the machine.
+    workers = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // max(1, cpus))), "RAY_worker_niceness": "0"}
     parameters = RayParams(
         gcs_address=head,
         node_ip_address=ip,
@@ -47,6 +48,7 @@ def running(ip: str, cpus: int, gpus: int | None = None, head: str | None = None
         object_store_memory=_OBJECT_STORE_BYTES,
         dashboard_agent_listen_port=0,
         no_monitor=True,
+        env_vars={name: os.environ.get(name, value) for name, value in workers.items()},
     )
     started = _Unreported(parameters, head=head is None, shutdown_at_exit=False)
     try:

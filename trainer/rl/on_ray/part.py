@@ -55,7 +55,7 @@ class Part:
         # A folder that is not shared would take this worker's checkpoints without complaint.
         if self.role in ("actor", "critic") and not (self.output.read(STARTED) or self.output.read(MANIFEST)):
             raise InputError(f"It cannot see the output {self.output.uri}, where its checkpoints go.")
-        source = ModelSource.find(self.model)
+        source = ModelSource.find(self.model).trusting(self.settings.trust_remote_code)
         if source.content != self.content:
             raise InputError(f"It finds another model at {self.model} than the driver does.")
         return source

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch.distributed import DistStoreError, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.errors import RlhfError
@@ -30,7 +30,8 @@ def head(settings: PpoSettings) -> Iterator[str]:
             yield first.head
             return
         store = _store()
-        store.multi_set(["token", "head"], [made_up, first.head])  # A token that the user gave is never passed on.
+        store.set("token", made_up)  # One that the user gave is never passed on.
+        store.set("head", first.head)
         try:
             _await_pods(store)
             threading.Thread(target=_pass_on_sigterm, args=(store,), daemon=True).start()
@@ -58,7 +59,7 @@ def serve(settings: PpoSettings) -> None:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _pass_on_sigterm(store: dist.Store) -> None:
+def _pass_on_sigterm(store: PrefixStore) -> None:
     """A pod that is told to leave stays until the driver, which gets the signal in its stead, has saved."""
     while not store.check(["ended"]):
         if store.check(["sigterm"]):
@@ -67,11 +68,11 @@ def _pass_on_sigterm(store: dist.Store) -> None:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
 
 
-def _await_pods(store: dist.Store) -> None:
+def _await_pods(store: PrefixStore) -> None:
     keys = {pod: f"joined/{pod}" for pod in range(1, _pods())}
     try:
         store.wait(list(keys.values()), timedelta(seconds=_SECONDS_TO_JOIN))
-    except dist.DistStoreError:
+    except DistStoreError:
         absent = ", ".join(str(pod) for pod, key in keys.items() if not store.check([key]))
         raise RlhfError(
             f"After {_SECONDS_TO_JOIN} seconds, these pods have not joined Ray: {absent}. "
@@ -93,6 +94,5 @@ def _pod_ip() -> str:
     return node.own_ip(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
 
 
-def _store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore("ray", store)
+def _store() -> PrefixStore:
+    return PrefixStore("rlhf/ray", TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, wait
 from kfp_rlhf.trainer.rl.on_ray.part import Part
 from kfp_rlhf.trainer.rl.on_ray.room import reserve
-from kfp_rlhf.trainer.rl.roles import Cast, Roles
+from kfp_rlhf.trainer.rl.roles import Answers, Cast, Roles
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import FileEntry
@@ -48,8 +49,9 @@ def apart(job: Job[PpoSettings], cast: Cast) -> Iterator[Roles]:
 class RemoteRoles(Roles):
     groups: list[Group]
 
-    def wait(self, *answers: Any) -> Any:
-        return tuple(by_rank[0] for by_rank in wait(answers, self.groups))
+    def wait(self, *answers: *Answers) -> tuple[*Answers]:
+        promises: Any = answers
+        return typing.cast(tuple[*Answers], tuple(by_rank[0] for by_rank in wait(promises, self.groups)))
 
 
 class RemoteRole:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import ray
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from kfp_rlhf.trainer.parallel import strategy_for
+from kfp_rlhf.trainer.parallel.pieces import Writer
 from kfp_rlhf.trainer.report import RELAY_VARIABLE
 from kfp_rlhf.trainer.rl.on_ray.part import Part
 from kfp_rlhf.trainer.rl.roles import Actor, Critic, Reference, Reward
@@ -41,7 +42,7 @@ class Worker:
         ip = ray.util.get_node_ip_address()
         listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
         port = listener.getsockname()[1]
-        self.store = dist.TCPStore(ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+        self.store = TCPStore(ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
         return {"MASTER_ADDR": ip, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
     def load(self, part: Part, meeting: dict[str, str]) -> None:
@@ -61,7 +62,7 @@ class Worker:
         return None if self.rank else answer
 
     def snapshot(self, role: str) -> None:
-        self.writer = self.roles[role].learner.snapshot()
+        self.writer: Writer = self.roles[role].learner.snapshot()
 
     @ray.method(concurrency_group="beside")
     def write(self, location: Location) -> dict[str, FileEntry]:

@@ -1,5 +1,6 @@
 """A cluster that is up already: two nodes on loopback, with two CPUs and with one."""
 
+import contextlib
 import os
 import secrets
 import shutil
@@ -7,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,8 +17,9 @@ import pytest
 import ray
 from ray.util.placement_group import placement_group
 
+from kfp_rlhf.trainer.config.ppo import GroupShape
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.rl.on_ray import node, room
+from kfp_rlhf.trainer.rl.on_ray import group, node, room
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from tests import ray_workers
 from tests.cluster.client import eventually
@@ -64,6 +68,52 @@ def test_a_dead_worker_fails_the_stage_and_the_same_command_or_a_colocated_one_r
         printed = capsys.readouterr()
         assert "Resuming after step 1." in printed.err
         assert printed.out == ""
+
+
+def failing():
+    """A worker that is quick to start: a local class travels by value, and so imports no torch."""
+
+    class Failing:
+        def __init__(self, rank, size):
+            self.rank = rank
+
+        @ray.method(concurrency_group="beside")
+        def live(self):
+            threading.Event().wait()
+
+        def fail(self, error):
+            if self.rank == 0:  # It waits for the second, as in a collective.
+                threading.Event().wait()
+            raise error
+
+    return Failing
+
+
+@contextlib.contextmanager
+def actors(address, monkeypatch, worker):
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    monkeypatch.setattr(group, "Worker", worker)
+    shape = GroupShape(nodes=2, per_node=1, strategy="ddp")
+    with connected(loose_settings(placement="ray", ray_address="auto")):
+        yield group.Group("actor", shape, room.reserve({"actor": shape}))
+
+
+def test_an_error_on_one_rank_is_raised_as_it_was_though_another_rank_waits(address, monkeypatch):
+    with actors(address, monkeypatch, failing()) as two:
+        for error in (InputError("A bad row."), ZeroDivisionError("A bug.")):
+            with pytest.raises(type(error)) as failure:
+                group.wait([two.ask("fail", error)], [two])
+            assert (type(failure.value), str(failure.value)) == (type(error), str(error))
+            assert "in fail" in str(failure.value.__cause__)
+
+
+def test_a_node_that_lacks_the_package_is_not_taken_for_a_death(address, monkeypatch):
+    module = types.ModuleType("only_on_the_driver")
+    module.Failing = type("Failing", (failing(),), {"__module__": module.__name__})
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    cause = r"could not start: ModuleNotFoundError: No module named 'only_on_the_driver'\. Install"
+    with actors(address, monkeypatch, module.Failing) as two, pytest.raises(InputError, match=cause):
+        group.wait([two.ask("fail", None)], [two])
 
 
 def test_a_cluster_that_is_too_small_says_what_it_lacks(ppo, address, tmp_path):

@@ -1,6 +1,7 @@
 """One run on a Ray that the stage starts, with two workers for the actor and for the critic."""
 
 import contextlib
+import os
 from types import SimpleNamespace
 
 import psutil
@@ -87,6 +88,10 @@ def test_ray_stays_on_loopback_and_starts_no_server_that_reports_usage(seen):
     commands = " ".join(seen.processes.values())
     assert "gcs_server" in commands
     assert "dashboard.py" not in commands
+
+
+def test_workers_have_the_drivers_priority(seen):
+    assert {worker["niceness"] for worker in seen.workers.values()} == {os.nice(0)}
 
 
 def test_nothing_runs_on_afterwards(seen):

@@ -2,25 +2,32 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
+import ray
+from torch.distributed import TCPStore
 
 from kfp_rlhf.components.launch import Request, manifest
 from kfp_rlhf.trainer import loop
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
+from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.node import TOKEN_VARIABLE
 from kfp_rlhf.trainer.store.artifact import Artifact
+from tests.cluster.client import eventually
 from tests.cluster.operator import STOCK_INIT_CONTAINER, _pytorchjob_pods
-from tests.stages import assert_same_result, run
+from tests.stages import assert_same_result, loose_settings, run
 
 pytestmark = pytest.mark.slow
 
 
 @contextlib.contextmanager
-def pods(folder, **values):
+def job_pods(folder, **values):
     """Each pod has its own home and cache, and only the first makes up Ray's token."""
     job = manifest.build(Request.parse("ppo", {"launcher": "pytorchjob", "nodes": 2, **values}, "test"))
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -50,7 +57,7 @@ def test_pods_form_a_cluster_and_resume_what_a_colocated_run_began(ppo, colocate
             run("ppo", s3, **values)
 
     groups = {"placement": "ray", "num_actor_nodes": 2, "num_initial_nodes": 0, "keep_checkpoint": True}
-    with pods(tmp_path, output=s3, **values, **groups) as processes:
+    with job_pods(tmp_path, output=s3, **values, **groups) as processes:
         codes = [process.wait(timeout=300) for process in processes]
     log = (tmp_path / "pod-0/log").read_text()
     assert codes == [0, 0], log + (tmp_path / "pod-1/log").read_text()
@@ -58,3 +65,31 @@ def test_pods_form_a_cluster_and_resume_what_a_colocated_run_began(ppo, colocate
     assert_same_result(Artifact.open(s3), colocated(lora_rank=2))
     kept = Artifact.open(f"{s3}/checkpoints/step-00000003")
     assert kept.files("actor/").keys() == {"actor/rank-0.safetensors", "actor/rank-1.safetensors"}
+
+
+def test_a_pod_that_gets_sigterm_passes_it_to_the_driver_and_lends_its_node_until_the_end(monkeypatch):
+    """This process is the first pod, and holds torchrun's store. torchrun signals a whole process group."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    for name, value in {"MASTER_ADDR": store.host, "MASTER_PORT": port, "GROUP_WORLD_SIZE": 2, "GROUP_RANK": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    program = """
+from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.rl.on_ray.pods import serve
+serve(PpoSettings.model_construct(placement="ray"))
+"""
+    told = threading.Event()
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: told.set()))
+        pod = stack.enter_context(subprocess.Popen([sys.executable, "-c", program], start_new_session=True))
+        stack.callback(pod.kill)
+        with connected(loose_settings(placement="ray")):
+            node = psutil.Process(pod.pid).children()
+            os.killpg(pod.pid, signal.SIGTERM)
+            eventually(told.is_set, "the driver to get the signal")
+            assert "raylet" in [process.name() for process in node]
+            assert pod.pid not in [os.getpgid(process.pid) for process in node]
+            assert [machine["Alive"] for machine in ray.nodes()] == [True, True]
+            assert pod.poll() is None
+        assert pod.wait(60) == 0

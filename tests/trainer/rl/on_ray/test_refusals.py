@@ -63,6 +63,11 @@ def test_a_worker_needs_no_file_of_the_chat_template_and_only_the_policy_takes_i
     assert takers == ["actor", "reference"]
 
 
+def test_a_worker_runs_a_models_own_code_only_if_the_driver_does(parts):
+    trusting = replace(parts["actor"], settings=parts["actor"].settings.model_copy(update={"trust_remote_code": True}))
+    assert (parts["actor"].open()._trusted, trusting.open()._trusted) == (False, True)
+
+
 def test_a_worker_refuses_an_output_or_a_model_that_is_not_the_drivers(parts, tmp_path):
     with pytest.raises(InputError, match=r"worker of the critic group.* cannot see the output"):
         replace(parts["critic"], output=locate(str(tmp_path / "another disk"))).open()
