@@ -11,7 +11,7 @@ VERSION := $(shell sed -n 's/^version = //p' setup.cfg)
 TRAINER_IMAGE ?= kfp-rlhf-trainer:$(VERSION)
 LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
 
-.PHONY: setup quickstart test test-fast test-gpu lint format generated bench tools images check-images
+.PHONY: setup quickstart test test-fast chaos test-gpu lint format generated bench tools images check-images
 
 setup: .venv/installed
 
@@ -32,6 +32,10 @@ test-fast: setup
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu
+
+# Kills the smoke pipeline 50 times. CHAOS_FLAGS goes to the script, as in CHAOS_FLAGS='--kills 3'.
+chaos: setup
+	$(BIN)/python -m tests.chaos $(CHAOS_FLAGS)
 
 # mypy does not follow setup.cfg's mapping of folders to packages, so it reads them through a link.
 lint: setup
