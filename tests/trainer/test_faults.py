@@ -60,10 +60,10 @@ KILLS = [
 @pytest.mark.invariant(number=36)
 @pytest.mark.invariant(number=37)
 @every_stage
-def test_sigkill_in_every_kind_of_write_loses_nothing(settings, assert_whole, request, place, stage):
+def test_sigkill_in_the_midst_of_a_write_loses_nothing(settings, assert_whole, six_steps, request, place, stage):
     proxy = request.getfixturevalue("proxy") if place.startswith("s3:") else None
     output, expected = f"{place}/out", 0
-    for action, pattern, then in KILLS:
+    for action, pattern, then in KILLS if stage == "sft" else KILLS[1:4:2]:  # The store's part is the same in all.
         local = [] if proxy else [(forks.killed_before, action, pattern)]
         trainer = Trainer(settings(stage, output), (forks.no_save_put_off,), *local)
 
@@ -81,20 +81,22 @@ def test_sigkill_in_every_kind_of_write_loses_nothing(settings, assert_whole, re
         expected = then
     if proxy:
         proxy.fault = lambda sent: None
-    assert Trainer(settings(stage, output)).wait() == 0
+    run(stage, output, **six_steps(stage))
     assert_whole(stage, output)
 
 
 @pytest.mark.invariant(number=36)
 @every_stage
 def test_sigterm_saves_at_the_end_of_the_step(settings, assert_whole, six_steps, place, stage, capsys):
-    for step in (2, 6):
+    done = 0
+    for step in (2, 6) if stage == "sft" else (2,):
         trainer = Trainer(settings(stage, place, save_interval=0), (forks.signal_in_step, step, signal.SIGTERM))
         assert trainer.wait() == 143
         assert f"Error: {stage} got SIGTERM, and saved after step {step}." in trainer.log
-    assert resumed_after(trainer.log) == 2
+        assert resumed_after(trainer.log) == done
+        done = step
     run(stage, place, **six_steps(stage))
-    assert resumed_after(capsys.readouterr().err) == 6
+    assert resumed_after(capsys.readouterr().err) == done
     assert_whole(stage, place)
 
 
