@@ -38,7 +38,7 @@ def heartbeat() -> Iterator[None]:
 
 class _Pulse:
     def __init__(self, rank: int, size: int, seconds: int) -> None:
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         self.connect = functools.partial(TCPStore, timeout=timedelta(minutes=30))
         self.rank, self.seconds = rank, seconds

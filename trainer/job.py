@@ -9,8 +9,9 @@ from kfp_rlhf.trainer.data.inputs import DataInput
 from kfp_rlhf.trainer.data.snapshot import open_sources
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.templates import read_template
+from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.store.location import locate, public
+from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest, digest
 from kfp_rlhf.trainer.store.output import Output
 

@@ -27,7 +27,7 @@ def on_sigterm(handler: Any) -> Iterator[None]:
 def deferring_sigterm() -> Iterator[threading.Event]:
     """The signal only sets the event. If the block then ends without an error, the signal takes its course."""
     arrived = threading.Event()
-    with on_sigterm(lambda *_: arrived.is_set() or arrived.set()):  # A handler may interrupt itself.
+    with on_sigterm(lambda *_: None if arrived.is_set() else arrived.set()):  # A handler may interrupt itself.
         yield arrived
     if arrived.is_set():
         signal.raise_signal(signal.SIGTERM)

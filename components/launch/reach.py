@@ -9,7 +9,8 @@ from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.trainer.config import Use
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import local_path, public, scheme
+from kfp_rlhf.trainer.masking import public
+from kfp_rlhf.trainer.store.location import local_path, scheme
 
 _CREDENTIAL = re.compile(r"^[^/]*//[^/?#]*@|[?&][^=&]*(sig|token|key|secret|password|credential|auth)[^=&]*=", re.I)
 

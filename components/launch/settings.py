@@ -12,8 +12,8 @@ from kfp_rlhf.components.launch import shapes
 from kfp_rlhf.trainer.config import STAGES, MoeSettings, PpoSettings, Settings, StageSettings
 from kfp_rlhf.trainer.config.mesh import plan_mesh, shape_of
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.rl.on_ray import require_room
-from kfp_rlhf.trainer.store.location import public
 
 _VERSION = metadata.version("kfp-rlhf")
 TRAINER_IMAGE = f"kfp-rlhf-trainer:{_VERSION}"

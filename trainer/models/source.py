@@ -9,8 +9,9 @@ from typing import Any
 
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import in_parallel, local_path, locate, public, scheme
+from kfp_rlhf.trainer.store.location import in_parallel, local_path, locate, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry, digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
