@@ -1,6 +1,6 @@
 """Each rank's memory for a model and its optimizer, by strategy, beside what `rlhf check` estimates.
 
-    python benchmarks/memory.py [--ranks 1 2 4]
+    python benchmarks/memory.py [--ranks 2 4]
 
 It reads the process's resident memory after the second step's backward pass, plus the GPU's where there is one, less
 what the process held before the model loaded. `load` is the most memory that was taken while the model loaded.
@@ -37,7 +37,7 @@ from kfp_rlhf.trainer.rl import scoring
 from kfp_rlhf.trainer.stages.sft import cross_entropy
 
 SHAPE = LlamaConfig(
-    vocab_size=4096, hidden_size=512, intermediate_size=2048, num_hidden_layers=24, num_attention_heads=8
+    vocab_size=4096, hidden_size=512, intermediate_size=2048, num_hidden_layers=12, num_attention_heads=8
 )
 ROLES = ("trained", "lora", "frozen")
 TOLERANCE = 0.25
@@ -102,8 +102,8 @@ def measure(folder: Path, name: str, role: str) -> dict[str, float]:
 def one_rank(folder: Path, names: list[str]) -> None:
     world = World.join()
     for name in names:
+        measure(folder / "tiny", name, "lora")  # Brings in the code, which is not the model's memory.
         for role in ROLES:
-            measure(folder / "tiny", name, role)  # Brings in the code, which is not the model's memory.
             figures = measure(folder / "model", name, role)
             if world.is_leader:
                 print(json.dumps({"strategy": name, "role": role, "ranks": world.size, **figures}), flush=True)
@@ -111,7 +111,7 @@ def one_rank(folder: Path, names: list[str]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--strategies", nargs="+", default=[name for name in STRATEGIES if name != "naive"])
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
