@@ -51,11 +51,12 @@ def ours(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> R
     flags: dict[str, Any] = {"model": model, "data": folder / f"{stage}.jsonl", "output": output, "heldout-fraction": 0}
     flags |= {"lr": 1e-5, "lr-schedule": "constant", "warmup-fraction": 0, "save-interval": 0}
     flags |= {"precision": options.precision, "micro-batch-tokens": options.micro_batch_tokens}
-    flags |= {
+    own: dict[str, dict[str, Any]] = {
         "sft": {"train-on": "last"},
         "moe": {"train-on": "last"},
         "ppo": {"reward-model": folder / "scorer", "rollout-size": workload.BATCH, "ppo-epochs": 1},
-    }.get(stage, {})
+    }
+    flags |= own.get(stage, {})
     command = [Path(sys.executable).with_name("rlhf"), stage, *(f"--{name}={value}" for name, value in flags.items())]
     command += ["--use-kernels"] * options.use_kernels
     return timed(command, folder / "log", lambda: [*map(json.loads, (output / "steps.jsonl").open())])

@@ -72,7 +72,8 @@ def measure(folder: Path, nproc: int, **layout: Any) -> dict[str, int]:
     given = {"model": "-", "data": "-", "output": "-", "precision": "fp32", "plugin": "ep", "zero_stage": 0}
     settings = MoeSettings.parse(given | layout, "The benchmark")
     strategy, pretrained = strategy_for(settings), Pretrained(ModelSource.find(str(folder)), TOKENS)
-    world, crossing, send = strategy.world, [], dist.all_to_all_single
+    world, send = strategy.world, dist.all_to_all_single
+    crossing: list[int] = []
 
     def counted(output: torch.Tensor, rows: torch.Tensor, *splits_and_group: Any, **options: Any) -> Any:
         _, sent, group = splits_and_group or (None, None, options["group"])
@@ -95,7 +96,8 @@ def measure(folder: Path, nproc: int, **layout: Any) -> dict[str, int]:
     tensors = [each for name, weight in experts.items() for each in (weight, weight.grad, *learner.moments[name])]
     held = sum(tensor.untyped_storage().nbytes() for tensor in tensors if tensor is not None)
     fullest = {"held": max(world.gather(held)), "loaded": max(world.gather(loaded))}
-    return fullest | {"messages": sum(world.gather(len(crossing))), "bytes": sum(world.gather(sum(crossing)))}
+    sizes = [size for part in world.gather(crossing) for size in part]
+    return fullest | {"messages": len(sizes), "bytes": sum(sizes)}
 
 
 def one_rank(folder: Path, nproc: int) -> int:
