@@ -9,8 +9,8 @@ import argparse
 
 from transformers import pipeline
 
+from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.statistics import wilson_interval
-from kfp_rlhf.trainer.store.artifact import Artifact
 
 
 def main() -> None:

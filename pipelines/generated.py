@@ -9,6 +9,7 @@ from kfp_rlhf.components.stages import COMPONENTS
 from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.reference import settings_page
+from kfp_rlhf.pipelines.schema import SCHEMA, recipe_schema
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
@@ -20,6 +21,7 @@ def generated_files() -> Iterator[tuple[str, str]]:
         yield f"components/yaml/{name}.yaml", draft.read_text()
     compile_pipeline(Recipe.load("quickstart"), draft)
     yield "pipelines/pipeline.yaml", draft.read_text()
+    yield f"pipelines/{SCHEMA.name}", recipe_schema()
     yield "docs/settings.md", settings_page()
 
 

@@ -18,11 +18,15 @@ from kfp_rlhf.trainer.errors import InputError
 Section = dict[str, Any]
 
 
-class _Head(Settings):
+class Head(Settings):
+    """The keys of a recipe that are not sections."""
+
     name: Annotated[
         str, matching(r"[a-z0-9]([a-z0-9-]{0,38}[a-z0-9])?", "a name has up to 40 lower-case letters, digits and '-'")
     ]
+    """The name of the pipeline and of its schedule. By default the file's."""
     model: Uri | None = None
+    """The base model: a hub name, a folder or an artifact."""
 
 
 class ClusterSettings(LaunchSettings):
@@ -47,7 +51,7 @@ class Recipe:
         """Read a file or a built-in recipe, apply `KEY=VALUE` overrides, and check every setting."""
         where = f"Recipe {name_or_path}"
         values = read_recipe(name_or_path, overrides)
-        head = _Head.parse({key: values[key] for key in _Head.model_fields if key in values}, where)
+        head = Head.parse({key: values[key] for key in Head.model_fields if key in values}, where)
         if head.model in (wiring.PRODUCTION, *STAGES):
             raise InputError(
                 f"{where}: `model` is the base model, which the first run needs. To go on from the model in "

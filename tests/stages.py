@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.config import STAGES, PpoSettings
+from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.stages import run_stage
+from kfp_rlhf.trainer.stages import execute
 from tests import oracle
 
 
@@ -18,7 +20,11 @@ def settings_of(stage, **values):
 
 
 def run(stage, output, **values):
-    return run_stage(settings_of(stage, output=output, **values))
+    """In this process, with no launcher, so it also serves one of torchrun's ranks."""
+    job = Job.plan(settings_of(stage, output=output, **values))
+    if job.output.finished() is None:
+        execute(job)
+    return Artifact.open(job.output.location.uri)
 
 
 def model_of(artifact):

@@ -1,8 +1,16 @@
-"""The training library that every stage runs. It knows nothing of Kubernetes or KFP."""
+"""The training library that every stage runs. It knows nothing of Kubernetes or KFP.
+
+The names in `__all__` are public.
+"""
 
 import importlib
 
 import wrapt
+
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.store.artifact import Artifact
+
+__all__ = ["Artifact", "InputError", "RlhfError"]
 
 # OpenMoE joins transformers' Auto classes as soon as transformers is imported, which a light command never does.
 wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__name__}.models.openmoe"), "transformers")

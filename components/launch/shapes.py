@@ -2,14 +2,34 @@
 
 import json
 import re
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, get_origin
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetJsonSchemaHandler,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from kfp_rlhf.trainer.config.files import parse_yaml
 from kfp_rlhf.trainer.errors import InputError
 
 Object = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Described(AfterValidator):
+    """A check that the recipes' JSON Schema makes too, by one keyword."""
+
+    keyword: str
+    value: object
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Object:
+        return handler(schema) | {self.keyword: self.value}
 
 
 def matching(pattern: str, advice: str) -> AfterValidator:
@@ -21,7 +41,7 @@ def matching(pattern: str, advice: str) -> AfterValidator:
             raise ValueError(advice)
         return value
 
-    return AfterValidator(validate)
+    return _Described(validate, "pattern", f"^({pattern})$")
 
 
 def _structured(shape: Any, example: str) -> AfterValidator:
@@ -33,7 +53,7 @@ def _structured(shape: Any, example: str) -> AfterValidator:
         except (ValidationError, InputError):
             raise ValueError(f"it should look like {example}") from None
 
-    return AfterValidator(validate)
+    return _Described(validate, "type", ("array" if get_origin(shape) is list else "object", "string"))
 
 
 def _parsed(text: str) -> Any:
@@ -53,8 +73,12 @@ MOUNT_KEYS = {"mountPath", "subPath", "readOnly"}
 
 # YAML has already turned `1.10` into 1.1 and `on` into True, so of what is not text only whole numbers are safe.
 _Text = Annotated[str | StrictInt, AfterValidator(str)]
-_from_number = BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)
-_from_one = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_from_number = BeforeValidator(
+    lambda value: str(value) if isinstance(value, int | float) else value, json_schema_input_type=str | float | None
+)
+_from_one = BeforeValidator(
+    lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=list[str] | str
+)
 _named = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
 
 Name = Annotated[str | None, _named]

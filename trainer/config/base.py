@@ -15,6 +15,7 @@ from pydantic import (
     field_validator,
 )
 
+from kfp_rlhf.trainer.config.colossalai import what_replaces
 from kfp_rlhf.trainer.errors import InputError, suggest
 
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # In much of the world, 2.000 is two thousand.
@@ -41,7 +42,7 @@ def _listed(value: object) -> object:
 
 
 Uri = Annotated[str, AfterValidator(_not_blank)]
-Sources = Annotated[list[Uri], BeforeValidator(_listed)]
+Sources = Annotated[list[Uri], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
 
 
 def with_underscores(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class Settings(BaseModel):
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         name = str(problem["loc"][0]) if problem["loc"] else ""
         if problem["type"] == "extra_forbidden":
-            return f"Unknown setting '{name}'. {suggest(name, cls.model_fields)}"
+            return f"Unknown setting '{name}'. {what_replaces(name) or suggest(name, cls.model_fields)}"
         if problem["type"] == "missing":
             return f"'{name}' is required."
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")

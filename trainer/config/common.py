@@ -128,7 +128,7 @@ class TrainSettings(ModelStageSettings):
 class SupervisedSettings(TrainSettings):
     """A stage that learns from fixed targets, and so can be measured on held-out ones."""
 
-    added_tokens: list[Annotated[str, Field(pattern=r"(?s)^[^=]+=.+$")]] = []
+    added_tokens: list[Annotated[str, Field(pattern=r"^[^=]+=[\s\S]+$")]] = []
     """Tokens to add, each as `TOKEN=TEXT`. The new token's embedding starts from that of TEXT."""
     eval_interval: int = Field(0, ge=0)
     """Steps between measurements on the held-out data; 0 measures only for the final figures."""

@@ -26,12 +26,16 @@ def _titles(value: object) -> object:
     return [str(each) if type(each) is int else each for each in (value if isinstance(value, list) else [value])]
 
 
+_as_entries = BeforeValidator(_entries, json_schema_input_type=dict[str, object] | list[str] | str)
+_as_titles = BeforeValidator(_titles, json_schema_input_type=list[str | int] | str | int)
+
+
 class LayoutSettings(Settings):
     """How to read raw files whose shape is not recognised."""
 
-    columns: Annotated[list[str], BeforeValidator(_entries)] = []
+    columns: Annotated[list[str], _as_entries] = []
     """Read a column under a known name, as `NAME=COLUMN`: `prompt=Frage`. `ignore=COLUMN` leaves one out."""
-    sheets: Annotated[list[str], BeforeValidator(_titles)] = []
+    sheets: Annotated[list[str], _as_titles] = []
     """The sheets to read from a workbook that has data on several."""
 
     @model_validator(mode="after")

@@ -13,16 +13,7 @@ from kfp_rlhf.trainer.heartbeat import heartbeat
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.rl import on_ray
 from kfp_rlhf.trainer.shortage import explaining_shortages
-from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.scratch import scratch_folder
-
-
-def run_stage(settings: StageSettings) -> Artifact:
-    """Run a stage in this process. It reuses a finished output, and resumes an unfinished one."""
-    job = Job.plan(settings)
-    if job.output.finished() is None:
-        execute(job)
-    return Artifact.open(job.output.location.uri)
 
 
 def execute(job: Job[StageSettings]) -> None:

@@ -1,0 +1,29 @@
+"""`rlhf init`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from kfp_rlhf.pipelines.schema import SCHEMA
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.report import say
+
+TEMPLATE = SCHEMA.with_name("template.yaml")
+
+
+def init(file: Annotated[Path, Parameter(help="The file to write.")] = Path("recipe.yaml"), /) -> None:
+    """Write a commented recipe to start from. It never overwrites a file."""
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Name the file to write, as in: rlhf init {file / 'recipe.yaml'}")
+    if file.exists() or file.is_symlink():
+        raise InputError(f"{file} exists already, and is left as it is. Name another file.")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as recipe:
+            recipe.write(f"# yaml-language-server: $schema={SCHEMA.as_uri()}\n{TEMPLATE.read_text(encoding='utf-8')}")
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
+    print(file)
+    say(f"Put your model and your data in it, and then run: rlhf check {shlex.quote(str(file))}")
