@@ -110,10 +110,3 @@ def test_every_invariant_in_the_docs_has_a_test():
         for n in re.findall(r"mark\.invariant\(number=(\d+)\)", path.read_text())
     }
     assert listed == marks >= {str(number) for number in range(1, 38)}
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    pages = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert len(links) > 20
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

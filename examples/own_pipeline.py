@@ -1,0 +1,44 @@
+"""A KFP pipeline of your own, from two of the components: it prepares conversations, and fine-tunes a model on them.
+
+    python examples/own_pipeline.py pipeline.yaml
+
+The tests compile it, and run it through kfp.local on a tiny model. It has not been run on a cluster.
+"""
+
+import json
+import sys
+from typing import cast
+
+from kfp import compiler, dsl, kubernetes
+
+from kfp_rlhf.components import prepare, sft
+
+LAUNCHER_IMAGE = "REGISTRY/kfp-rlhf-launcher:0.1.0"
+# A step starts its stage as a job, and follows it. With no `launcher`, the stage would train in the step's own pod.
+JOB = {"launcher": "pytorchjob", "image": "REGISTRY/kfp-rlhf-trainer:0.1.0", "s3_secret": "s3"}
+# Settings travel as JSON text, since KFP turns the integers in a dictionary into floats.
+PREPARE_SETTINGS = json.dumps(JOB | {"heldout_fraction": 0.05})
+SFT_SETTINGS = json.dumps(JOB | {"gpus": 1, "lora_rank": 16, "lr": 2e-4})
+
+
+def tune(
+    root: str,
+    instructions: list[str],
+    model: str = "HuggingFaceTB/SmolLM2-135M",
+    prepare_settings: str = PREPARE_SETTINGS,
+    sft_settings: str = SFT_SETTINGS,
+) -> str:
+    """Fine-tune a model on conversations, and give the address of the result."""
+    data = prepare(root=root, instructions=instructions, settings=prepare_settings)
+    tuned = sft(root=root, model=model, data=data.outputs["Output"], settings=sft_settings)
+    for step in (data, tuned):
+        step.set_container_image(LAUNCHER_IMAGE)
+        step.set_caching_options(False)  # KFP's cache cannot see new bytes behind an old address.
+        kubernetes.use_secret_as_env(step, "s3", {key: key for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")})
+    return cast("str", tuned.outputs["Output"])
+
+
+pipeline = dsl.pipeline(tune)
+
+if __name__ == "__main__":
+    compiler.Compiler().compile(pipeline, sys.argv[1] if sys.argv[1:] else "pipeline.yaml")
