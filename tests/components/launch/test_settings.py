@@ -18,7 +18,7 @@ def test_no_launch_setting_shares_a_name_with_a_stages(stage):
 
 def test_prepare_is_placed_like_any_stage_but_has_one_process_and_no_gpu():
     assert LaunchSettings.model_fields.keys() - all_settings("prepare").model_fields.keys() == {
-        *("nodes", "nproc", "gpus", "gpu_resource")
+        *("nodes", "nproc", "gpus", "gpu_memory", "gpu_resource")
     }
 
 
