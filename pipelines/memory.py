@@ -28,11 +28,8 @@ def memory_report(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
             roles = memory_by_role(settings, origin, launch.nodes * launch.nproc, launch.nproc, on_gpus=launch.gpus > 0)
             each = ", ".join(f"{role} {_shown(memory)}" for role, memory in roles.items())
             yield f"{name} keeps this in each process, before activations: {each}."
-            apart = isinstance(settings, PpoSettings) and settings.placement == "ray"
-            needs = list(roles.values()) if apart else [functools.reduce(Memory.plus, roles.values())]
-            fullest = Memory(*map(max, zip(*needs, strict=True)))
             here = not on_cluster and not recipe.cluster.keys() & {"nodes", "gpus", "memory"}
-            yield from (f"Warning: {name} cannot fit. {why}" for why in _excesses(fullest, settings, launch, here))
+            yield from (f"Warning: {name} cannot fit. {why}" for why in _excesses(roles, settings, launch, here))
 
 
 def _origin(
@@ -47,13 +44,23 @@ def _origin(
     return find(str(recipe.model) if uri in (BASE, PRODUCTION) else uri), moe
 
 
-def _excesses(need: Memory, settings: TrainSettings, launch: LaunchSettings, here: bool) -> Iterator[str]:
+def _needs(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings) -> tuple[float, float]:
+    """The bytes on the fullest device, and in a pod's host memory. Ray's workers count as spread evenly."""
+    hosted = {role: need.host if launch.gpus else need.device + need.host for role, need in roles.items()}
+    if not isinstance(settings, PpoSettings) or settings.placement != "ray":
+        return sum(need.device for need in roles.values()), launch.nproc * sum(hosted.values())
+    workers = {} if settings.ray_address else settings.groups()  # Those of a cluster that is joined are in no pod.
+    in_all = sum(group.size * hosted[role] for role, group in workers.items())
+    return max(need.device for need in roles.values()), in_all / launch.nodes
+
+
+def _excesses(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings, here: bool) -> Iterator[str]:
+    on_device, on_host = _needs(roles, settings, launch)
     remedy = "Use lora_rank, or a strategy that shards over more processes"
     if launch.gpus and launch.gpu_memory:
         room = float(parse_quantity(launch.gpu_memory)) * settings.cuda_mem_frac
-        if need.device > room:
-            yield f"It needs {_size(need.device)} of a GPU and has {_size(room)}. {remedy}, or one that ends in _cpu."
-    on_host = launch.nproc * (need.host if launch.gpus else need.device + need.host)
+        if on_device > room:
+            yield f"It needs {_size(on_device)} of a GPU and has {_size(room)}. {remedy}, or one that ends in _cpu."
     if launch.memory and on_host > float(parse_quantity(launch.memory)):
         yield f"It needs {_size(on_host)} in a pod, and memory is {launch.memory}. {remedy}."
     if here and on_host > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):

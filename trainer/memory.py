@@ -20,9 +20,6 @@ class Memory(NamedTuple):
     device: float = 0
     host: float = 0  # What is offloaded.
 
-    def plus(self, other: "Memory") -> "Memory":
-        return Memory(self.device + other.device, self.host + other.host)
-
 
 def state_memory(census: Census, layout: Layout, ranks: int, half: bool, offload_frozen: bool = False) -> Memory:
     """Weights, gradients and AdamW's state, just before an update. Activations and the KV cache come on top."""

@@ -66,6 +66,13 @@ def test_on_ray_each_group_has_its_own_size_and_must_fit_alone(check):
     assert "ppo cannot fit" not in report
 
 
+def test_on_ray_a_pod_must_hold_all_of_its_workers(check):
+    report = check("ppo.placement=ray", "ppo.num_actor_nodes=2", "cluster.gpus=0", "cluster.memory=300G")
+    workers = sum(estimate(report, "ppo", role) for role in ("actor", "actor", "critic", "reference", "reward_model"))
+    needed = re.search(r"ppo cannot fit. It needs ([\d.]+) GB in a pod", report)
+    assert float(needed[1]) * 1e9 == pytest.approx(workers, rel=0.01)
+
+
 def test_experts_are_counted_after_upcycling_and_spread_by_the_plugin(check):
     report = check("moe={num_experts: 8, plugin: ep, zero_stage: 0}")
     mlps = 32 * 3 * 4096 * 11008
