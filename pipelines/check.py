@@ -14,6 +14,7 @@ from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.inputs import find_prepared
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.extras import require_extras
 
 _ROWS = 200
 
@@ -23,6 +24,8 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     yield f"The recipe has the steps {', '.join(recipe.steps)}."
     if on_cluster:
         recipe.require_remote(root)
+    else:
+        yield from _extras(recipe, root)
     found = preflight(recipe, root)
     yield f"The root {root} can be written."
     yield from (f"Found {uri}." for uri in dict.fromkeys(found.reads))
@@ -40,6 +43,16 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
         yield from _cluster(recipe, root)
     elif recipe.cluster:
         yield "The cluster was not checked. Add --cluster for that."
+
+
+def _extras(recipe: Recipe, root: str) -> Iterator[str]:
+    for name, request in recipe.requests(root).items():
+        try:
+            require_extras(request.settings)
+        except InputError as error:
+            if not recipe.cluster:
+                raise
+            yield f"Warning: {name} can run only on the cluster. {error}"
 
 
 def _shape(source: Source, kind: str, layout: Layout | None = None) -> str:

@@ -16,6 +16,7 @@ from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer import report
 from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.extras import require_extras
 from kfp_rlhf.trainer.masking import masked
 from kfp_rlhf.trainer.signals import on_sigterm
 from kfp_rlhf.trainer.store.location import locate, scheme
@@ -27,6 +28,9 @@ from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
 def run_locally(recipe: Recipe, root: str) -> Result:
     """The steps run here, each in a process of its own. The recipe's launcher says where their stages do."""
     root, scratch = locate(root).uri, scratch_folder()
+    for request in recipe.requests(root).values():
+        if request.launch.launcher == "local":
+            require_extras(request.settings)
     compile_pipeline(recipe, scratch / "pipeline.yaml", root, in_pods=False)
     pipeline = components.load_component_from_file(str(scratch / "pipeline.yaml"))
     local.init(local.SubprocessRunner(use_venv=False), str(scratch / "kfp"), workspace_root=str(scratch / "workspace"))

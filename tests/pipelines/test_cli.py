@@ -145,6 +145,28 @@ def test_check_finds_a_late_stages_mistake(rlhf, tmp_path, override, message):
     assert message in err
 
 
+@pytest.mark.parametrize("command", ["check", "run"])
+@pytest.mark.parametrize(
+    ("package", "settings"),
+    [
+        ("ray", "{placement: ray}"),
+        ("colossalai", "{strategy: colossalai_zero1}"),
+        ("einops", "{placement: ray, critic_strategy: colossalai_zero2}"),
+    ],
+)
+def test_a_package_that_a_late_stage_lacks_is_named_at_once(rlhf, tmp_path, monkeypatch, command, package, settings):
+    monkeypatch.setitem(sys.modules, package, None)
+    code, _, err = rlhf(command, "smoke", "--root", tmp_path / "root", "--set", f"ppo={settings}")
+    assert (code, package in err.partition("pip install")[2]) == (2, True)
+    assert not (tmp_path / "root").exists()
+
+
+def test_a_package_that_a_recipe_for_a_cluster_lacks_here_is_only_a_warning(rlhf, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    code, out, _ = rlhf("check", "smoke", "--root", tmp_path, "--set=ppo.placement=ray", "--set=cluster.gpus=4")
+    assert (code, "Warning: ppo can run only on the cluster." in out) == (0, True)
+
+
 @pytest.mark.parametrize(("flag", "value"), [("--epochs", "2.7"), ("--max-steps", "2.000")])
 def test_a_fraction_is_not_rounded_where_a_whole_number_belongs(rlhf, flag, value):
     ended = rlhf("sft", "--model", "a", "--data", "b", "--output", "c", flag, value, "--dry-run")

@@ -9,6 +9,7 @@ import os
 import time
 
 from kfp_rlhf.trainer.config import PpoSettings, StageSettings
+from kfp_rlhf.trainer.extras import require_extras
 from kfp_rlhf.trainer.heartbeat import heartbeat
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.rl import on_ray
@@ -21,11 +22,10 @@ def execute(job: Job[StageSettings]) -> None:
     ask_for_huge_pages()
     name = job.settings.stage
     is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
-    if isinstance(job.settings, PpoSettings) and job.settings.placement == "ray":
-        on_ray.require_ray()
-        if not is_leader:
-            on_ray.lend_pod(job.settings)
-            return
+    require_extras(job.settings)
+    if isinstance(job.settings, PpoSettings) and job.settings.placement == "ray" and not is_leader:
+        on_ray.lend_pod(job.settings)
+        return
     with heartbeat(), job.output.claimed() if is_leader else contextlib.nullcontext(), explaining_shortages():
         started, folder = time.monotonic(), scratch_folder()
         metrics = getattr(importlib.import_module(f"{__name__}.{name}"), name)(job, folder)

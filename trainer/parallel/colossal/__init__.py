@@ -5,16 +5,11 @@ import warnings
 
 import torch
 
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.extras import require_colossalai
 
-try:
-    with warnings.catch_warnings(action="ignore"):  # It lists each optional package that it did not find.
-        import colossalai.booster.plugin  # noqa: F401
-except ModuleNotFoundError as error:
-    raise InputError(
-        f"The colossalai strategies need ColossalAI, and {error.name} is missing. Install it without its own pins, "
-        "which would downgrade torch: pip install --no-deps colossalai==0.5.0 einops galore_torch bitsandbytes"
-    ) from None
+require_colossalai()  # A worker on Ray may lack what its driver has.
+with warnings.catch_warnings(action="ignore"):  # It lists each optional package that it did not find.
+    import colossalai.booster.plugin  # noqa: F401
 
 logging.getLogger("colossalai").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", "TypedStorage is deprecated")

@@ -3,18 +3,12 @@
 This module imports neither Ray nor torch.
 """
 
-import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.ppo import GroupShape
 from kfp_rlhf.trainer.errors import InputError
-
-
-def require_ray() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<3'")
 
 
 def require_room(groups: Mapping[str, GroupShape], resource: str, machines: Sequence[int]) -> None:

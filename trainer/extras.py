@@ -1,0 +1,28 @@
+"""The packages that only some settings need. This imports none of them."""
+
+from importlib.util import find_spec
+
+from kfp_rlhf.trainer.config import PpoSettings, StageSettings
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.errors import InputError
+
+_COLOSSALAI = ("colossalai", "einops", "galore_torch", "bitsandbytes")
+
+
+def require_extras(settings: StageSettings) -> None:
+    """Refuse a stage that this machine lacks a package for."""
+    if isinstance(settings, PpoSettings) and settings.placement == "ray":
+        if find_spec("ray") is None:
+            raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<3'")
+        if settings.ray_address:  # The strategies run on that cluster's machines.
+            return
+    if isinstance(settings, TrainSettings) and any(name.startswith("colossalai") for name in settings.strategies()):
+        require_colossalai()
+
+
+def require_colossalai() -> None:
+    if missing := [name for name in _COLOSSALAI if find_spec(name) is None]:
+        raise InputError(
+            f"The colossalai strategies need ColossalAI, and {missing[0]} is missing. Install it without its own pins, "
+            "which would downgrade torch: pip install --no-deps colossalai==0.5.0 einops galore_torch bitsandbytes"
+        )
