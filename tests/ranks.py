@@ -12,6 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.models import language
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.rl import roles, sampler
 from kfp_rlhf.trainer.rl.experience import Buffer
@@ -34,6 +35,7 @@ def launch(folder, processes, cases, program=__name__):
 
 def main(path):
     World.join()
+    language._LOGITS_AT_ONCE = 1000  # As with a real vocabulary, the ranks' logits come in unequal numbers of chunks.
     seen = {}
     decode, joined, minibatches = sampler.Sampler._decode, roles._joined, Buffer.minibatches
 

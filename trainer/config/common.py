@@ -112,11 +112,13 @@ class TrainSettings(ModelStageSettings):
 
     @model_validator(mode="after")
     def _the_engine_can_do_it(self) -> Self:
-        if any(STRATEGIES[name].engine == GEMINI for name in self.strategies()) and self.precision == "fp32":
+        if all(STRATEGIES[name].engine != GEMINI for name in self.strategies()):
+            return self
+        if self.precision == "fp32":
             raise ValueError("Gemini computes only in bf16 or fp16. Set precision to one, or strategy to fsdp")
-        if STRATEGIES[self.strategy].engine == GEMINI and self.use_kernels:
+        if self.use_kernels:
             raise ValueError("Gemini must see each operation, and use_kernels fuses them. Set strategy to fsdp")
-        if STRATEGIES[self.strategy].engine == GEMINI and self.stage == "moe":
+        if self.stage == "moe":
             raise ValueError("Gemini cannot train a mixture of experts. Set strategy to fsdp")
         return self
 
@@ -132,3 +134,10 @@ class SupervisedSettings(TrainSettings):
     """Tokens to add, each as `TOKEN=TEXT`. The new token's embedding starts from that of TEXT."""
     eval_interval: int = Field(0, ge=0)
     """Steps between measurements on the held-out data; 0 measures only for the final figures."""
+
+    @model_validator(mode="after")
+    def _the_engine_can_train_new_tokens(self) -> Self:
+        # Their rows would be gathered once for each chunk of logits, and the ranks have different numbers of those.
+        if STRATEGIES[self.strategy].engine == GEMINI and self.lora_rank and self.added_tokens:
+            raise ValueError("Gemini cannot train added_tokens beside a LoRA adapter. Set strategy to fsdp")
+        return self

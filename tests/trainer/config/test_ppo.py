@@ -27,6 +27,7 @@ def test_where_the_roles_live_is_not_in_the_fingerprint():
         (ON_RAY | {"num_initial_nodes": 0}, "only with lora_rank"),
         (ON_RAY | {"critic_strategy": "naive"}, "the critic group has 2"),
         (ON_RAY | {"reward_strategy": "colossalai_gemini"}, "Gemini computes only in bf16 or fp16"),
+        (ON_RAY | {"critic_strategy": "colossalai_gemini", "precision": "bf16", "use_kernels": True}, "each operation"),
         *((ON_RAY | {"ray_address": bad}, "HOST:PORT") for bad in ("ray://head:10001", "head", "head:99999", "")),
     ],
 )

@@ -25,6 +25,7 @@ def case(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
 
     variants = {
         "lora": {"lora_rank": 2},
+        "tokens": {"added_tokens": ["cat dog=cat"]},
         "frozen": {"freeze_layer_ratio": 0.5},
         "recomputed": {"gradient_checkpointing": True},
         "decayed": {"weight_decay": 10.0},

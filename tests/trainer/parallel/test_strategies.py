@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.store.artifact import Artifact
 from tests import ranks
 from tests.meddling import meddling
@@ -20,6 +22,8 @@ from tests.stages import (
     curve,
     figures,
     finite_norms,
+    loose_settings,
+    opened,
     run,
     settings_of,
 )
@@ -33,12 +37,15 @@ KINDS = ["sft-lora-recomputed llama", "reward-frozen llama", "ppo gpt2"]
 RARER = ["sft-decayed gpt2", "reward bert", "ppo-lora llama", "ppo-offloaded-recomputed bloom", "moe llama"]
 IN_FP32 = [(strategy, name) for strategy in EXACT[1:] for name in KINDS]
 IN_FP32 += [(strategy, name) for strategy in ("fsdp", "colossalai_zero2") for name in RARER]
+IN_FP32 += [("fsdp", name) for name in ("sft-lora-tokens gpt2", "ppo-lora mixtral")]
 
 KINDS_IN_BF16 = ["sft-lora-recomputed-bf16 llama", "reward-frozen-bf16 llama", "ppo-hot-bf16 gpt2"]
 IN_BF16 = [(strategy, name) for strategy in GEMINI for name in KINDS_IN_BF16]
 IN_BF16 += [(GEMINI[0], "ppo-lora-offloaded-hot-bf16 llama")]
+IN_BF16 += [(GEMINI[0], "sft-recomputed-bf16 gpt2")]
 IN_BF16 += [(strategy, "sft-decayed-bf16 gpt2") for strategy in ENGINES]
 
+SLICING = "reward-bf16 deberta-v2"
 ONE_STEP = {"max_steps": 1, "keep_checkpoint": True}
 OVERFLOWING, RESUMED, RESUMED_IN_BF16 = "sft-fp16 llama", "sft-decayed gpt2", "sft-decayed-bf16 gpt2"
 
@@ -58,7 +65,7 @@ def launched(case, tmp_path_factory):
             stop = {"stop_before": step + 1}
             add(f"{output} {step}", strategy, name, stop, output=str(folder / output), save_interval=1)
 
-    for strategy, name in [*IN_FP32, *IN_BF16, ("ddp", "ppo gpt2")]:
+    for strategy, name in [*IN_FP32, *IN_BF16, ("ddp", "ppo gpt2"), (GEMINI[0], SLICING)]:
         add(f"{strategy} {name}", strategy, name)
     for strategy in ("fsdp", GEMINI[0]):
         add(f"{strategy} uneven", strategy, "ppo-hot-bf16 terse", sampler_batch_size=1)
@@ -91,6 +98,14 @@ def test_in_fp32_two_ranks_give_the_result_of_one_process(result, alone, strateg
 def test_in_bf16_two_ranks_give_the_result_of_one_process_within_rounding(result, alone, strategy, name):
     assert curve(alone(name), "grad_norm")[0] > 0.02  # So that clipping binds.
     assert_same_within_rounding(result(strategy, name), alone(name))
+
+
+@pytest.mark.slow
+def test_under_gemini_a_view_of_a_weight_outlives_its_chunk(result, alone):
+    """Later norms differ by some 5% under any engine that rounds this encoder's weights."""
+    ours, expected = result(GEMINI[0], SLICING), alone(SLICING)
+    assert curve(ours) == pytest.approx(curve(expected), abs=0.002)
+    assert curve(ours, "grad_norm")[0] == pytest.approx(curve(expected, "grad_norm")[0], rel=0.03)
 
 
 @pytest.mark.slow
@@ -164,11 +179,22 @@ def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(launched
 
 
 @pytest.mark.parametrize(
-    ("stage", "precision", "reason"), [("sft", "fp32", "only in bf16 or fp16"), ("moe", "bf16", "mixture of experts")]
+    ("stage", "values", "reason"),
+    [
+        ("sft", {"precision": "fp32"}, "only in bf16 or fp16"),
+        ("moe", {"precision": "bf16"}, "mixture of experts"),
+        ("reward", {"precision": "bf16", "lora_rank": 2, "added_tokens": ["a=b"]}, "added_tokens beside a LoRA"),
+    ],
 )
-def test_what_gemini_cannot_do_is_refused_with_the_settings(stage, precision, reason):
+def test_what_gemini_cannot_do_is_refused_with_the_settings(stage, values, reason):
     with pytest.raises(InputError, match=reason):
-        settings_of(stage, model="-", data="-", output="-", strategy="colossalai_gemini", precision=precision)
+        settings_of(stage, model="-", data="-", output="-", strategy="colossalai_gemini", **values)
+
+
+def test_gemini_refuses_a_frozen_mixture_of_experts_too(tiny_model):
+    placed = strategy_for(loose_settings(strategy="colossalai_gemini", precision="bf16"))
+    with pytest.raises(InputError, match="mixture of experts"):
+        placed.frozen(LanguageModel.load(opened(tiny_model("mixtral"))))
 
 
 def test_without_colossalai_asking_for_it_prints_the_install_command(case, tmp_path, monkeypatch):

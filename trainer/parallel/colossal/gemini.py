@@ -16,6 +16,7 @@ from kfp_rlhf.trainer.config.strategies import Layout
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner, boost
+from kfp_rlhf.trainer.parallel.colossal.views import CopiesForViews
 from kfp_rlhf.trainer.parallel.learner import Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import N, R, Run, Strategy
@@ -37,20 +38,15 @@ class Gemini(Strategy):
         plugin = self._plugin(
             network.requires_grad_(), self.layout.offload or self.offload_frozen, master_weights=False
         )
-        self.entries[network], _ = boost(plugin, self, network)
+        self._enter(network, boost(plugin, self, network)[0])
         return network
 
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
-        if any(".experts." in name for name, _ in network.named_parameters()):
-            raise InputError(
-                "Gemini cannot train a mixture of experts, whose weights are used through views that it does not "
-                "follow. Set strategy to fsdp or colossalai_zero2."
-            )
         plugin = self._plugin(
             network, self.layout.offload, max_norm=settings.max_grad_norm or math.inf, enable_gradient_accumulation=True
         )
         learner = GeminiLearner(self, network, settings, plugin)
-        self.entries[network] = learner.entry
+        self._enter(network, learner.entry)
         return learner
 
     @contextlib.contextmanager
@@ -58,7 +54,20 @@ class Gemini(Strategy):
         with self.in_lockstep(network, functools.partial(_through, self.entries[network])) as run:
             yield run
 
+    def _enter(self, network: Network, entry: Any) -> None:
+        entry.hooks.append(CopiesForViews())
+        # Gemini caches what to free by an operation's number in its pass. Our passes differ in their number of
+        # operations, so each rank would free other chunks, and then wait to gather one that the others still have.
+        manager = entry.gemini_manager
+        manager._get_layout_info = functools.partial(manager._get_layout_info.__wrapped__, manager)
+        self.entries[network] = entry
+
     def _plugin(self, network: Network, offload: bool, **options: Any) -> Any:
+        if any(".experts." in name for name, _ in network.named_parameters()):
+            raise InputError(
+                "Gemini cannot run a mixture of experts, whose weights are used through views that it does not "
+                "follow. Set strategy to fsdp or colossalai_zero2."
+            )
         self.world.group()
         # A model smaller than one chunk would not be sharded at all.
         size = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
