@@ -57,7 +57,13 @@ def ours(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> R
         "ppo": {"reward-model": folder / "scorer", "rollout-size": workload.BATCH, "ppo-epochs": 1},
     }
     flags |= own.get(stage, {})
-    command = [Path(sys.executable).with_name("rlhf"), stage, *(f"--{name}={value}" for name, value in flags.items())]
+    command = [
+        sys.executable,
+        "-m",
+        "kfp_rlhf.pipelines",
+        stage,
+        *(f"--{name}={value}" for name, value in flags.items()),
+    ]
     command += ["--use-kernels"] * options.use_kernels
     return timed(command, folder / "log", lambda: [*map(json.loads, (output / "steps.jsonl").open())])
 
