@@ -59,7 +59,7 @@ def test_a_model_that_is_not_there_is_named(name):
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), "Cannot load"),
         (
             lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin").write_text("v1"),
-            "Cannot load",
+            "pickled weights of .* are damaged",
         ),
         (lambda folder: edit_config(folder, hidden_size="32"), "Cannot load"),
         (lambda folder: edit_config(folder, vocab_size=9), "too few for its tokenizer"),

@@ -84,7 +84,7 @@ def test_a_wrong_config_is_refused(tmp_path, config, message):
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        (openmoe.WEIGHTS | {"rate": fractions.Fraction(1, 3)}, "Weights only load failed"),
+        (openmoe.WEIGHTS | {"rate": fractions.Fraction(1, 3)}, "hold more than tensors"),
         ({name: w for name, w in openmoe.WEIGHTS.items() if "1.mlp.experts.wi_up" not in name}, "layers.1.mlp.experts"),
     ],
 )
