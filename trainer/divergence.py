@@ -16,8 +16,8 @@ _QUOTED = 8
 
 def require_finite(figures: Metrics, settings: TrainSettings) -> Metrics:
     # Under fp16 a gradient overflows now and then by design, and the loss scale adapts.
-    for name in ("loss",) if settings.precision == "fp16" else ("loss", "grad_norm"):
-        if not math.isfinite(figures[name]):
+    for name in ("loss",) if settings.precision == "fp16" else ("loss", "grad_norm", "critic_grad_norm"):
+        if not math.isfinite(figures.get(name, 0)):
             raise NotFinite(f"Its {name} is {figures[name]}.")
     return figures
 

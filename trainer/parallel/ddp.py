@@ -58,7 +58,7 @@ class ReplicatedLearner(AdamWLearner):
         with torch.autocast(self.strategy.device.type, enabled=False):
             return super().backward(loss, samples)
 
-    def gather(self) -> None:
+    def _assemble(self) -> None:
         """The leader has it all."""
 
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:

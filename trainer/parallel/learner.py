@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel import pieces
 from kfp_rlhf.trainer.parallel.pieces import Piece
@@ -92,6 +93,11 @@ class Learner(ABC):
 
     def gather(self) -> None:
         """End training. The leader's network then has all of its trained weights, as plain fp32 parameters."""
+        if not self.counters.updates:
+            raise InputError("Every step's gradient overflowed fp16, so nothing was learned. Set precision to bf16.")
+        self._assemble()
+
+    def _assemble(self) -> None:
         located = [run for piece in self._weights() for run in self._located(piece)]
         for name, whole in pieces.assembled(located, list(self.shapes), self.world):
             self.network.replace(name, whole.view(self.shapes[name]))

@@ -9,7 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.divergence import require_finite
+from kfp_rlhf.trainer.errors import InputError, NotFinite
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -208,3 +209,15 @@ def test_without_colossalai_asking_for_it_prints_the_install_command(case, tmp_p
 
 def saved_files(artifact):
     return sorted(artifact.fetch("checkpoints/").rglob("*.safetensors"))
+
+
+def test_a_run_whose_every_step_overflows_publishes_nothing(case, tmp_path):
+    stage, values = case(OVERFLOWING)
+    with meddling(overflow_at=1), pytest.raises(InputError, match="nothing was learned"):
+        run(stage, tmp_path / "out", max_steps=1, **values)
+    assert Artifact.at(str(tmp_path / "out")) is None
+
+
+def test_a_critics_gradient_that_is_not_finite_stops_the_stage():
+    with pytest.raises(NotFinite, match="critic_grad_norm is inf"):
+        require_finite({"loss": 1.0, "grad_norm": 1.0, "critic_grad_norm": float("inf")}, loose_settings())
