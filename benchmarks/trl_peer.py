@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("--precision", required=True)
     parser.add_argument("--micro-batch", type=int, required=True)
     options = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # As `rlhf` does. It is slow where shapes vary.
 
     shared = {
         "output_dir": str(options.folder / "peer"),

@@ -64,6 +64,7 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
         config=config,
         state_dict=weights,
         dtype=dense.dtype,
+        use_kernels=False,
         **attention_options(config),
         **experts_options(config),
     )

@@ -83,6 +83,7 @@ class Pretrained:
                 **({} if self.brings(auto_class) else attention_options(self.config) | experts_options(self.config)),
                 config=config,
                 dtype="auto",
+                use_kernels=False,  # Or transformers would fetch code from the hub, and run it.
                 trust_remote_code=self._trusted,
                 weights_only=True,
                 ignore_mismatched_sizes=True,

@@ -56,6 +56,8 @@ class Strategy(ABC):
         if self.use_kernels:
             require_compiler(self.device)
         self.offload_frozen = isinstance(settings, PpoSettings) and settings.offload_inference_models
+        # cuDNN's attention makes a plan for each new shape, and ours differ in every pass.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if isinstance(settings, TrainSettings) and self.device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(settings.cuda_mem_frac)
 
