@@ -102,7 +102,8 @@ def contest(stage: str, folder: Path, options: argparse.Namespace) -> bool:
     peaks = [max(run.gigabytes for run in side) for side in zip(*rounds, strict=True)]
     print(
         f"{stage}: {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}), target {target}x. "
-        f"Samples a second: {rates[0]:.3f} against {rates[1]:.3f}. Peak GB on the host: {peaks[0]:.2f} against {peaks[1]:.2f}."
+        f"Samples a second: {rates[0]:.3f} against {rates[1]:.3f}. "
+        f"Peak GB on the host: {peaks[0]:.2f} against {peaks[1]:.2f}."
     )
     figures, tolerance = compared(stage, *rounds[-1], folder, options), TOLERANCE[options.precision]
     print(
