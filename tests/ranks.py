@@ -59,6 +59,7 @@ def main(path):
         seen[name] = {"generated": [], "learned": [], "experience": []}
         with meddling(**rest[0] if rest else {}) as seen[name]["steps"]:
             execute(Job.plan(settings_of(stage, **{"output": path.parent / name} | values)))
+        World.join().any(True)  # The next case may read what the leader is still publishing.
     (path.parent / f"rank-{os.environ['RANK']}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()
 
