@@ -98,10 +98,13 @@ def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[str, str, Fiel
                 yield place, f" ({form})", fields
                 continue
             fields, mapping = layout.apply(place, fields)
+            note = f" ({form}, with {mapping})" if mapping else f" ({form})"
             plain = list(unwrapped(fields))
+            if len(plain) == 1:
+                yield place, plain[0][1] + note, plain[0][0]
+                continue
             for number, (inner, wrapping) in enumerate(plain, 1):
-                note = f"{wrapping} ({form}{mapping and f', with {mapping}'})"
-                yield f"{place}, item {number}" if len(plain) > 1 else place, note, inner
+                yield f"{place}, item {number}", wrapping + note, inner
 
 
 def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool) -> list[Row]:

@@ -1,6 +1,7 @@
 """Clean raw sources, and split them so that no held-out prompt is trained on in any kind of data."""
 
 import contextlib
+import gc
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -29,7 +30,10 @@ def prepare_data(
 ) -> Metrics:
     """`sources` are keyed as in the settings: by kind, or by `heldout_` and a kind."""
     layout = layout or Layout()
-    with contextlib.closing(_Prepared(folder, derive_prompts=not sources.get("prompts"))) as prepared:
+    with (
+        _rare_collections(),
+        contextlib.closing(_Prepared(folder, derive_prompts=not sources.get("prompts"))) as prepared,
+    ):
         # The user's own held-out rows come first: every other row is checked against them.
         reserved = set()
         for kind in KINDS:
@@ -49,6 +53,17 @@ def prepare_data(
     if (fraction or reserved) and (empty := [kind for kind in metrics if not metrics[kind]["heldout"]]):
         report.say(f"No {' or '.join(empty)} are held out. Give more data, or raise the held-out fraction.")
     return metrics
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Rows make no cycles, and each full garbage collection walks the digests of all the rows so far."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _read(

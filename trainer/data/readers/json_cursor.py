@@ -54,7 +54,8 @@ class Cursor:
         return found
 
     def move(self, to: int) -> None:
-        self.line += self.window.count("\n", self.at, to)
+        if (first := self.window.find("\n", self.at, to)) >= 0:  # Finding is many times faster than counting.
+            self.line += self.window.count("\n", first, to)
         self.at = to
 
     def decode(self, after: str = "") -> tuple[Any, int]:
@@ -75,9 +76,7 @@ class Cursor:
             else:
                 if len(self.window) - end <= _LONGEST_TOKEN and self._read_more():
                     continue
-                limits.check_row_size(self.place, end - start)
-                if self.window.count("[", start, end) + self.window.count("{", start, end) > limits.NESTING:
-                    limits.check_nesting(self.place, value)
+                self._check_limits(value, start, end)
                 return value, end
 
     def end_of_line(self) -> int:
@@ -85,6 +84,15 @@ class Cursor:
         while (end := self.window.find("\n", self.at)) in (-1, len(self.window) - 1) and self._read_more():
             pass
         return end
+
+    def _check_limits(self, value: Any, start: int, end: int) -> None:
+        """Counting brackets is slow, so a row that opens none after its first character is spared it."""
+        window = self.window
+        if end - start > limits.ROW_SIZE:
+            limits.check_row_size(self.place, end - start)
+        is_nested = window.find("[", start + 1, end) >= 0 or window.find("{", start + 1, end) >= 0
+        if is_nested and window.count("[", start, end) + window.count("{", start, end) > limits.NESTING:
+            limits.check_nesting(self.place, value)
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         before = self.window[max(self.at, error.pos - 30) : error.pos].strip()

@@ -41,6 +41,10 @@ def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tupl
     for line, cells in _cells(name, body, header.line + 1, delimiter, spaced):
         if header.is_no_data(f"{name}, line {line}", cells):
             continue
+        if len(cells) == width:  # Nearly all.
+            before = width
+            yield line, header.fields(cells)
+            continue
         fault = f"the header has {width} cell(s), and this row has {len(cells)}. {_QUOTING}"
         # A short row may be the rest of the row before it, which would then be wrong too.
         if len(cells) < needed or (needed and not has_short_rows and 1 < len(cells) == width + 1 - before < width):
@@ -60,7 +64,8 @@ def _cells(
     def measured(text: str) -> str:
         nonlocal size
         size += len(text)
-        limits.check_row_size(f"{name}, line {line}", size)
+        if size > limits.ROW_SIZE:  # Naming the place of every line is slow.
+            limits.check_row_size(f"{name}, line {line}", size)
         return text
 
     reader = csv.reader(map(measured, lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)

@@ -26,12 +26,13 @@ def _as_preference(reading: Reading) -> Record:
     chosen, rejected = reading.conversation, reading.rejected or []
     _check_reply(chosen)
     _check_reply(rejected)
-    if chosen[:-1] != rejected[:-1]:
+    prompt = chosen[:-1]
+    if prompt != rejected[:-1]:
         raise Unusable("different_prompts")
-    if chosen == rejected:
+    if chosen[-1] == rejected[-1]:
         raise Unusable("identical_sides")
-    _check_prompt(chosen[:-1])
-    return {"prompt": chosen[:-1], "chosen": chosen[-1:], "rejected": rejected[-1:]}
+    _check_prompt(prompt)
+    return {"prompt": prompt, "chosen": chosen[-1:], "rejected": rejected[-1:]}
 
 
 RECORDS = {"prompts": _as_prompt, "instructions": _as_instruction, "preferences": _as_preference}
@@ -44,7 +45,7 @@ def _check_reply(conversation: Conversation) -> None:
 
 def _check_prompt(prompt: Conversation) -> None:
     """A prompt is empty, or else an optional system turn and turns that alternate from the user to the user."""
-    if not prompt:
+    if not prompt or (len(prompt) == 1 and prompt[0]["role"] == "user" and prompt[0]["content"].strip()):
         return
     roles = [turn["role"] for turn in (prompt[1:] if prompt[0]["role"] == "system" else prompt)]
     if not roles:

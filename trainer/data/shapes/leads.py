@@ -27,12 +27,17 @@ class Lead(NamedTuple):
     def whole(self, conversation: Conversation) -> Conversation:
         if self.system and conversation[:1] != [self.system]:
             conversation = [self.system, *conversation]
-        return [each for each in conversation if each["role"] != "system" or each["content"].strip()]
+        for each in conversation:
+            if each["role"] == "system" and not each["content"].strip():
+                return [kept for kept in conversation if kept["role"] != "system" or kept["content"].strip()]
+        return conversation
 
 
 def read_lead(row: Fields, blank: Sequence[str]) -> Lead:
     """`row` has the columns that hold something, and `blank` names the others."""
     systems, prompts, chats, passages = _lead_columns(tuple(row))
+    if not (systems or prompts or chats or passages or "history" in row):
+        return Lead(None, [], False)
     system, asked, chat = _only(row, systems), _only(row, prompts), _only(row, chats)
     earlier = history(row["history"]) if "history" in row else []
     question: Any = row.get(asked)

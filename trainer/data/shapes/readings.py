@@ -51,9 +51,9 @@ def grade(column: str, value: object) -> float:
 
 
 def _agreed(dialect: Dialect, row: Fields, lead: Lead, kind: str) -> list[Reading]:
-    first, *others = dialect.forms
+    first = dialect.forms[0]
     found = _read(first.read(row), lead, kind)
-    for other in others:
+    for other in dialect.forms[1:]:
         if [each.conversation for each in _read(other.read(row), lead, kind)] != [each.conversation for each in found]:
             ours, theirs = first.replies + first.verdict, other.replies + other.verdict
             rivals = (next((name for name in a if name not in b), a[0]) for a, b in ((ours, theirs), (theirs, ours)))
@@ -91,7 +91,7 @@ def _refuse_doubts(dialect: Dialect, row: Fields, kind: str) -> None:
                 f"Merge it into the other columns, or leave it out with {as_flags(f'ignore={name}')}."
             )
     for name in columns.TOOLS:
-        if row.get(name, "[]") != "[]":
+        if name in row and row[name] != "[]":
             raise Unusable("tool_calls")
 
 

@@ -13,10 +13,12 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
 }
 _TOOL_ROLES = ("tool", "function", "ipython", "function_call", "observation", "tool_call", "tool_response")
+_SPEAKERS = {"Human": "user", "Assistant": "assistant"}
 _TRANSCRIPT = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _TAGGED = re.compile(r"\s*<Human>:.*<Assistant>:\s*\Z", re.DOTALL)
 _TAG = re.compile(r"<(Human|Assistant)>:")
+_MARKED = re.compile(r"\s*(?:Human:|<Human>:|\[)")  # Text that starts otherwise is plain: one turn, as it stands.
 _STORED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?:(?=.*["']role["']\s*:)(?=.*["']content["']\s*:)"""
     rf"""|(?=.*["']from["']\s*:\s*["'](?:{"|".join(_ROLES)})["']))""",
@@ -26,7 +28,9 @@ _STORED_MESSAGES = re.compile(
 
 def normalised(words: str) -> str:
     """A text without its differences of Unicode form, case and white space."""
-    return " ".join(unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", words).casefold()).split())
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", words).casefold())
+    # Splitting is slow, and the only white space that is printable is the space.
+    return folded.strip() if folded.isprintable() and "  " not in folded else " ".join(folded.split())
 
 
 def turn(role: str, content: object) -> Message:
@@ -41,6 +45,8 @@ def is_dialogue(prompt: object) -> bool:
 def prompt_turns(prompt: object) -> Conversation:
     if not is_filled(prompt):
         return []
+    if isinstance(prompt, str) and not _MARKED.match(prompt):
+        return [turn("user", prompt)]
     if is_open_transcript(prompt):
         return _transcript(str(prompt))[:-1]
     if _is_tagged(prompt):
@@ -50,6 +56,8 @@ def prompt_turns(prompt: object) -> Conversation:
 
 def answered(prompt: Conversation, reply: object, after_a_cue: bool) -> Conversation:
     """The conversation that a prompt and a reply make. `after_a_cue` says that the prompt was a transcript."""
+    if isinstance(reply, str) and not after_a_cue and not _MARKED.match(reply):
+        return joined(prompt, [turn("assistant", reply)])
     if _is_transcript(reply) and (after_a_cue or not prompt or str(reply).startswith("\n\n")):
         return joined(prompt, _transcript(str(reply)))
     if after_a_cue and isinstance(reply, str):
@@ -94,7 +102,7 @@ def _is_transcript(value: object) -> bool:
 
 
 def is_open_transcript(prompt: object) -> bool:
-    return _is_transcript(prompt) and str(prompt).rstrip().endswith("\n\nAssistant:")
+    return isinstance(prompt, str) and prompt.rstrip().endswith("\n\nAssistant:") and _is_transcript(prompt)
 
 
 def _is_tagged(prompt: object) -> bool:
@@ -108,8 +116,8 @@ def _transcript(words: str) -> Conversation:
 
 
 def _spoken(parts: list[str]) -> Conversation:
-    pairs = zip(parts[1::2], parts[2::2], strict=True)
-    return [turn("user" if speaker == "Human" else "assistant", content) for speaker, content in pairs]
+    """After what stands before the first speaker, the parts are a speaker and their words by turns."""
+    return [{"role": _SPEAKERS[parts[at]], "content": text(parts[at + 1])} for at in range(1, len(parts), 2)]
 
 
 def _turns(value: object, role: str) -> Conversation:

@@ -31,6 +31,8 @@ def is_filled(value: object) -> bool:
 
 def text(value: object) -> str:
     if isinstance(value, str):
+        if value.isascii():
+            return value
         try:
             value.encode()
         except UnicodeEncodeError:  # Half of a surrogate pair, which a JSON escape can spell.
