@@ -67,9 +67,9 @@ def _networks(settings: TrainSettings, origin: Origin) -> dict[str, Network]:
     reward = _config(*origin(settings.reward_model))
     # The stage compares the tokenizers. Their sizes tell nearly as much.
     reads_the_policy = type(reward) not in MODEL_FOR_MASKED_LM_MAPPING and reward.vocab_size >= config.vocab_size
-    critic = (
-        _config(*origin(settings.critic_model)) if settings.critic_model else reward if reads_the_policy else config
-    )
+    critic = reward if reads_the_policy else config
+    if settings.critic_model:
+        critic = _config(*origin(settings.critic_model))
     has_reference = not settings.lora_rank or "reference" in settings.groups()
     return {
         "actor": trained(AutoModelForCausalLM, config),
