@@ -41,7 +41,8 @@ def test_imports_point_one_way(layer, forbidden):
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
-        ("--help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow"}),
+        ("--help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow", "kfp_rlhf.trainer.config"}),
+        ("sft --help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow"}),
         ("compile smoke --output a.yaml", {"torch", "transformers"}),
         ("prepare --prompts builtin://smoke/preferences.jsonl --output out", {"torch", "transformers"}),
     ],

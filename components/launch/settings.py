@@ -138,7 +138,7 @@ class LaunchSettings(PlacementSettings):
 def all_settings(stage: str) -> type[Settings]:
     """What a user can set for a stage, as one flat class: its flags, and the keys of its section in a recipe."""
     own, placement = STAGES[stage], PlacementSettings if stage == "prepare" else LaunchSettings
-    return type(own.__name__, (placement, own), {"__doc__": own.__doc__})
+    return type(own.__name__, (placement, own), {})
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,10 @@ import io
 import sys
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Any
 
 from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError
 
-from kfp_rlhf.pipelines.cli import bench, init, inspection, kubeflow, models, recipes, registry, schedule, stages
-from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.config.colossalai import what_replaces
+from kfp_rlhf.pipelines.cli.commands import COMMANDS
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.masking import masked
 
@@ -26,22 +23,11 @@ def build_app() -> App:
         default_parameter=Parameter(negative_iterable=(), negative_none=(), json_list=False),
         result_action="return_value",
     )
-    groups: dict[str, dict[str, Any]] = {
-        "Recipes": {"init": init.init, "run": recipes.run, "check": recipes.check, "compile": recipes.compile_},
-        "Kubeflow and Argo": {"upload": kubeflow.upload, "submit": kubeflow.submit, "schedule": schedule.app},
-        "Stages": {stage: stages.command(stage) for stage in STAGES},
-        "Production": {
-            command.__name__: command
-            for command in (registry.promote, registry.rollback, registry.history, registry.lineage, registry.gc)
-        },
-        "Using a model": {"generate": models.generate, "score": models.score, "inspect": inspection.inspect},
-        "This machine": {"bench": bench.bench},
-    }
-    for title, commands in groups.items():
+    for title, commands in COMMANDS.items():
         group = Group.create_ordered(title)
-        for place, (name, command) in enumerate(commands.items()):
-            app.command(command, name=name)
-            app[name].group, app[name].sort_key = group, place
+        for place, (function, summary) in enumerate(commands.items()):
+            name = function.partition(":")[2].rstrip("_")
+            app.command(f"{__name__}.{function}", name=name, help=summary, group=group, sort_key=place)
     return app
 
 
@@ -62,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _explained(error: Exception) -> str:
     if isinstance(error, UnknownOptionError):
+        from kfp_rlhf.trainer.config.colossalai import what_replaces
+
         option = error.token.keyword or error.token.value
         if option.startswith("--") and (advice := what_replaces(option)):
             return f"Unknown option: {option}. {advice}"

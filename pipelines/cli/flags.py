@@ -38,7 +38,6 @@ def with_flags(settings: type[Settings]) -> Callable[[F], F]:
         signature = inspect.Signature([*positional, *flags, *own[len(positional) :]])
         command.__signature__ = signature  # type: ignore[attr-defined]
         command.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-        command.__doc__ = settings.__doc__
         return command
 
     return decorate

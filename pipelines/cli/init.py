@@ -14,7 +14,6 @@ TEMPLATE = SCHEMA.with_name("template.yaml")
 
 
 def init(file: Annotated[Path, Parameter(help="The file to write.")] = Path("recipe.yaml"), /) -> None:
-    """Write a commented recipe to start from. It never overwrites a file."""
     if file.is_dir():
         raise InputError(f"{file} is a folder. Name the file to write, as in: rlhf init {file / 'recipe.yaml'}")
     if file.exists() or file.is_symlink():

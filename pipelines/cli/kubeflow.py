@@ -60,7 +60,6 @@ def upload(
     connection: Connection = NO_FLAGS,
     as_json: Json = False,
 ) -> None:
-    """Put a recipe's pipeline on a Kubeflow Pipelines server, as a new version if it has changed."""
     loaded = load_for_cluster(recipe, overrides, root)
     from kfp_rlhf.pipelines import kubeflow
 
@@ -86,7 +85,6 @@ def submit(
     connection: Connection = NO_FLAGS,
     as_json: Json = False,
 ) -> None:
-    """Upload a recipe's pipeline to a Kubeflow Pipelines server, start a run, and print its link."""
     if timeout and not wait:
         raise InputError("--timeout limits the waiting, and not the run. Add --wait, or leave it out.")
     loaded = load_for_cluster(recipe, overrides, root)

@@ -37,7 +37,6 @@ def run(
     ] = "local",
     as_json: Json = False,
 ) -> None:
-    """Run a recipe's pipeline from this machine. Only what has changed is trained."""
     loaded = Recipe.load(recipe, overrides or ()).on(launcher)
     from kfp_rlhf.pipelines.local import run_locally
 
@@ -73,7 +72,6 @@ def check(
     cluster: Annotated[bool, Parameter(negative=(), help="Also check the cluster of the current kubeconfig.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check a recipe, its data, its models and its root in seconds, and train nothing."""
     loaded = Recipe.load(recipe, overrides or ())
     from kfp_rlhf.pipelines import check
 
@@ -94,7 +92,6 @@ def compile_(
     root: Annotated[str | None, Parameter(help=f"{_ROOT} Without it, each run must give one.")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Write a recipe's pipeline as YAML."""
     loaded, root = Recipe.load(recipe, overrides or ()), root and locate(root).uri
     loaded.require_no_credentials()
     if target == "argo":

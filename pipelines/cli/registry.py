@@ -24,7 +24,6 @@ def promote(
     root: Root = DEFAULT_ROOT,
     as_json: Json = False,
 ) -> None:
-    """Put a candidate into production, if it passed its evaluation against the model that is there now."""
     decision = promotion.promote(locate(root), [Artifact.open(uri) for uri in evaluation])
     if as_json:
         entry = decision.entry and decision.entry.model_dump(mode="json")
@@ -39,7 +38,6 @@ def rollback(
     to: Annotated[int | None, Parameter(help="A version from `rlhf history`. By default the model before.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Put an earlier model back into production. No run promotes the withdrawn one again."""
     entry = Registry(locate(root)).rollback(to)
     if as_json:
         print_json(entry.model_dump(mode="json"))
@@ -48,7 +46,6 @@ def rollback(
 
 
 def history(*, root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
-    """List the promotions and rollbacks. The first line is what is in production."""
     registry = Registry(locate(root))
     entries, withdrawn = list(registry.history()), registry.withdrawn()
     if as_json:
@@ -69,7 +66,6 @@ def lineage(
     root: Annotated[str | None, Parameter(help="The root with its verdicts. By default the one it lies in.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show every ancestor of a model: data hashes, base revision, reward model, settings, image and verdict."""
     if model == PRODUCTION:
         root = root or DEFAULT_ROOT
         production = Registry(locate(root)).production
@@ -97,7 +93,6 @@ def gc(
     delete: Annotated[bool, Parameter(negative=(), help="Delete what is listed. Without it, only list.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List old checkpoints and artifacts that nothing needs, and with --delete remove them."""
     location = locate(root)
     garbage = find_garbage(location, keep, min_age_days)
     if as_json:

@@ -17,12 +17,12 @@ from kfp_rlhf.trainer.store.location import locate
 if TYPE_CHECKING:
     from kfp_rlhf.pipelines.schedules import Schedule, Schedules
 
-app = App(name="schedule", help="Run a recipe's pipeline on a schedule, or list, pause, resume and delete schedules.")
+schedule = App(name="schedule")
 
 Name = Annotated[str, Parameter(help="The schedule's name, which is its recipe's.")]
 
 
-@app.default
+@schedule.default
 def apply(
     recipe: RecipeName,
     /,
@@ -56,16 +56,16 @@ def apply(
         schedules = _schedules(connection)
         version = kubeflow.upload(schedules.server, loaded, locate(root).uri)
         fields = kubeflow.run_fields(schedules.server, version, experiment, service_account)
-        schedule, change = schedules.apply(loaded.name, when, fields)
-        result = _described(schedules, schedule) | {"change": change, "version": version.version}
+        applied, change = schedules.apply(loaded.name, when, fields)
+        result = _described(schedules, applied) | {"change": change, "version": version.version}
         _print(result, f"Schedule {loaded.name} {change}: {result['url']}", as_json)
 
 
-@app.command(name="list")
+@schedule.command(name="list")
 def list_(*, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """List the schedules that this command made."""
     schedules = _schedules(connection)
-    rows = [_described(schedules, schedule) for schedule in sorted(schedules.all(), key=lambda each: each.name)]
+    rows = [_described(schedules, found) for found in sorted(schedules.all(), key=lambda each: each.name)]
     if as_json:
         results.print_json(rows)
         return
@@ -76,7 +76,7 @@ def list_(*, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
         print(results.printable(f"{name:<{name_width}}  {cron:<{cron_width}}  {due}"))
 
 
-@app.command
+@schedule.command
 def pause(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """Start no more runs until the schedule is resumed. A run in progress goes on."""
     schedules = _schedules(connection)
@@ -84,7 +84,7 @@ def pause(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = F
     _print(result, f"Schedule {name}: {result['url']}", as_json)
 
 
-@app.command
+@schedule.command
 def resume(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """Let a paused schedule start runs again, from its next time on."""
     schedules = _schedules(connection)
@@ -92,7 +92,7 @@ def resume(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = 
     _print(result, f"Schedule {name} resumed: {result['url']}", as_json)
 
 
-@app.command
+@schedule.command
 def delete(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """Delete a schedule. Its pipeline and its runs stay."""
     _schedules(connection).delete(name)

@@ -12,7 +12,7 @@ from kfp_rlhf.pipelines.cli.results import print_json, print_results
 DryRun = Annotated[bool, Parameter(negative=(), help="Print what would be started, and start nothing.")]
 
 
-def command(stage: str) -> Callable[..., None]:
+def _command(stage: str) -> Callable[..., None]:
     @with_flags(all_settings(stage))
     def run(*, config: Config = None, dry_run: DryRun = False, as_json: Json = False, **values: Any) -> None:
         where = f"rlhf {stage} with {config}" if config else f"rlhf {stage}"
@@ -28,3 +28,6 @@ def command(stage: str) -> Callable[..., None]:
             print(f"Output: {artifact.uri}")
 
     return run
+
+
+prepare, sft, reward, ppo, moe, evaluate = map(_command, ("prepare", "sft", "reward", "ppo", "moe", "evaluate"))
