@@ -38,7 +38,7 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
             uri = getattr(request.settings, name)
             if uri != "prepare" and not find_prepared(uri):
                 yield from (_shape(open_source(uri), kind) for kind in request.settings.kinds())
-    yield from memory_report(recipe, root, on_cluster)
+    yield from memory_report(recipe, root, found.models, on_cluster)
     if on_cluster:
         yield from _cluster(recipe, root)
     elif recipe.cluster:

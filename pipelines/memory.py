@@ -1,25 +1,28 @@
 """The memory that each stage of a recipe needs in one process, role by role, and whether it has that much."""
 
-import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from typing import cast
 
 from kubernetes.utils import parse_quantity
 
-from kfp_rlhf.components.launch.settings import LaunchSettings, Request
+from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
 from kfp_rlhf.trainer.config import MoeSettings, PpoSettings
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.memory import Memory
 from kfp_rlhf.trainer.models.source import ModelSource
 
 
-def memory_report(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
+def memory_report(recipe: Recipe, root: str, models: Mapping[str, ModelSource], on_cluster: bool) -> Iterator[str]:
     from kfp_rlhf.trainer.models.estimate import memory_by_role  # It imports torch, so it comes after the other checks.
 
     requests = recipe.requests(root)
-    origin = functools.partial(_origin, recipe, requests, functools.cache(ModelSource.find))
+
+    def origin(model: str) -> tuple[ModelSource, MoeSettings | None]:
+        *steps, first = recipe.descent(model)
+        return models[first], cast(MoeSettings, requests["moe"].settings) if "moe" in steps else None
+
     for name, request in requests.items():
         settings, launch = request.settings, request.launch
         if isinstance(settings, TrainSettings) and settings.trust_remote_code:
@@ -30,18 +33,6 @@ def memory_report(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
             yield f"{name} keeps this in each process, before activations: {each}."
             here = not on_cluster and not recipe.cluster.keys() & {"nodes", "gpus", "memory"}
             yield from (f"Warning: {name} cannot fit. {why}" for why in _excesses(roles, settings, launch, here))
-
-
-def _origin(
-    recipe: Recipe, requests: dict[str, Request], find: Callable[[str], ModelSource], uri: str
-) -> tuple[ModelSource, MoeSettings | None]:
-    """The model that an input descends from, and any `moe` stage on the way, which changes its shape."""
-    moe = None
-    while uri in requests:
-        settings = requests[uri].settings
-        moe = settings if isinstance(settings, MoeSettings) else moe
-        uri = recipe.steps[uri].inputs["model"]
-    return find(str(recipe.model) if uri in (BASE, PRODUCTION) else uri), moe
 
 
 def _needs(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings) -> tuple[float, float]:

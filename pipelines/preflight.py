@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kfp_rlhf.pipelines.recipe import Recipe
@@ -22,6 +22,7 @@ from kfp_rlhf.trainer.store.manifest import digest
 @dataclass(frozen=True)
 class Found:
     sources: dict[str, list[Source]]  # Of `prepare`, by setting.
+    models: dict[str, ModelSource]  # By the input that names them. The base model stands in for `production`.
     reads: list[str]  # The addresses of the models and the prepared data.
     key: str  # Equal for two runs that would do the same, whatever is in production.
 
@@ -35,6 +36,7 @@ def preflight(recipe: Recipe, root: str) -> Found:
     prepare = requests["prepare"].settings.model_dump() if "prepare" in requests else {}
     sources = {name: open_sources(prepare[name]) for name in PrepareSettings.marked(Use.SOURCES) if prepare.get(name)}
     find_model = functools.cache(ModelSource.find)
+    models: dict[str, ModelSource] = {}
     reads: list[str] = []
 
     def contents(settings: StageSettings) -> Iterator[tuple[str, object]]:
@@ -45,8 +47,11 @@ def preflight(recipe: Recipe, root: str) -> Found:
             elif name in settings.marked(Use.TEMPLATE):
                 value = read_template(value)
             elif name in settings.artifact_inputs() and value not in (None, PRODUCTION, *recipe.steps):
-                is_data = name in settings.marked(Use.DATA)
-                found = DataInput.find(value, settings.kinds(), 0) if is_data else find_model(value, name)
+                found: DataInput | ModelSource
+                if name in settings.marked(Use.DATA):
+                    found = DataInput.find(value, settings.kinds(), 0)
+                else:
+                    found = models[value] = find_model(value, name)
                 reads.append(found.uri)
                 value = found.content
             elif value == "prepare" and name in settings.marked(Use.DATA):
@@ -57,22 +62,15 @@ def preflight(recipe: Recipe, root: str) -> Found:
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
     if "reward_gate" in recipe.steps and recipe.steps["reward_gate"].inputs["reward_model"] not in recipe.steps:
         reward_figures(recipe.steps["reward_gate"].inputs["reward_model"])
-    if "moe" in requests:
-        requests["moe"].require_mesh("moe", lambda: _first_config(recipe, find_model))
-    base = recipe.model and find_model(recipe.model, "model").content
+    if recipe.model:
+        models[BASE] = models[PRODUCTION] = find_model(recipe.model, "model")
+    # The steps before moe keep a model's shape. Which model is in production shows only when the run starts.
+    if "moe" in requests and (origin := recipe.descent("moe")[-1]) != PRODUCTION:
+        requests["moe"].require_mesh("moe", models[origin].config)
+    base = recipe.model and models[BASE].content
     versions = {stage: settings.version for stage, settings in STAGES.items()}
     gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate").model_dump()
-    return Found(sources, reads, digest([work, base, versions, list(recipe.steps), gate]))
-
-
-def _first_config(recipe: Recipe, find_model: Callable[[str, str], ModelSource]) -> object:
-    """That of the model which the steps before moe start from. They keep its shape."""
-    origin = "moe"
-    while origin in recipe.steps:
-        origin = recipe.steps[origin].inputs["model"]
-    if origin == PRODUCTION:  # Which model that is shows only when the run starts.
-        return None
-    return find_model(str(recipe.model) if origin == BASE else origin, "model").config()
+    return Found(sources, models, reads, digest([work, base, versions, list(recipe.steps), gate]))
 
 
 def _require_kinds(settings: StageSettings, sources: dict[str, list[Source]]) -> None:

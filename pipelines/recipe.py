@@ -102,6 +102,10 @@ class Recipe:
                 requests[name] = Request.parse(step.kind, values, f"{where}, {step.kind}")
         return requests
 
+    def descent(self, model: str) -> list[str]:
+        """An input, the one that it is trained from, and so on back to one that no step makes."""
+        return [model, *self.descent(self.steps[model].inputs["model"])] if model in self.steps else [model]
+
     def section(self, kind: str) -> Section:
         """A step's settings, over as much of `cluster` as it takes."""
         taken = all_settings(kind).model_fields if kind in STAGES else ()

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS
+from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS, is_published_openmoe
 from kfp_rlhf.trainer.config.moe import MoeSettings
 from kfp_rlhf.trainer.errors import InputError
 
@@ -27,7 +27,7 @@ def shape_of(config: Any, settings: MoeSettings) -> ModelShape | None:
     if not isinstance(config, dict):
         return None
     experts = None
-    if config.get("model_type") in MIXTURES or config.get("architectures") == ["OpenMoeForCausalLM"]:
+    if config.get("model_type") in MIXTURES or is_published_openmoe(config):
         experts = config.get("num_local_experts") or config.get("num_experts")
     elif config.get("model_type") in tuple(UPCYCLED):
         experts = settings.num_experts or UPCYCLED_EXPERTS

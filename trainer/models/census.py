@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
 from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.memory import Census
 from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.openmoe.published import adopted_config
-from kfp_rlhf.trainer.models.source import BUILT_IN, ModelSource, is_published_openmoe
+from kfp_rlhf.trainer.models.source import BUILT_IN, ModelSource
 
 
 def config_of(source: ModelSource) -> PreTrainedConfig:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.masking import public
@@ -71,13 +72,6 @@ def _adapted(source: ModelSource, config: bytes) -> ModelSource:
 
     source = replace(source, config=lambda: _parsed(config))
     return replace(source, fetch=fetch) if is_published_openmoe(_parsed(config)) else source
-
-
-def is_published_openmoe(config: Any) -> bool:
-    match config:
-        case {"architectures": ["OpenMoeForCausalLM"], **rest}:
-            return rest.get("model_type") != "openmoe"
-    return False
 
 
 def _function(file: str, name: str) -> ModelSource:
