@@ -15,10 +15,10 @@ from kfp_rlhf.components import promotion
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.components.summary import markdown, stage_summary
 from kfp_rlhf.trainer.config import RewardGateSettings
+from kfp_rlhf.trainer.console import emit, say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.gates import reward_figures, reward_gate
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.report import emit, say
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.runs import Run, StepRecord

@@ -20,8 +20,8 @@ import urllib3
 from kfp.client import TokenCredentialsBase
 from kfp_server_api import ApiException
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.report import say
 
 _SECONDS_TO_CONNECT_AND_READ = (10, 30)
 _PAGE_SIZE = 200  # The most that the server gives.

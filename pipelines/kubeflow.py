@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from kfp_rlhf.pipelines.kfp_api import ConflictError, NotFoundError, Record, Server, UnavailableError
 from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")

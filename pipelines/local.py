@@ -14,7 +14,7 @@ from kfp import components, local
 
 from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.extras import require_extras
 from kfp_rlhf.trainer.masking import masked
@@ -42,7 +42,7 @@ def run_locally(recipe: Recipe, root: str) -> Result:
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError), on_sigterm(output.stop):
             pipeline()
         if output.result is None or (output.result.outcome == "failed" and not output.explained):
-            report.show({"event": "say", "text": masked("\n".join(output.crash or output.tail))})
+            console.show({"event": "say", "text": masked("\n".join(output.crash or output.tail))})
     if output.result is None:
         raise RlhfError("The run's last step died, so it has no outcome. The same command resumes it.")
     return output.result
@@ -71,8 +71,8 @@ class _StepOutput(io.TextIOBase):
     def write(self, text: str) -> int:
         *lines, self._unfinished = (self._unfinished + text).split("\n")
         for line in filter(str.strip, lines):
-            if line.lstrip().startswith(report.RELAY_PREFIX):
-                self._take(json.loads(line.lstrip().removeprefix(report.RELAY_PREFIX)))
+            if line.lstrip().startswith(console.RELAY_PREFIX):
+                self._take(json.loads(line.lstrip().removeprefix(console.RELAY_PREFIX)))
             elif " - ERROR - " in line:
                 self.crash = self.crash or list(self.tail)
             else:
@@ -81,9 +81,9 @@ class _StepOutput(io.TextIOBase):
 
     def close(self) -> None:
         while self._bars:
-            report.show({"event": "close", "label": self._bars.pop()})
+            console.show({"event": "close", "label": self._bars.pop()})
 
-    def _take(self, event: report.Event) -> None:
+    def _take(self, event: console.Event) -> None:
         if event["event"] == "ended":
             self.result = Result.model_validate(event["result"])
         elif event["event"] == "failed":
@@ -93,12 +93,12 @@ class _StepOutput(io.TextIOBase):
             if self._stopping:
                 self.stop()
         elif event["event"] == "close":
-            report.show(event)
+            console.show(event)
         else:
             self.tail.clear()  # The step was alive until now.
             if event["event"] == "progress":
                 self._bars.add(event["label"])
-            report.show(event)
+            console.show(event)
 
 
 @contextlib.contextmanager
@@ -116,8 +116,8 @@ def _alone(root: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _relaying() -> Iterator[None]:
-    os.environ[report.RELAY_VARIABLE] = "1"
+    os.environ[console.RELAY_VARIABLE] = "1"
     try:
         yield
     finally:
-        del os.environ[report.RELAY_VARIABLE]
+        del os.environ[console.RELAY_VARIABLE]

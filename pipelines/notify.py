@@ -6,8 +6,8 @@ import time
 
 from kfp_rlhf.components.launch.shapes import Endpoint, Name
 from kfp_rlhf.trainer.config import Settings
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.runs import Result
 
 WEBHOOK_VARIABLE = "RLHF_WEBHOOK"

@@ -10,8 +10,8 @@ from kfp_rlhf.components.summary import markdown
 from kfp_rlhf.pipelines.notify import notify
 from kfp_rlhf.pipelines.report import render_report
 from kfp_rlhf.pipelines.wiring import POLICIES
+from kfp_rlhf.trainer.console import emit, say
 from kfp_rlhf.trainer.errors import RlhfError, first_line
-from kfp_rlhf.trainer.report import emit, say
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.registry import Registry

@@ -9,8 +9,8 @@ from kfp_rlhf.components.step import NO, YES, as_typed, parse_json, recorded
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.snapshot import freeze
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.registry import Registry

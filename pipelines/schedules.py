@@ -8,8 +8,8 @@ from typing import Literal
 from kfp_rlhf.pipelines.cron import Cron
 from kfp_rlhf.pipelines.kfp_api import NotFoundError, Record, Server
 from kfp_rlhf.pipelines.kubeflow import FINAL_STATES, run_link
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, suggest
-from kfp_rlhf.trainer.report import say
 
 # Names of recurring runs are not unique. This description tells ours from those that people made in the UI.
 _MARK = "Managed by `rlhf schedule`."

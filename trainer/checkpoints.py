@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.errors import Damaged, RlhfError, first_line
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.pieces import Writer
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.shortage import explaining_shortages
 from kfp_rlhf.trainer.store.artifact import STEPS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json, to_json_lines

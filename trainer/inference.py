@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.console import progress
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
 from kfp_rlhf.trainer.data.columns import IGNORE, SCORES, Layout
 from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
@@ -19,7 +20,6 @@ from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import scored_class
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.report import progress
 from kfp_rlhf.trainer.rl.judges import ModelJudge
 from kfp_rlhf.trainer.rl.sampler import Sampler
 from kfp_rlhf.trainer.statistics import wilson_interval

@@ -10,6 +10,7 @@ from typing import Generic, NoReturn, TypeVar
 
 from kfp_rlhf.trainer.checkpoints import Checkpoints, Stateful, Trained
 from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.console import progress, say
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.divergence import diverged, require_finite
@@ -17,7 +18,6 @@ from kfp_rlhf.trainer.errors import NotFinite, Stopped
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.live import LiveLog
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.report import progress, say
 from kfp_rlhf.trainer.signals import deferring_sigterm
 
 T = TypeVar("T")

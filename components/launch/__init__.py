@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request, all_settings
 from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.artifact import Artifact
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.report import say
 
 OUTAGE_SECONDS = 600
 FIRST_CONTACT_SECONDS = 15  # A server that has never answered is more likely the wrong one than down.

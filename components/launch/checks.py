@@ -7,8 +7,8 @@ from kfp_rlhf.components.launch.api import EVENTS, PODS, WORKFLOWS, Api, Refused
 from kfp_rlhf.components.launch.kind import JobKind
 from kfp_rlhf.components.launch.manifest import KINDS
 from kfp_rlhf.components.launch.settings import LaunchSettings
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.report import say
 
 _SECRETS = Resource("v1", "secrets")
 _ACCOUNTS = Resource("v1", "serviceaccounts")

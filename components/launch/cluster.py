@@ -15,9 +15,9 @@ from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request
 from kfp_rlhf.trainer.config import StageSettings
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.signals import on_sigterm
 from kfp_rlhf.trainer.store.output import Output
 

@@ -12,8 +12,8 @@ from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 
 CLEARING_SECONDS = 30  # For a job that has ended to go, and for its pods beyond their grace period.
 _FINGERPRINT = "kfp-rlhf/fingerprint"

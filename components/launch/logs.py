@@ -4,7 +4,7 @@ import re
 
 from kfp_rlhf.components.launch.api import Api
 from kfp_rlhf.components.launch.diagnosis import Fault
-from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.console import say
 
 _LAST_LINES = 20
 _CLOCK = re.compile(r"^\d\d:\d\d:\d\d ")  # The trainer's own. `say` adds another.

@@ -7,8 +7,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from kfp_rlhf.pipelines.schema import SCHEMA
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 
 TEMPLATE = SCHEMA.with_name("template.yaml")
 

@@ -11,8 +11,8 @@ from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
 from kfp_rlhf.pipelines.cli.results import print_json
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.location import locate
 
 if TYPE_CHECKING:

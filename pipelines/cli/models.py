@@ -7,7 +7,7 @@ from cyclopts import Parameter
 from kfp_rlhf.pipelines.cli.flags import Json, with_flags
 from kfp_rlhf.pipelines.cli.results import print_json, printable
 from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
-from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.console import say
 
 
 @with_flags(GenerateSettings)

@@ -10,8 +10,8 @@ from kfp_rlhf.pipelines.cli.recipes import DEFAULT_ROOT, Root
 from kfp_rlhf.pipelines.cli.results import print_json, printable
 from kfp_rlhf.pipelines.family_tree import family_tree, tree_lines
 from kfp_rlhf.pipelines.wiring import PRODUCTION
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.garbage import find_garbage, remove
 from kfp_rlhf.trainer.store.location import locate

@@ -16,6 +16,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from kfp_rlhf.trainer.bench.flops import Cost, now, peak_flops
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.bench import BenchSettings
+from kfp_rlhf.trainer.console import progress
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Example, Prompt
@@ -26,7 +27,6 @@ from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.report import progress
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.roles import Cast, Roles
 from kfp_rlhf.trainer.stages.ppo import iterate

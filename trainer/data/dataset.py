@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store.location import local_path, locate, scheme
 from kfp_rlhf.trainer.store.manifest import MANIFEST
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.config.prepare import KINDS
 from kfp_rlhf.trainer.data.clean import Row, read_rows
 from kfp_rlhf.trainer.data.columns import Layout
@@ -49,9 +49,9 @@ def prepare_data(
     layout.require_found()
     metrics = {kind: prepared.writers[kind].metrics() for kind in KINDS if kind in prepared.writers}
     if empty := [kind for kind in metrics if not metrics[kind]["train"]]:
-        report.say(f"No {' or '.join(empty)} are left to train on. Give more data, or hold out less of it.")
+        console.say(f"No {' or '.join(empty)} are left to train on. Give more data, or hold out less of it.")
     if (fraction or reserved) and (empty := [kind for kind in metrics if not metrics[kind]["heldout"]]):
-        report.say(f"No {' or '.join(empty)} are held out. Give more data, or raise the held-out fraction.")
+        console.say(f"No {' or '.join(empty)} are held out. Give more data, or raise the held-out fraction.")
     return metrics
 
 

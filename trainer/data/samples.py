@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.records import Conversation
-from kfp_rlhf.trainer.report import say
 
 
 @dataclass(frozen=True)

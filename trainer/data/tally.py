@@ -3,10 +3,10 @@
 from collections import Counter
 
 from kfp_rlhf.trainer.config.prepare import FAULTY_FRACTION
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.clean import Row
 from kfp_rlhf.trainer.data.records import Broken
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.report import say
 
 # Sound data has rows like these, so they count only against a share that the user has set.
 _NO_FAULT = ("tie", "tool_calls", "single_reply", "unwanted_reply")

@@ -7,10 +7,10 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import attention_options
 from kfp_rlhf.trainer.models.grouped import experts_options
-from kfp_rlhf.trainer.report import say
 
 _MLP = re.compile(r"(.*\.mlp)\.gate_proj\.weight")
 _SHARED_WIDTH = 16

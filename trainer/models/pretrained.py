@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError, first_line
@@ -16,7 +17,6 @@ from kfp_rlhf.trainer.models.attention import attention_options
 from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.vocabulary import add_tokens, initialise_embeddings
-from kfp_rlhf.trainer.report import say
 
 # We check what its loading reports would say, and show our own progress.
 transformers.logging.set_verbosity_error()

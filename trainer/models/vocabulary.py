@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kfp_rlhf.trainer.report import say
+from kfp_rlhf.trainer.console import say
 
 _PAD = "<|pad|>"
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kfp_rlhf.trainer.config import EvaluateSettings
+from kfp_rlhf.trainer.console import progress
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.inputs import RawData
@@ -15,7 +16,6 @@ from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
-from kfp_rlhf.trainer.report import progress
 from kfp_rlhf.trainer.rl import scoring
 from kfp_rlhf.trainer.rl.judges import open_judge
 from kfp_rlhf.trainer.rl.sampler import Reply, Sampler

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.config.prepare import PrepareSettings
 from kfp_rlhf.trainer.data.prepare import DROPPED, prepare_data
 from kfp_rlhf.trainer.data.records import Metrics
@@ -16,7 +16,7 @@ def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
         derived = kind == "prompts" and not settings.prompts and metrics.keys() != {"prompts"}
         if derived:
             counts["derived"] = True
-        report.say(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
+        console.say(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
     return metrics
 
 

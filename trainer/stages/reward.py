@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config import RewardSettings
+from kfp_rlhf.trainer.console import progress
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
@@ -19,7 +20,6 @@ from kfp_rlhf.trainer.loop import Step, Task, train
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, require_scorable
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
-from kfp_rlhf.trainer.report import progress
 from kfp_rlhf.trainer.rl.scoring import raw_scores
 from kfp_rlhf.trainer.statistics import preference_metrics
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config import SftSettings
+from kfp_rlhf.trainer.console import progress
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics, Record
@@ -17,7 +18,6 @@ from kfp_rlhf.trainer.loop import Step, Task, train
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Loss, Strategy, strategy_for
-from kfp_rlhf.trainer.report import progress
 from kfp_rlhf.trainer.rl import scoring
 
 

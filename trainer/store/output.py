@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config import KINDS, STAGES, Use
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.store import publishing
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.folder import DRAFT, LOCK

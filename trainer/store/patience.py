@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from typing import TypeVar
 
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.report import say
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kfp_rlhf.components.launch import follow
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 from tests.cluster.client import eventually
 from tests.cluster.fixtures import api_server, cluster  # noqa: F401
 from tests.cluster.play import Play
@@ -28,5 +28,5 @@ class Said(list):
 def said(monkeypatch):
     """The lines that launchers in this process have shown."""
     lines = Said()
-    monkeypatch.setattr(report, "show", lambda event: lines.append(event.get("text", "")))
+    monkeypatch.setattr(console, "show", lambda event: lines.append(event.get("text", "")))
     return lines

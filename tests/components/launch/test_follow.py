@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from tests.cluster.client import eventually
 from tests.cluster.kubelet import now
@@ -40,11 +40,11 @@ def test_the_leaders_log_is_shown_as_it_grows_each_line_once(play, cluster, said
 
 
 def test_a_step_relays_the_log_as_events(play):
-    process = play.launch_process({report.RELAY_VARIABLE: "1"})
+    process = play.launch_process({console.RELAY_VARIABLE: "1"})
     (leader,) = play.running()
     leader.print("a line")
     play.succeed([leader])
-    assert report.RELAY_PREFIX + json.dumps({"event": "say", "text": "a line"}) in process.communicate(timeout=60)[1]
+    assert console.RELAY_PREFIX + json.dumps({"event": "say", "text": "a line"}) in process.communicate(timeout=60)[1]
     assert process.returncode == 0
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.data.columns import column_name
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError
@@ -26,7 +26,7 @@ class Header(NamedTuple):
         if repeated := first_repeat(filter(None, self.names)):
             raise InputError(f"{place}: the column '{repeated}' is there twice. Rename one.")
         if self.hits and is_titled:
-            report.say(f"{place} is the header. What stands above it is left out.")
+            console.say(f"{place} is the header. What stands above it is left out.")
 
     def is_no_data(self, place: str, cells: Sequence[Any]) -> bool:
         """A blank row, or the header again where two files were joined."""

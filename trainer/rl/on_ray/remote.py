@@ -12,10 +12,10 @@ import torch
 
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.ppo import ROLES
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.pieces import Writer
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, wait
 from kfp_rlhf.trainer.rl.on_ray.part import Part

@@ -7,8 +7,8 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 
 from kfp_rlhf.trainer.config.ppo import GroupShape
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.report import say
 from kfp_rlhf.trainer.rl.on_ray import require_room
 
 _SECONDS_IN_SILENCE, _SECONDS_TO_WAIT = 5, 600

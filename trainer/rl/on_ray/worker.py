@@ -9,9 +9,9 @@ from typing import Any
 import ray
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from kfp_rlhf.trainer.console import RELAY_VARIABLE
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.parallel.pieces import Writer
-from kfp_rlhf.trainer.report import RELAY_VARIABLE
 from kfp_rlhf.trainer.rl.on_ray.part import Part
 from kfp_rlhf.trainer.rl.roles import Actor, Critic, Reference, Reward
 from kfp_rlhf.trainer.store.artifact import Artifact

@@ -1,7 +1,7 @@
 import io
 import sys
 
-from kfp_rlhf.trainer import report
+from kfp_rlhf.trainer import console
 
 
 class Terminal(io.StringIO):
@@ -10,10 +10,10 @@ class Terminal(io.StringIO):
 
 
 def train():
-    with report.progress("sft", total=3) as advance:
+    with console.progress("sft", total=3) as advance:
         for loss in (3.0, 2.0, 1.0):
             advance(1, {"loss": loss})
-        report.say("[bold]as typed[/bold]")
+        console.say("[bold]as typed[/bold]")
 
 
 def test_a_log_gets_plain_lines(capsys):
@@ -26,7 +26,7 @@ def test_a_log_gets_plain_lines(capsys):
 def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(report, "_bars", report.functools.cache(report._Bars))
+    monkeypatch.setattr(console, "_bars", console.functools.cache(console._Bars))
     train()
     assert "━" in terminal.getvalue()
     assert "[bold]as typed[/bold]" in terminal.getvalue()
