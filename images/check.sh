@@ -35,11 +35,17 @@ Job.plan(Request.parse(\"sft\", values, \"check\").settings)"
     echo "$megabytes MB"
     [ "$megabytes" -lt 400 ]'
 
-echo "The trainer: not root, and able to run a stage by a pod's command."
+echo "The trainer: not root, and able to run stages by a pod's command, with fused kernels, ColossalAI and Ray."
 inside "$trainer" sh -euc '
     [ "$(id -u)" != 0 ]
-    export PET_NNODES=1 PET_NPROC_PER_NODE=2 PET_NODE_RANK=0 PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT=23456
-    export GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1
-    python -m kfp_rlhf.trainer.torchrun sft \
-        "{\"model\": \"builtin://tiny-llama\", \"data\": \"builtin://smoke/instructions.jsonl\", \"max_steps\": 3, \"output\": \"out\"}"
-    cat out/metrics.json'
+    export PET_NNODES=1 PET_NODE_RANK=0 PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT=23456
+    export GLOO_SOCKET_IFNAME=lo HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 AWS_EC2_METADATA_DISABLED=true
+    stage() {
+        PET_NPROC_PER_NODE=$2 python -m kfp_rlhf.trainer.torchrun "$1" \
+            "{\"model\": \"builtin://tiny-llama\", \"data\": \"builtin://smoke/preferences.jsonl\",
+              \"max_steps\": 2, \"output\": \"$1\", $3}"
+        cat "$1/metrics.json"
+    }
+    stage sft 2 "\"use_kernels\": true"
+    stage reward 2 "\"strategy\": \"colossalai_zero2\""
+    stage ppo 1 "\"placement\": \"ray\", \"reward_model\": \"reward\", \"max_new_tokens\": 4"'
