@@ -8,9 +8,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import profiled
 import torch
 import workload
 
@@ -30,9 +32,13 @@ class Run(NamedTuple):
     rate: float  # Samples a second, after the first step.
     gigabytes: float
     steps: list[dict[str, Any]]
+    profile: str
 
 
-def timed(command: list[Any], log: Path, steps: Any) -> Run:
+def timed(command: list[Any], folder: Path, steps: Callable[[], list[Any]], profile: bool) -> Run:
+    log, operations = folder / "log", folder / "operations.json"
+    if profile:
+        command = [command[0], profiled.__file__, operations, *command[1:]]
     # `rlhf` asks for huge pages by itself. The peer gains from them too.
     environment = os.environ | {"THP_MEM_ALLOC_ENABLE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     with log.open("w") as output:
@@ -41,9 +47,9 @@ def timed(command: list[Any], log: Path, steps: Any) -> Run:
     if status:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-3000:]}")
     found = steps()
-    return Run(
-        workload.BATCH / statistics.fmean(step["seconds"] for step in found[1:]), usage.ru_maxrss * 1024 / 1e9, found
-    )
+    seconds = [step["seconds"] for step in found[1:]]
+    summary = profiled.summary(operations, sum(seconds), len(seconds)) if profile else ""
+    return Run(workload.BATCH / statistics.fmean(seconds), usage.ru_maxrss * 1024 / 1e9, found, summary)
 
 
 def ours(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> Run:
@@ -65,7 +71,7 @@ def ours(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> R
         *(f"--{name}={value}" for name, value in flags.items()),
     ]
     command += ["--use-kernels"] * options.use_kernels
-    return timed(command, folder / "log", lambda: [*map(json.loads, (output / "steps.jsonl").open())])
+    return timed(command, folder, lambda: [*map(json.loads, (output / "steps.jsonl").open())], options.profile)
 
 
 def peer(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> Run:
@@ -78,7 +84,7 @@ def peer(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> R
         model,
     ]
     command += ["--precision", options.precision, "--micro-batch", options.peer_micro_batch or micro_batch]
-    return timed(command, folder / "log", lambda: json.loads((folder / "peer.json").read_text())["steps"])
+    return timed(command, folder, lambda: json.loads((folder / "peer.json").read_text())["steps"], options.profile)
 
 
 def compared(stage: str, one: Run, other: Run, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -105,6 +111,11 @@ def contest(stage: str, folder: Path, options: argparse.Namespace) -> bool:
         f"Samples a second: {rates[0]:.3f} against {rates[1]:.3f}. "
         f"Peak GB on the host: {peaks[0]:.2f} against {peaks[1]:.2f}."
     )
+    if options.profile:
+        print(
+            *(f"    A step of {side}: {run.profile}" for side, run in zip(("ours", "TRL"), rounds[-1], strict=True)),
+            sep="\n",
+        )
     figures, tolerance = compared(stage, *rounds[-1], folder, options), TOLERANCE[options.precision]
     print(
         "   ", "; ".join(f"{name} {one:.4f} against {other:.4f}" for name, (one, other) in figures.items()), flush=True
@@ -128,6 +139,7 @@ def main() -> int:
     parser.add_argument("--micro-batch-tokens", type=int, default=1024)
     parser.add_argument("--use-kernels", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--peer-micro-batch", type=int, help="To look for a better one.")
+    parser.add_argument("--profile", action="store_true", help="Say where the time goes. It slows both sides.")
     parser.add_argument("--peers", type=Path, default=Path(".bench"), help="The folder of the peers' environments.")
     options = parser.parse_args()
     print(

@@ -41,7 +41,7 @@ def test_imports_point_one_way(layer, forbidden):
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
-        ("--help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow", "kfp_rlhf.trainer.config"}),
+        ("--help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow", "pydantic"}),
         ("sft --help", {"torch", "kfp", "kubernetes", "boto3", "pyarrow"}),
         ("compile smoke --output a.yaml", {"torch", "transformers"}),
         ("prepare --prompts builtin://smoke/preferences.jsonl --output out", {"torch", "transformers"}),
