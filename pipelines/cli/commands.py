@@ -1,0 +1,36 @@
+"""Each command, as `module:function`, with its help. Only the one that is run is imported."""
+
+COMMANDS = {
+    "Recipes": {
+        "init:init": "Write a commented recipe to start from. It never overwrites a file.",
+        "recipes:run": "Run a recipe from this machine. Only what has changed is trained.",
+        "recipes:check": "Check a recipe, its data, its models and its root, and train nothing.",
+        "recipes:compile_": "Write a recipe's pipeline as YAML.",
+    },
+    "Kubeflow and Argo": {
+        "kubeflow:upload": "Put a recipe's pipeline on a KFP server, as a new version if it has changed.",
+        "kubeflow:submit": "Upload a recipe's pipeline, start a run, and print its link.",
+        "schedule:schedule": "Run a recipe on a schedule, or list, pause, resume and delete schedules.",
+    },
+    "Stages": {
+        "stages:prepare": "Clean raw files, and split them into training and held-out data.",
+        "stages:sft": "Fine-tune a causal model on conversations.",
+        "stages:reward": "Train a reward model, and measure it on held-out pairs.",
+        "stages:ppo": "Optimise a policy against a reward model with PPO.",
+        "stages:moe": "Fine-tune a mixture of experts, or first make one of a dense model.",
+        "stages:evaluate": "Compare a candidate with a baseline on held-out prompts.",
+    },
+    "Production": {
+        "registry:promote": "Put a candidate into production, if it has beaten the model there.",
+        "registry:rollback": "Put an earlier model back. No run promotes the withdrawn one again.",
+        "registry:history": "List the promotions and rollbacks, from what is in production down.",
+        "registry:lineage": "Show a model's ancestors, with their data, settings and verdicts.",
+        "registry:gc": "List what nothing needs any more, and with --delete remove it.",
+    },
+    "Using a model": {
+        "models:generate": "Sample a model's reply to a prompt.",
+        "models:score": "Score preferences or conversations with a reward model.",
+        "inspection:inspect": "Show rows as a model will see them, and their lengths.",
+    },
+    "This machine": {"bench:bench": "Measure PPO's speed and memory, with random weights and prompts."},
+}
