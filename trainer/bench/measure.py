@@ -18,7 +18,7 @@ from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.bench import BenchSettings
 from kfp_rlhf.trainer.console import progress
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.data.records import Metrics, Record
 from kfp_rlhf.trainer.data.samples import Example, Prompt
 from kfp_rlhf.trainer.loop import Step
 from kfp_rlhf.trainer.models.census import skeleton
@@ -90,7 +90,8 @@ def _run(roles: Roles, bench: BenchSettings, ppo: PpoSettings) -> tuple[dict[str
         ids = random.integers(1, len(tokenizer), bench.prompt_length).tolist()
         return Prompt(ids, [{"role": "user", "content": tokenizer.decode(ids)}], cut=False)
 
-    mix = Dataset("ptx rows", [{}] * bench.batch_size, lambda _: _ptx_row(bench)) if ppo.ptx_coef else None
+    rows: list[Record] = [{}] * bench.batch_size
+    mix = Dataset("ptx rows", rows, lambda _: _ptx_row(prompt().ids, bench)) if ppo.ptx_coef else None
     kl, examples = KlController(ppo.kl_coef, None, ppo.kl_horizon), []
     with progress("bench", bench.steps + 1) as advance:
         for number in range(1, bench.steps + 2):
@@ -104,8 +105,8 @@ def _run(roles: Roles, bench: BenchSettings, ppo: PpoSettings) -> tuple[dict[str
     return seconds | {"scoring": seconds["total"] - seconds["generation"] - seconds["learning"]}, examples
 
 
-def _ptx_row(bench: BenchSettings) -> Example:
-    return Example.of([1] * bench.prompt_length, [1] * bench.max_new_tokens)
+def _ptx_row(prompt: list[int], bench: BenchSettings) -> Example:
+    return Example.of(prompt, [1] * bench.max_new_tokens)
 
 
 def _flops(
@@ -113,7 +114,7 @@ def _flops(
 ) -> dict[str, float]:
     """The reference costs what the actor does, and the reward model what the critic does."""
     lora, minibatches = ppo.lora_rank > 0, bench.steps * -(-bench.rollout_size // bench.batch_size)
-    mix = [_ptx_row(bench)] * (minibatches * bench.batch_size if ppo.ptx_coef else 0)
+    mix = [_ptx_row([1] * bench.prompt_length, bench)] * (minibatches * bench.batch_size if ppo.ptx_coef else 0)
     flops = {
         "generation": actor.forward(Example(each.ids[:-1], each.mask[1:]) for each in examples),
         "scoring": actor.forward(examples) + 2 * critic.forward(examples),

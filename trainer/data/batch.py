@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from kfp_rlhf.trainer.data.samples import Comparison, Example
 
+_LEAST_OPENING = 4  # Fewer tokens are not worth the copies.
+
 
 class Segment(NamedTuple):
     start: int
     length: int
-    prefix: int | None  # The segment that this one continues: the prompt that a pair's replies share.
+    prefix: int | None  # The segment that this one continues, such as the prompt that a pair's replies share.
 
     @property
     def indices(self) -> range:
@@ -27,11 +30,23 @@ class Batch:
     segments: list[Segment]
     leaves: list[int]  # The segments that end a sequence: one for an example, one for each reply of a comparison.
     targets: Tensor  # [N], the indices of the tokens that are predicted, each from the token before it
+    opening: int  # How many tokens all sequences begin with alike, such as a system prompt.
 
     @property
     def ends(self) -> list[int]:
         """The index of each sequence's last token."""
         return [self.segments[leaf].indices[-1] for leaf in self.leaves]
+
+    def shared(self) -> "Shared":
+        if not self.opening:
+            return Shared(self.tokens, self.positions, self.segments, None)
+        segments, kept, origin = [Segment(0, self.opening, None)], list(range(self.opening)), []
+        for segment in self.segments:
+            cut, prefix = (self.opening, 0) if segment.prefix is None else (0, segment.prefix + 1)
+            segments.append(Segment(len(kept), segment.length - cut, prefix))
+            kept += segment.indices[cut:]
+            origin += [*range(cut), *segments[-1].indices]
+        return Shared(self.tokens[kept], self.positions[kept], segments, self.tokens.new_tensor(origin))
 
     def padded(self) -> "Padded":
         rows = []
@@ -44,6 +59,20 @@ class Batch:
         cells = torch.arange(index.numel(), device=index.device).view_as(index)
         origin = torch.zeros_like(self.tokens).scatter_reduce(0, index[mask], cells[mask], "amax")
         return Padded(self.tokens[index], mask, origin)
+
+
+class Shared(NamedTuple):
+    """The same sequences with their opening only once, as a segment that all others continue."""
+
+    tokens: Tensor  # [U]
+    positions: Tensor  # [U]
+    segments: list[Segment]
+    origin: Tensor | None  # [T], where each token of the batch is here, if that differs
+
+
+def spread(values: Tensor, origin: Tensor | None, dim: int = 0) -> Tensor:
+    """A value for each token of the batch. Unlike that of indexing, this gradient adds up in a fixed order on a CPU."""
+    return values if origin is None else values.index_select(dim, origin)
 
 
 class Padded(NamedTuple):
@@ -79,4 +108,11 @@ def pack(samples: Sequence[Example] | Sequence[Comparison], device: torch.device
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
 
-    return Batch(tensor(tokens), tensor(positions), segments, leaves, tensor(targets))
+    return Batch(tensor(tokens), tensor(positions), segments, leaves, tensor(targets), _opening(tokens, segments))
+
+
+def _opening(tokens: list[int], segments: list[Segment]) -> int:
+    """Each segment keeps at least one token of its own."""
+    starts = [tokens[start : start + length - 1] for start, length, prefix in segments if prefix is None]
+    common = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*starts, strict=False)))
+    return common if len(starts) > 1 and common >= _LEAST_OPENING else 0

@@ -33,7 +33,7 @@ def attention_options(config: PreTrainedConfig) -> dict[str, str]:
 
 
 def within(segments: Sequence[Segment]) -> Attend:
-    """Causal attention for a packed batch. A segment sees itself and its prefix, and nothing else."""
+    """Causal attention for a packed batch. A segment sees itself and those that it continues, and nothing else."""
     one_by_one, all_at_once = _one_by_one(segments), _all_at_once(segments)
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -42,17 +42,29 @@ def within(segments: Sequence[Segment]) -> Attend:
     return attend
 
 
+def _lines(segments: Sequence[Segment]) -> list[list[int]]:
+    """For each segment, those that it sees, in order."""
+    lines: list[list[int]] = []
+    for index, segment in enumerate(segments):
+        lines.append([*(() if segment.prefix is None else lines[segment.prefix]), index])
+    return lines
+
+
 def _one_by_one(segments: Sequence[Segment]) -> Attend:
-    lengths = [segment.length for segment in segments]
+    lengths, lines = [segment.length for segment in segments], _lines(segments)
+
+    @functools.cache  # All layers share it, and so does what they keep for the backward pass.
+    def mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.full((queries, keys), -torch.inf, dtype=dtype, device=device).triu(keys - queries + 1)
 
     def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
         outputs = []
-        for segment, q, k, v in zip(segments, queries, keys, values, strict=True):
+        for line, q, k, v in zip(lines, queries, keys, values, strict=True):
             visible = None
-            if segment.prefix is not None:
-                k, v = torch.cat([keys[segment.prefix], k], dim=2), torch.cat([values[segment.prefix], v], dim=2)
-                visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+            if len(line) > 1:
+                k, v = (torch.cat([parts[index] for index in line], dim=2) for parts in (keys, values))
+                visible = mask(q.shape[2], k.shape[2], q.dtype, q.device)
             output = F.scaled_dot_product_attention(
                 q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
             )
@@ -67,7 +79,7 @@ def _all_at_once(segments: Sequence[Segment]) -> Attend:
 
     @functools.cache
     def plan(device: torch.device) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        seen = [[*(() if s.prefix is None else segments[s.prefix].indices), *s.indices] for s in segments]
+        seen = [[token for index in line for token in segments[index].indices] for line in _lines(segments)]
         sizes = [segment.length for segment in segments], [len(indices) for indices in seen]
         queries, keys = (torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in sizes)
         return torch.tensor([*chain(*seen)], device=device), queries, keys, max(sizes[0]), max(sizes[1])

@@ -1,6 +1,7 @@
 """What policies, reward models and critics share: a transformers model that takes packed batches."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.data.batch import Batch, pack
+from kfp_rlhf.trainer.data.batch import Batch, Shared, pack, spread
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import PACKED, Attend, within
@@ -32,6 +33,8 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self.packed: bool = model.config._attn_implementation == PACKED
+        # Where experts have a capacity, each copy of a shared token takes up some of it.
+        self.drops_tokens = bool(getattr(model.config, "capacity_factor", None))
         # These three are the strategy's to set.
         self.device = torch.device("cpu")
         self.compute_dtype = torch.float32
@@ -45,11 +48,15 @@ class Network(nn.Module):
     def hidden(self, batch: Batch, **options: Any) -> Hidden:
         """The last hidden state of every token, whether the architecture runs packed or padded."""
         if self.packed:
-            output = self.body(batch.tokens[None], batch.positions[None], within(batch.segments), **options)
-            return Hidden(output.last_hidden_state[0], router_logits(output))
+            tokens, positions, segments, origin = self.shared(batch)
+            output = self.body(tokens[None], positions[None], within(segments), **options)
+            return Hidden(spread(output.last_hidden_state[0], origin), router_logits(output, origin))
         rows = batch.padded()
         output = self.model.base_model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
         return Hidden(output.last_hidden_state.flatten(0, 1)[rows.origin], router_logits(output, rows.origin))
+
+    def shared(self, batch: Batch) -> Shared:
+        return (dataclasses.replace(batch, opening=0) if self.drops_tokens else batch).shared()
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
         """A packed architecture's output for tokens [B, T], with the caller's attention."""
@@ -111,9 +118,8 @@ class Network(nn.Module):
         return self.adapter.merge() if self.adapter else self.model
 
 
-def router_logits(output: Any, origin: Tensor | None = None) -> Tensor | None:
-    """A mixture of experts' router logits, if they were asked for, without those of any padding."""
+def router_logits(output: Any, origin: Tensor | None) -> Tensor | None:
+    """A mixture of experts' router logits for each token of the batch, if they were asked for."""
     if not getattr(output, "router_logits", None):
         return None
-    logits = torch.stack(output.router_logits).float()
-    return logits if origin is None else logits[:, origin]
+    return spread(torch.stack(output.router_logits).float(), origin, dim=1)

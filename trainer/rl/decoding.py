@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.data.batch import Batch, pack
+from kfp_rlhf.trainer.data.batch import Batch, Shared, pack, spread
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.attention import Attend, within
 from kfp_rlhf.trainer.models.kernels import unfused
@@ -73,21 +73,22 @@ class PackedDecoder(Decoder):
 
     def _read(self, first: int, size: int) -> Tensor:
         batch = pack([Example.of(prompt, []) for prompt in self.prompts[first : first + size]], self.model.device)
-        output = self.model.body(batch.tokens[None], batch.positions[None], self._filling(batch, first))
-        return self.model.logits(output.last_hidden_state[0, batch.ends])
+        shared = self.model.shared(batch)
+        output = self.model.body(shared.tokens[None], shared.positions[None], self._filling(batch, shared, first))
+        return self.model.logits(spread(output.last_hidden_state[0], shared.origin)[batch.ends])
 
-    def _filling(self, batch: Batch, first_row: int) -> Attend:
+    def _filling(self, batch: Batch, shared: Shared, first_row: int) -> Attend:
         lengths = self.lengths[first_row : first_row + len(batch.segments)]
         rows = torch.repeat_interleave(lengths) + first_row
         columns = self.column - self.lengths[rows] + batch.positions
-        attend_within = within(batch.segments)
+        attend_within = within(shared.segments)
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             if layer not in self.cache:
                 size, capacity = self.visible.shape
                 self.cache[layer] = key.new_zeros(2, size, key.shape[1], capacity, key.shape[3])
             for cache, new in zip(self.cache[layer], (key, value), strict=True):
-                cache[rows, :, columns] = new[0].transpose(0, 1)
+                cache[rows, :, columns] = spread(new[0].transpose(0, 1), shared.origin)
             return attend_within(layer, query, key, value, scale)
 
         return attend

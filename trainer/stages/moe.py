@@ -32,6 +32,7 @@ def moe(job: Job[MoeSettings], folder: Path) -> Metrics:
         model = LanguageModel.load(pretrained)
         if job.settings.capacity_factor:
             limit_capacity(model, job.settings.capacity_factor)
+            model.drops_tokens = True
         return LanguageModel(upcycle(model.model, routing)) if pretrained.config.model_type in UPCYCLED else model
 
     metrics, steps = fine_tune(job, policy, load, functools.partial(moe_loss, job.settings, routing.top_k), folder)

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
-from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.samples import Comparison
+from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models import attention
 from kfp_rlhf.trainer.models.softmax import softmax_statistics
@@ -46,10 +45,10 @@ def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, devi
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.05)
     if device == "cpu":
         monkeypatch.setattr(attention, "varlen_attn", stand_in_for_varlen)
-    batch = pack([Comparison([1, 2, 3], [[4], [5, 6, 7, 8, 9]]), Comparison([], [[1, 2], [3]])])
+    segments = [Segment(0, 2, None), Segment(2, 1, 0), Segment(3, 1, 1), Segment(4, 5, 1), Segment(9, 3, None)]
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, 12, 16, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-    outputs = [way(batch.segments)(None, *inputs, 0.3) for way in (attention._all_at_once, attention._one_by_one)]
+    outputs = [way(segments)(None, *inputs, 0.3) for way in (attention._all_at_once, attention._one_by_one)]
     assert_close(*outputs, atol=tolerance, rtol=tolerance)
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
     assert_close(*gradients, atol=tolerance, rtol=tolerance)
