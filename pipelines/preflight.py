@@ -56,7 +56,7 @@ def preflight(recipe: Recipe, root: str) -> Found:
                 value = found.content
             elif value == "prepare" and name in settings.marked(Use.DATA):
                 _require_kinds(settings, sources)
-            if name not in settings.marked(Use.PLACEMENT):
+            if value is not None and name not in settings.marked(Use.PLACEMENT):
                 yield name, value
 
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
@@ -69,8 +69,10 @@ def preflight(recipe: Recipe, root: str) -> Found:
         requests["moe"].require_mesh("moe", models[origin].config)
     base = recipe.model and models[BASE].content
     versions = {stage: settings.version for stage, settings in STAGES.items()}
-    gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate").model_dump()
-    return Found(sources, models, reads, digest([work, base, versions, list(recipe.steps), gate]))
+    gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate")
+    return Found(
+        sources, models, reads, digest([work, base, versions, list(recipe.steps), gate.model_dump(exclude_none=True)])
+    )
 
 
 def _require_kinds(settings: StageSettings, sources: dict[str, list[Source]]) -> None:

@@ -47,7 +47,7 @@ class Job(Generic[S_co]):
         for name in settings.marked(Use.TEMPLATE):
             inputs[name] = [InputEntry(uri=values[name], content=f"sha256:{digest(read_template(values[name]))}")]
 
-        contents = {name: [entry.content for entry in entries] for name, entries in inputs.items()}
+        contents = {name: [entry.content for entry in entries] for name, entries in inputs.items() if entries}
         fingerprint = digest([settings.stage, settings.version, settings.fingerprinted(), contents])[:32]
         if under_root:
             location = location / settings.stage / fingerprint

@@ -1,12 +1,15 @@
 import shutil
 
 import pytest
+from pydantic import create_model
 
-from kfp_rlhf.trainer.config import SftSettings
+from kfp_rlhf.trainer.config import STAGES, SftSettings
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
 from tests import tiny
 from tests.stages import run, settings_of
+
+TINY, PAIRS = "builtin://tiny-llama", "builtin://smoke/preferences.jsonl"
 
 
 @pytest.fixture
@@ -62,3 +65,22 @@ def test_an_artifact_of_the_wrong_kind_is_named(fingerprint, tiny_model, reward_
         fingerprint(model=data)
     with pytest.raises(InputError, match=r"is a reward artifact\. Data is a file"):
         fingerprint(data=reward_model(tiny_model("gpt2")).uri)
+
+
+@pytest.mark.parametrize(
+    ("stage", "inputs", "expected"),
+    [
+        ("prepare", {"preferences": [PAIRS]}, "22d313b5e7f4"),
+        ("sft", {"model": TINY, "data": PAIRS}, "47b7d37a27f0"),
+        ("reward", {"model": TINY, "data": PAIRS}, "297d919ea8d7"),
+        ("ppo", {"model": TINY, "reward_model": TINY, "data": PAIRS}, "d024ec52b5ca"),
+        ("moe", {"model": TINY, "data": PAIRS}, "6cf46f47ae70"),
+        ("evaluate", {"model": TINY, "baseline": TINY, "judge": TINY, "data": PAIRS}, "22099cfe15a1"),
+    ],
+)
+def test_a_fingerprint_outlives_a_release_that_adds_a_setting(tmp_path, stage, inputs, expected):
+    """If one of these changes, an upgrade retrains that stage, and refuses its unfinished outputs."""
+    later = create_model("Later", __base__=STAGES[stage], added=(float | None, None))
+    for settings in (STAGES[stage], later):
+        job = Job.plan(settings.parse(inputs | {"output": str(tmp_path)}, stage))
+        assert job.output.manifest.fingerprint.startswith(expected)

@@ -111,8 +111,11 @@ class StageSettings(Settings):
         return cls.marked(Use.MODEL, Use.DATA)
 
     def fingerprinted(self) -> dict[str, Any]:
-        """The values that enter the fingerprint as they are typed."""
-        return self.model_dump(mode="json", exclude=set(self.marked(*Use)))
+        """The values that enter the fingerprint as they are typed.
+
+        Those that are unset do not, so a release can add a setting and still reuse and resume what an earlier one made.
+        """
+        return self.model_dump(mode="json", exclude=set(self.marked(*Use)), exclude_none=True)
 
     def kinds(self) -> tuple[str, ...]:
         """The kinds of data that the stage reads from `data`."""

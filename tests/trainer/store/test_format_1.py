@@ -40,7 +40,7 @@ def test_a_run_resumes_from_the_checkpoint(reward_model, tmp_path):
     values = {name: made.manifest.settings[name] for name in ("data", "max_steps", "kl_target", "keep_checkpoint")}
     inputs = {"model": other, "reward_model": reward_model(other).uri, "output": tmp_path / "out"}
     job = Job.plan(settings_of("ppo", **values, **inputs))
-    # A later release has other settings, and so another fingerprint.
+    # Other inputs have another fingerprint.
     execute(replace(job, output=Output(job.output.location, made.manifest)))
     resumed = Artifact.open(tmp_path / "out")
     assert_same_weights(resumed, made, tolerance=0)
