@@ -25,6 +25,7 @@ STAGES = {
     "ppo": (3.0, "trl-1.12.0", 2),
     "moe": (2.0, "trl-1.20.0", 1),
 }
+MICRO_BATCH_TOKENS = {"fp32": 512, "bf16": 1024}
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.03}
 
 
@@ -56,7 +57,10 @@ def ours(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> R
     output = Path(tempfile.mkdtemp(dir=folder))
     flags: dict[str, Any] = {"model": model, "data": folder / f"{stage}.jsonl", "output": output, "heldout-fraction": 0}
     flags |= {"lr": 1e-5, "lr-schedule": "constant", "warmup-fraction": 0, "save-interval": 0}
-    flags |= {"precision": options.precision, "micro-batch-tokens": options.micro_batch_tokens}
+    flags |= {
+        "precision": options.precision,
+        "micro-batch-tokens": options.micro_batch_tokens or MICRO_BATCH_TOKENS[options.precision],
+    }
     own: dict[str, dict[str, Any]] = {
         "sft": {"train-on": "last"},
         "moe": {"train-on": "last"},
@@ -136,7 +140,7 @@ def main() -> int:
     parser.add_argument("--precision", choices=TOLERANCE, default=fastest, help="By default bf16 where that is fast.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="Timed steps in a run, after one that warms up.")
-    parser.add_argument("--micro-batch-tokens", type=int, default=1024)
+    parser.add_argument("--micro-batch-tokens", type=int, help=f"By default {MICRO_BATCH_TOKENS}.")
     parser.add_argument("--use-kernels", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--peer-micro-batch", type=int, help="To look for a better one.")
     parser.add_argument("--profile", action="store_true", help="Say where the time goes. It slows both sides.")

@@ -52,6 +52,11 @@ class ReplicatedLearner(AdamWLearner):
                 find_unused_parameters=not network.packed,
                 gradient_as_bucket_view=True,
             )
+        elif strategy.device.type == "cpu":
+            # Or each pass would fill, and then add, a gradient of the whole table's size for the few rows that it read.
+            for module in network.modules():
+                if isinstance(module, nn.Embedding):
+                    module.sparse = True
 
     def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
         # Autocast keeps its rounded weights until its outermost block ends, so all the passes share one set.
@@ -70,7 +75,7 @@ class ReplicatedLearner(AdamWLearner):
         return figures
 
     def _gradients(self) -> dict[str, Tensor]:
-        return {name: weight.grad.view(-1) for name, weight in self.weights.items() if weight.grad is not None}
+        return {name: w.grad.to_dense().view(-1) for name, w in self.weights.items() if w.grad is not None}
 
     def _update(self, lr: float) -> float:
         norm = super()._update(lr)
