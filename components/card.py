@@ -6,7 +6,7 @@ from kfp_rlhf.trainer.store.lineage import ancestry, judge_was_optimised, parent
 
 
 def model_card(evaluation: Artifact, version: int) -> str:
-    [candidate], [baseline], [judge] = (evaluation.manifest.inputs[name] for name in ("model", "baseline", "judge"))
+    candidate, baseline, judge = map(evaluation.input, ("model", "baseline", "judge"))
     metrics, model = evaluation.metrics, Artifact.at(candidate.uri)
     ancestors = list(ancestry(model)) if model else []
     origins = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from kfp_rlhf.components.card import model_card
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.lineage import descent
+from kfp_rlhf.trainer.store.lineage import candidate_name, descent
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.registry import Entry, Registry
 
@@ -38,14 +38,14 @@ def promote(root: Location, evaluations: Sequence[Artifact], run: str | None = N
         return Decision(Artifact.open(entry.evaluation), entry)  # This step is being retried.
 
     # One run's candidates are near copies of each other, so a rollback of one, or of its parent, counts against all.
-    lines = {model.content for each in ranked for model in descent(each.manifest.inputs["model"][0])}
+    lines = {model.content for each in ranked for model in descent(each.input("model"))}
     if lines & registry.withdrawn():
         return Decision(ranked[0], reasons=[_WITHDRAWN])
 
     objections = [_objections(evaluation, registry) for evaluation in ranked]
     if all(objections):
         reasons = [
-            f"{_candidate_name(evaluation)}: {reason}" if len(ranked) > 1 else reason
+            f"The {candidate_name(evaluation)} model: {reason}" if len(ranked) > 1 else reason
             for evaluation, own in zip(ranked, objections, strict=True)
             for reason in own
         ]
@@ -61,15 +61,9 @@ def _strength(evaluation: Artifact) -> tuple[float, float]:
 
 
 def _objections(evaluation: Artifact, registry: Registry) -> list[str]:
-    [candidate], [baseline] = (evaluation.manifest.inputs[name] for name in ("model", "baseline"))
+    candidate, baseline = evaluation.input("model"), evaluation.input("baseline")
     production = registry.production
     if production and candidate.content == production.content:
         return ["It is in production already."]
     overtaken = production is not None and baseline.content != production.content
     return [*evaluation.metrics["reasons"], *([_OVERTAKEN] if overtaken else [])]
-
-
-def _candidate_name(evaluation: Artifact) -> str:
-    [candidate] = evaluation.manifest.inputs["model"]
-    artifact = Artifact.at(candidate.uri)
-    return f"The {artifact.manifest.stage} model" if artifact else candidate.uri

@@ -31,7 +31,7 @@ def family_tree(artifact: Artifact, root: Location) -> Node:
             {"evaluation": each.uri, **{name: each.metrics[name] for name in ("passed", "win_rate", "reasons")}}
             | {"promoted_as": [e.version for e in history if e.evaluation == each.uri and e.action == "promote"]}
             for each in judged
-            if each.manifest.inputs["model"][0].content == content
+            if each.input("model").content == content
         ]
         return {
             "stage": manifest.stage,

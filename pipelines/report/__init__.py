@@ -9,9 +9,9 @@ from kfp_rlhf.components.summary import SAME_JUDGE, figure, headline, spread
 from kfp_rlhf.pipelines.report import charts
 from kfp_rlhf.pipelines.report.charts import Chart, chart
 from kfp_rlhf.trainer.config import KINDS
-from kfp_rlhf.trainer.store.artifact import SAMPLES, STEPS, Artifact
+from kfp_rlhf.trainer.store.artifact import DROPPED, SAMPLES, STEPS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
-from kfp_rlhf.trainer.store.lineage import judge_was_optimised
+from kfp_rlhf.trainer.store.lineage import candidate_name, judge_was_optimised
 from kfp_rlhf.trainer.store.runs import Result
 
 _CURVES = {
@@ -37,22 +37,16 @@ def render_report(result: Result) -> str:
         result=result,
         metrics=metrics,
         headlines={name: headline(each.manifest.stage, metrics[name]) for name, each in artifacts.items()},
-        candidates={name: _candidate(each) for name, each in evaluations.items()},
+        candidates={name: candidate_name(each) for name, each in evaluations.items()},
         same_judge=SAME_JUDGE if any(map(judge_was_optimised, evaluations.values())) else None,
         curves=list(_curves(artifacts)),
         calibration=_calibration(artifacts["reward"]) if "reward" in artifacts else None,
         kinds=[kind for kind in KINDS if kind in metrics.get("prepare", {})],
         dropped=_first_dropped(artifacts["prepare"]) if "prepare" in artifacts else [],
         replies=spread(shown.rows(SAMPLES), _REPLIES_SHOWN) if shown else [],
-        replies_of=_candidate(shown) if shown else None,
+        replies_of=candidate_name(shown) if shown else None,
         frame=charts,
     )
-
-
-def _candidate(evaluation: Artifact) -> str:
-    [candidate] = evaluation.manifest.inputs["model"]
-    artifact = Artifact.at(candidate.uri)
-    return artifact.manifest.stage if artifact else candidate.uri
 
 
 def _curves(artifacts: Mapping[str, Artifact]) -> Iterator[Chart]:
@@ -69,5 +63,5 @@ def _calibration(reward: Artifact) -> Chart | None:
 
 
 def _first_dropped(prepared: Artifact) -> list[dict[str, object]]:
-    lines = prepared.read("dropped.jsonl").split(b"\n", _DROPPED_SHOWN)
+    lines = prepared.read(DROPPED).split(b"\n", _DROPPED_SHOWN)
     return from_json_lines(b"\n".join(lines[:_DROPPED_SHOWN]))

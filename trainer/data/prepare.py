@@ -17,8 +17,7 @@ from kfp_rlhf.trainer.data.split import side
 from kfp_rlhf.trainer.data.tally import Tally
 from kfp_rlhf.trainer.data.writer import KindWriter
 from kfp_rlhf.trainer.errors import InputError
-
-DROPPED = "dropped.jsonl"
+from kfp_rlhf.trainer.store.artifact import DROPPED
 
 
 def prepare_data(

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.config.prepare import PrepareSettings
-from kfp_rlhf.trainer.data.prepare import DROPPED, prepare_data
+from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.store.artifact import DROPPED
 
 
 def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:

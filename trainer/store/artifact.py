@@ -10,7 +10,7 @@ from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
 from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, scheme
-from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
+from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, InputEntry, Manifest, digest
 
 if TYPE_CHECKING:
     from kfp_rlhf.trainer.store.bucket import Bucket
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 METRICS = "metrics.json"
 STEPS = "steps.jsonl"
 SAMPLES = "samples.jsonl"
+DROPPED = "dropped.jsonl"
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,15 @@ class Artifact:
     def files(self, prefix: str) -> dict[str, FileEntry]:
         return {name: entry for name, entry in self.manifest.files.items() if name.startswith(prefix)}
 
+    def input(self, setting: str) -> InputEntry:
+        """The model or the data that a setting named."""
+        [entry] = self.manifest.inputs[setting]
+        return entry
+
     def model_folder(self, setting: str) -> str:
         """The Hugging Face folder, or the hub name, of a model that this artifact was made from."""
-        [entry] = self.manifest.inputs[setting]
-        return f"{entry.uri}/model" if self.at(entry.uri) else entry.uri
+        uri = self.input(setting).uri
+        return f"{uri}/model" if self.at(uri) else uri
 
     def content(self, prefix: str) -> str:
         """A hash of the files whose names start with `prefix`."""

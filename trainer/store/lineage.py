@@ -30,7 +30,7 @@ def descent(model: InputEntry) -> Iterator[InputEntry]:
     """A model, the one that it was trained from, and so on back to the base."""
     yield model
     if (artifact := Artifact.at(model.uri)) and "model" in artifact.manifest.inputs:
-        yield from descent(artifact.manifest.inputs["model"][0])
+        yield from descent(artifact.input("model"))
 
 
 def evaluations(root: Location) -> Iterator[Artifact]:
@@ -38,9 +38,14 @@ def evaluations(root: Location) -> Iterator[Artifact]:
     return filter(None, (Artifact.find(root / "evaluate" / folder) for folder in folders))
 
 
+def candidate_name(evaluation: Artifact) -> str:
+    """The stage that made an evaluation's candidate, or else its address."""
+    uri = evaluation.input("model").uri
+    return artifact.manifest.stage if (artifact := Artifact.at(uri)) else uri
+
+
 def judge_was_optimised(evaluation: Artifact) -> bool:
     """Whether PPO trained the candidate, or an ancestor of it, against the very model that judged it."""
-    [judge], [candidate] = (evaluation.manifest.inputs[name] for name in ("judge", "model"))
-    model = Artifact.at(candidate.uri)
+    judge, model = evaluation.input("judge"), Artifact.at(evaluation.input("model").uri)
     optimised = (each.manifest.inputs.get("reward_model", []) for each in (ancestry(model) if model else ()))
     return any(entry.content == judge.content for entries in optimised for entry in entries)

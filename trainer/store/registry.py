@@ -71,7 +71,7 @@ class Registry:
 
     def promote(self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None) -> Entry | None:
         """Put an evaluation's candidate into production, unless production has changed since `reload`."""
-        [candidate] = evaluation.manifest.inputs["model"]
+        candidate = evaluation.input("model")
         name = self._next_name()
         self.location.write(f"cards/{name}.md", card(self._next_version()).encode())
         entry = self._advance(

@@ -1,4 +1,4 @@
-"""HybridAdam, on PyTorch's fused kernels. Its own are compiled at first use, and a pod has no compiler."""
+"""HybridAdam, on PyTorch's fused kernels. Its own are compiled at first use, and a pod has no CUDA compiler."""
 
 from types import SimpleNamespace
 from typing import Any
