@@ -55,7 +55,7 @@ class ReplicatedLearner(AdamWLearner):
         elif strategy.device.type == "cpu":
             # Or each pass would fill, and then add, a gradient of the whole table's size for the few rows that it read.
             for module in network.modules():
-                if isinstance(module, nn.Embedding):
+                if isinstance(module, nn.Embedding) and module.weight.requires_grad:
                     module.sparse = True
 
     def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
