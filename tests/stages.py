@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.config import STAGES, PpoSettings
@@ -70,6 +71,18 @@ def assert_same_within_rounding(one, other):
     ours, theirs = (oracle.weights(model_of(artifact)) for artifact in (one, other))
     assert ours.keys() == theirs.keys()
     assert torch.cat([(ours[name] - theirs[name]).flatten() for name in ours]).abs().mean() < 5e-5
+    if one.manifest.stage == "ppo" and one.files("checkpoints/"):
+        assert curve(one, "critic_grad_norm") == pytest.approx(curve(other, "critic_grad_norm"), rel=0.03)
+        assert (critic_weights(one) - critic_weights(other)).abs().mean() < 5e-5
+
+
+def critic_weights(artifact):
+    """All in one row, from the pieces `<name>@<start>` of a kept checkpoint."""
+    files = artifact.fetch("checkpoints/").glob("*/critic/*.safetensors")
+    pieces = {key: values for file in files for key, values in load_file(file).items() if "/" not in key}
+    return torch.cat(
+        [pieces[key] for key in sorted(pieces, key=lambda key: (key.split("@")[0], int(key.split("@")[1])))]
+    )
 
 
 def finite_norms(artifact):

@@ -1,9 +1,11 @@
 import functools
+import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.stages import run
+from tests.stages import model_of, run
 
 
 @pytest.fixture(scope="session")
@@ -35,10 +37,20 @@ def case(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
         "few": {},
         # In half precision, rounding could change a sampled token, and all that follows. Heat makes that rare.
         "hot": {"temperature": 20.0, "max_steps": 1},
+        # One update. A second value loss squares the rounding of updated weights, so the checkpoint shows the critic.
+        "once": {"batch_size": 4, "ppo_epochs": 1, "keep_checkpoint": True},
     }
 
     # A fifth of its vocabulary ends a reply.
     terse = tiny.build(folder / "terse", "gpt2", eos_token_id=[0, *range(200, 260)])
+
+    @functools.cache
+    def rounded(model):
+        """A reward model whose weights bf16 holds exactly, so that an engine that rounds them all starts the same."""
+        copy = shutil.copytree(model_of(reward_model(model)), tmp_path_factory.mktemp("rounded") / "model")
+        weights = {name: weight.bfloat16().float() for name, weight in load_file(copy / "model.safetensors").items()}
+        save_file(weights, copy / "model.safetensors", {"format": "pt"})
+        return str(copy)
 
     def named(name):
         kind, architecture = name.split()
@@ -50,7 +62,8 @@ def case(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
             return stage, values
         values |= {"batch_size": 4, "lr": 1e-3, "max_grad_norm": 0.02}
         if stage == "ppo":
-            values |= {"reward_model": reward_model(model).uri, "rollout_size": 4, "batch_size": 3, "ptx_coef": 0.1}
+            scorer = rounded(model) if "once" in chosen else reward_model(model).uri
+            values |= {"reward_model": scorer, "rollout_size": 4, "batch_size": 3, "ptx_coef": 0.1}
             values |= {"max_new_tokens": 6, "kl_target": 1.0, "kl_horizon": 8}
         for variant in chosen:
             values |= variants[variant]

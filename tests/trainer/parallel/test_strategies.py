@@ -40,7 +40,7 @@ IN_FP32 = [(strategy, name) for strategy in EXACT[1:] for name in KINDS]
 IN_FP32 += [(strategy, name) for strategy in ("fsdp", "colossalai_zero2") for name in RARER]
 IN_FP32 += [("fsdp", name) for name in ("sft-lora-tokens gpt2", "ppo-lora mixtral")]
 
-KINDS_IN_BF16 = ["sft-lora-recomputed-bf16 llama", "reward-frozen-bf16 llama", "ppo-hot-bf16 gpt2"]
+KINDS_IN_BF16 = ["sft-lora-recomputed-bf16 llama", "reward-frozen-bf16 llama", "ppo-once-hot-bf16 gpt2"]
 IN_BF16 = [(strategy, name) for strategy in GEMINI for name in KINDS_IN_BF16]
 IN_BF16 += [(GEMINI[0], "ppo-lora-offloaded-hot-bf16 llama")]
 IN_BF16 += [(GEMINI[0], "sft-recomputed-bf16 gpt2")]
@@ -155,7 +155,7 @@ def test_a_run_goes_from_one_process_to_two_ranks_of_any_strategy_and_back(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "key", ["ddp ppo gpt2", "fsdp ppo gpt2", "colossalai_zero2 ppo gpt2", "colossalai_gemini ppo-hot-bf16 gpt2"]
+    "key", ["ddp ppo gpt2", "fsdp ppo gpt2", "colossalai_zero2 ppo gpt2", "colossalai_gemini ppo-once-hot-bf16 gpt2"]
 )
 def test_ranks_hold_the_same_experience_and_learn_from_different_batches_equal_in_number(launched, key):
     one, other = (rank[key] for rank in launched[1])
