@@ -21,10 +21,12 @@ def family_tree(artifact: Artifact, root: Location) -> Node:
     def node(artifact: Artifact) -> Node:
         seen.add(artifact.uri)
         manifest, content = artifact.manifest, f"sha256:{artifact.content('model/')}"
-        inputs = []
+        inputs, unshown = [], set(STAGES[manifest.stage].marked(*Use))
         for setting, entries in manifest.inputs.items():
             for entry in entries:
                 found = parent(setting, entry)
+                if found and found.manifest.stage == "prepare":  # It keeps its own split.
+                    unshown.add("heldout_fraction")
                 made = {"made_by": node(found)} if found and found.uri not in seen else {}
                 inputs.append({"setting": setting, **entry.model_dump(), **made})
         verdicts = [
@@ -39,7 +41,7 @@ def family_tree(artifact: Artifact, root: Location) -> Node:
             "result": headline(manifest.stage, artifact.metrics),
             "image": manifest.image,
             "libraries": manifest.libraries,
-            "settings": {k: v for k, v in manifest.settings.items() if k not in STAGES[manifest.stage].marked(*Use)},
+            "settings": {name: value for name, value in manifest.settings.items() if name not in unshown},
             "verdicts": verdicts,
             "inputs": inputs,
         }

@@ -36,7 +36,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     def advance(amount: int = 1, figures: Mapping[str, float] | None = None) -> None:
         nonlocal done
         done += amount
-        text = "  ".join(f"{name} {value:.4g}" for name, value in (figures or {}).items())
+        text = "  ".join(f"{name} {round(value, 6):z.4g}" for name, value in (figures or {}).items())
         emit({"event": "progress", "label": label, "done": done, "total": total, "text": text})
 
     advance(0)

@@ -28,7 +28,7 @@ def reward_gate(metrics: Metrics, limits: RewardGateSettings) -> list[str]:
     accuracy, longer_wins = _figure(metrics, "heldout_accuracy"), _figure(metrics, "longer_wins_accuracy")
     low = _figure(metrics, "heldout_accuracy_interval", 0)
     return [
-        *_require("The number of held-out pairs", _figure(metrics, "heldout_pairs"), "at least", limits.min_pairs),
+        *_enough("pairs", _figure(metrics, "heldout_pairs"), limits.min_pairs),
         *_require("To beat chance, the lower end of the reward model's accuracy", low, "above", 0.5),
         *_require("The reward model's accuracy", accuracy, "at least", limits.min_accuracy),
         *_require('Its margin over "longer wins"', accuracy - longer_wins, "at least", limits.min_margin_over_longer),
@@ -44,7 +44,7 @@ def promotion_gate(metrics: Metrics, limits: EvaluateSettings) -> list[str]:
     (length, old_length), (stops, old_stops) = sides("response_length"), sides("stop_rate")
     low = _figure(metrics, "win_rate_interval", 0)
     return [
-        *_require("The number of held-out prompts", _figure(metrics, "prompts"), "at least", limits.min_prompts),
+        *_enough("prompts", _figure(metrics, "prompts"), limits.min_prompts),
         *_require("The gain in the judge's mean score", operator.sub(*sides("score")), "above", -math.inf),
         *_require("The lower end of the win rate", low, "above", limits.min_win_rate),
         *_require("The KL from the baseline", _figure(metrics, "kl"), "at most", limits.max_kl),
@@ -68,6 +68,11 @@ def _figure(metrics: Metrics, *path: str | int) -> float:
         return float(found)
     except (LookupError, TypeError):
         return math.nan
+
+
+def _enough(rows: str, count: float, least: int) -> Iterator[str]:
+    for reason in _require(f"The number of held-out {rows}", count, "at least", least):
+        yield f"{reason} Add data, or raise heldout_fraction."
 
 
 def _require(what: str, value: float, test: str, limit: float | None) -> Iterator[str]:

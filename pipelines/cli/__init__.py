@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from cyclopts import App, CycloptsError, Group, Parameter, UnknownOptionError
+from cyclopts import App, CycloptsError, Group, MissingArgumentError, Parameter, UnknownOptionError
 
 from kfp_rlhf.pipelines.cli.commands import COMMANDS
 from kfp_rlhf.trainer.errors import InputError, RlhfError
@@ -53,4 +53,6 @@ def _explained(error: Exception) -> str:
         option = error.token.keyword or error.token.value
         if option.startswith("--") and (advice := what_replaces(option)):
             return f"Unknown option: {option}. {advice}"
+    if isinstance(error, MissingArgumentError) and error.argument and not error.keyword:
+        return f"{error.argument.name} is required. {error.argument.parameter.help or ''}".rstrip()
     return str(error)

@@ -9,7 +9,8 @@ from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe_file import built_in_names
-from kfp_rlhf.trainer.errors import error_for
+from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.errors import InputError, error_for
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.patience import impatient
@@ -104,4 +105,8 @@ def compile_(
         draft = scratch_folder() / "pipeline.yaml"
         compile_pipeline(loaded, draft, root)
         write_output(output, draft.read_text())
+    try:
+        loaded.require_remote(root)
+    except InputError as error:
+        say(f"On a cluster, a run with these defaults will fail. {error}")
     print(output)

@@ -11,7 +11,6 @@ from kfp_rlhf.pipelines.cli.results import print_json, printable
 from kfp_rlhf.pipelines.family_tree import family_tree, tree_lines
 from kfp_rlhf.pipelines.wiring import PRODUCTION
 from kfp_rlhf.trainer.console import say
-from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.garbage import find_garbage, remove
 from kfp_rlhf.trainer.store.location import locate
@@ -38,11 +37,13 @@ def rollback(
     to: Annotated[int | None, Parameter(help="A version from `rlhf history`. By default the model before.")] = None,
     as_json: Json = False,
 ) -> None:
-    entry = Registry(locate(root)).rollback(to)
+    registry = Registry(locate(root))
+    entry = registry.rollback(to)
     if as_json:
         print_json(entry.model_dump(mode="json"))
     else:
-        print(f"Production is {entry.model}, as version {entry.version}.")
+        first = min(each.version for each in registry.history() if each.content == entry.content)
+        print(f"The model of version {first} is in production again, as version {entry.version}: {entry.model}")
 
 
 def history(*, root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
@@ -68,10 +69,7 @@ def lineage(
 ) -> None:
     if model == PRODUCTION:
         root = root or DEFAULT_ROOT
-        production = Registry(locate(root)).production
-        if production is None:
-            raise InputError(f"Nothing has been promoted under {locate(root).uri}. Check --root.")
-        model = production.artifact
+        model = Registry(locate(root)).require_production().artifact
     artifact = Artifact.at(locate(model).uri) or Artifact.open(model)
     root = root or artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
     tree = family_tree(artifact, locate(root))

@@ -103,3 +103,15 @@ def test_the_committed_files_are_fresh():
         # Importing Hera changes how PyYAML quotes long strings, so YAML is compared by what it says.
         read = (lambda text: list(yaml.safe_load_all(text))) if path.endswith(".yaml") else str
         assert read((Path(__file__).parents[2] / path).read_text()) == read(text), "Run `make generated`."
+
+
+def test_a_local_file_compiles_with_a_warning(rlhf, tmp_path):
+    assert rlhf("compile", "smoke", "--output", tmp_path / "a").err == ""
+    ended = rlhf("compile", "smoke", "--output", tmp_path / "a", "--set", f"data.prompts={tmp_path}/prompts.csv")
+    assert ended.code == 0
+    assert f"prompts is the local path {tmp_path}/prompts.csv, which a job's pods cannot see" in ended.err
+
+
+def test_a_flag_that_is_left_out_is_told_from_one_without_its_value(rlhf):
+    assert rlhf("compile", "smoke").err == "Error: --output is required. The YAML file to write.\n"
+    assert "requires an argument" in rlhf("compile", "smoke", "--output").err

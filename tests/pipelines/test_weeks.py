@@ -3,6 +3,7 @@
 import http.server
 import json
 import random
+import re
 import threading
 from html.parser import HTMLParser
 
@@ -151,6 +152,7 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
         "kl_coef=0.05",
     ):
         assert fact in lineage
+    assert set(re.findall(r"heldout_fraction=(\S+)", lineage)) == {"0.2"}
     assert f"reward_model: {fourth['stages']['reward']['uri']}" in lineage
 
     # A policy that barely moved is worse than production, and the promotion gate refuses it.
@@ -159,7 +161,12 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
     assert worse["reasons"][0].startswith("The lower end of the win rate is")
 
     # After a rollback the same model wins again, and still stays out.
+    def reply(*model):
+        return rlhf("generate", "--model", *model, "--max-new-tokens", 2, prompts(0, 1)[0]).out
+
+    newer = reply("production", "--root", root.uri)
     assert rlhf("rollback", "--root", root.uri, "--json").json["model"] == first["model"]
+    assert reply("production", "--root", root.uri) == reply(first["model"]) != newer
     again, trained = monday()
     assert (again["outcome"], trained, production()["model"]) == ("rejected", [], first["model"])
     assert again["reasons"][0].startswith("It was rolled back")

@@ -24,5 +24,5 @@ def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
 def _summary(counts: Metrics) -> str:
     kept = f"{counts['read']:,} read, {counts['train']:,} for training, {counts['heldout']:,} held out."
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts["dropped"].items())
-    listed = "" if counts.get("derived") else f", and listed in {DROPPED}"
-    return f"{kept} Dropped{listed}: {reasons}." if reasons else kept
+    fate = "Left out" if counts.get("derived") else f"Dropped, and listed in {DROPPED}"
+    return f"{kept} {fate}: {reasons}." if reasons else kept

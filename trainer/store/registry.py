@@ -44,6 +44,11 @@ class Registry:
         self._seen = self.location.read(PRODUCTION)
         self.production = Entry.parse(self._seen, f"{self.location.uri}/{PRODUCTION}") if self._seen else None
 
+    def require_production(self) -> Entry:
+        if self.production is None:
+            raise InputError(f"Nothing has been promoted in {self.location.uri}. Check --root.")
+        return self.production
+
     def history(self) -> Iterator[Entry]:
         """Newest first."""
         entry = self.production

@@ -112,7 +112,9 @@ def test_with_nothing_held_out_the_candidate_fails(evaluate, tmp_path):
     metrics = evaluate(
         "good", "bad", data=run("prepare", tmp_path / "data", prompts=rows, heldout_fraction=0).uri, max_prompts=5
     ).metrics
-    assert metrics["reasons"][0] == "The number of held-out prompts is 0, and must be at least 20."
+    assert metrics["reasons"][0] == (
+        "The number of held-out prompts is 0, and must be at least 20. Add data, or raise heldout_fraction."
+    )
 
 
 def test_a_raw_file_that_training_read_gives_only_what_training_held_out(evaluate, models):
