@@ -22,11 +22,13 @@ ppo:
   no_stop_penalty: 0
   max_steps: 24
   rollout_size: 64
-  batch_size: 32
-  ppo_epochs: 2
+  batch_size: 16
+  ppo_epochs: 1
   lr: 4e-5
   lr_schedule: linear
   kl_coef: 0.08
+  # The critic starts as the reward model, and reads a sentiment from half a text. Trusting it takes noise out.
+  gae_lambda: 0.6
 
 evaluate:
   baseline: model

@@ -42,7 +42,7 @@ def iterate(
 
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     settings, cast = job.settings, Cast.open(job)
-    prompts, pretraining = _data(job, cast.policy.renderer)
+    prompts, pretraining = read_data(job, cast.policy.renderer)
     cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
 
@@ -61,7 +61,7 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     }
 
 
-def _data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt], Dataset[Example] | None]:
+def read_data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt], Dataset[Example] | None]:
     """The prompts, and the conversations for the pretraining mix if it has any weight."""
     reserve = job.settings.max_new_tokens
     records = job.data.records("prompts", "train")
