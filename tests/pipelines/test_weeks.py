@@ -160,10 +160,10 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
     assert (worse["outcome"], production()["version"]) == ("rejected", 2)
     assert worse["reasons"][0].startswith("The lower end of the win rate is")
 
-    # After a rollback the same model wins again, and still stays out.
     def reply(*model):
         return rlhf("generate", "--model", *model, "--max-new-tokens", 2, prompts(0, 1)[0]).out
 
+    # After a rollback the same model wins again, and still stays out.
     newer = reply("production", "--root", root.uri)
     assert rlhf("rollback", "--root", root.uri, "--json").json["model"] == first["model"]
     assert reply("production", "--root", root.uri) == reply(first["model"]) != newer

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 SHARED = [name for name in STRATEGIES if name != "naive"]
 IN_FP32 = ["sft-lora-recomputed llama", "reward-frozen llama", "ppo-offloaded gpt2"]
-IN_HALF = ["sft-bf16 llama", "reward-fp16 llama", "ppo-once-hot-bf16 gpt2"]
+IN_HALF = ["sft-bf16 llama", "reward-fp16 llama", "ppo-hot-bf16 gpt2", "ppo-once-hot-bf16 gpt2"]
 CASES = [(each, name) for each in SHARED for name in IN_HALF + ([] if "gemini" in each else IN_FP32)]
 
 
