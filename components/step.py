@@ -17,7 +17,7 @@ from kfp_rlhf.components.summary import markdown, stage_summary
 from kfp_rlhf.trainer.config import RewardGateSettings
 from kfp_rlhf.trainer.console import emit, say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.gates import reward_figures, reward_gate
+from kfp_rlhf.trainer.gates import require_heldout, reward_figures, reward_gate
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
@@ -52,6 +52,8 @@ def run_step(
             if isinstance(value, int | float):
                 metrics.log_metric(name, float(value))
         show(summary, stage_summary(artifact, reused))
+        if stage == "prepare" and note.run and (plan := note.run.plan()):
+            require_heldout(artifact.metrics, plan.min_heldout)
         return artifact.uri
 
 
@@ -84,12 +86,13 @@ class Note:
 
     def __init__(self, folder: str, step: str) -> None:
         self.folder, self.step = folder, step
+        self.run = Run(locate(folder)) if folder else None
         self.record = StepRecord()
 
     def __call__(self, **fields: Any) -> None:
         self.record = self.record.model_copy(update=fields)
-        if self.folder:
-            Run(locate(self.folder)).record(self.step, self.record)
+        if self.run:
+            self.run.record(self.step, self.record)
 
 
 @contextlib.contextmanager

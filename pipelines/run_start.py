@@ -8,7 +8,7 @@ from typing import Any
 from kfp_rlhf.components.step import NO, YES, as_typed, parse_json, recorded
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.snapshot import freeze
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -30,7 +30,8 @@ def start_step(parameters: dict[str, Any]) -> tuple[str, ...]:
         # Only now is production looked up, or each promotion would be a change that causes another run.
         production = None if repeats else Registry(root).production
         reads = [*found.reads, *([production.artifact] if production else [])]
-        run.begin(Plan(steps=list(recipe.steps), key=found.key, reads=reads, repeats=repeats))
+        least = _min_heldout(recipe, root)
+        run.begin(Plan(steps=list(recipe.steps), key=found.key, reads=reads, min_heldout=least, repeats=repeats))
 
         settings = {kind: recipe.section(kind) for kind in recipe.settings}
         if repeats:
@@ -68,6 +69,17 @@ def _with_parameters(given: dict[str, Any]) -> Recipe:
         data={kind: given[kind] for kind in recipe.data},
         cluster=recipe.cluster | placement,
     )
+
+
+def _min_heldout(recipe: Recipe, root: Location) -> dict[str, int]:
+    """What the gates will ask of this run's `prepare`. An evaluation that promotes nothing is of use on any number."""
+    steps, least = recipe.steps, {}
+    gated = steps.get(steps["reward_gate"].inputs["reward_model"]) if "reward_gate" in steps else None
+    if gated and gated.inputs.get("data") == "prepare":
+        least["preferences"] = RewardGateSettings.parse(recipe.settings["reward_gate"], "reward_gate").min_pairs
+    if "promote" in steps and steps["evaluate"].inputs.get("data") == "prepare":
+        least["prompts"] = recipe.requests(root.uri)["evaluate"].settings.model_dump()["min_prompts"]
+    return least
 
 
 def _repeated(root: Location, key: str) -> Result | None:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kfp_rlhf.trainer.config import EvaluateSettings, RewardGateSettings
@@ -11,6 +11,20 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
 
 _TESTS = {"above": operator.gt, "at least": operator.ge, "at most": operator.le}
+
+
+def require_heldout(prepared: Metrics, least: Mapping[str, int]) -> None:
+    """A run that a gate is sure to refuse stops before it trains."""
+    limits = {"preferences": "reward_gate.min_pairs", "prompts": "evaluate.min_prompts"}
+    counts = {kind: prepared.get(kind, {}).get("heldout", 0) for kind in least}
+    short = [
+        f"{count} {kind}, where {limits[kind]} is {least[kind]}" for kind, count in counts.items() if count < least[kind]
+    ]
+    if short:
+        raise InputError(
+            f"Too few rows are held out to pass the gates: {'; '.join(short)}. "
+            "Add data, or raise prepare.heldout_fraction."
+        )
 
 
 def reward_figures(uri: str) -> Metrics:

@@ -1,6 +1,8 @@
 """A run's first and last step, called in this process with the arguments that the graph gives them."""
 
+import contextlib
 import json
+import re
 
 import pytest
 from filelock import FileLock
@@ -60,6 +62,30 @@ def test_a_bad_parameter_fails_the_run_at_once_and_the_last_step_says_why(call, 
         call("start", sft_settings=override)
     assert call("finish") == "failed"
     assert message in (tmp_path / "md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "lacking"),
+    [
+        ([], ["3 preferences, where reward_gate.min_pairs is 20", "3 prompts, where evaluate.min_prompts is 20"]),
+        (["reward_gate.min_pairs=3", "evaluate.min_prompts=4"], ["3 prompts, where evaluate.min_prompts is 4"]),
+        (["promote=false"], ["3 preferences, where reward_gate.min_pairs is 20"]),
+        (["reward_gate=false", "evaluate.min_prompts=3"], []),
+        (["reward.data=builtin://smoke/preferences.jsonl", "evaluate.data=builtin://smoke/preferences.jsonl"], []),
+    ],
+)
+def test_a_run_that_holds_out_too_little_for_a_gate_fails_at_prepare(call, root, tmp_path, overrides, lacking):
+    pairs = [{"prompt": f"Question {number}", "chosen": "Yes.", "rejected": "No."} for number in range(9)]
+    train, heldout = (tiny.write_rows(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate([pairs[3:], pairs[:3]]))
+    data = [f"data.preferences={train}", f"prepare.heldout_preferences={heldout}", "prepare.heldout_fraction=0"]
+    started = call("start", "cluster.launcher=local", *data, *overrides)
+    shown = {"metrics": dsl.Metrics(), "summary": dsl.Markdown(uri=str(tmp_path / "prepare.md"))}
+    with pytest.raises(SystemExit, match="2") if lacking else contextlib.nullcontext():
+        ALL_COMPONENTS["prepare"].python_func(root, settings=started.prepare, run=started.run, step="prepare", **shown)
+    call("finish")
+    result = Run.of(root, "1").result()
+    assert result.failed_step == ("prepare" if lacking else "sft")
+    assert re.findall(r"\d+ \w+, where \S+ is \d+", result.reasons[0]) == lacking
 
 
 def test_a_step_that_leaves_no_word_fails_the_run(call, root, tmp_path):
