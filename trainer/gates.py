@@ -18,7 +18,9 @@ def require_heldout(prepared: Metrics, least: Mapping[str, int]) -> None:
     limits = {"preferences": "reward_gate.min_pairs", "prompts": "evaluate.min_prompts"}
     counts = {kind: prepared.get(kind, {}).get("heldout", 0) for kind in least}
     short = [
-        f"{count} {kind}, where {limits[kind]} is {least[kind]}" for kind, count in counts.items() if count < least[kind]
+        f"{count} {kind}, where {limits[kind]} is {least[kind]}"
+        for kind, count in counts.items()
+        if count < least[kind]
     ]
     if short:
         raise InputError(

@@ -52,7 +52,8 @@ class Learner(ABC):
 
     def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
         """Add the gradient of the loss on these samples. Returns the loss's figures, summed over all of them."""
-        passes = [([samples[index] for index in group], 1.0) for group in self.strategy.micro_batches(samples)]
+        groups = self.strategy.micro_batches(self.network, samples)
+        passes = [([samples[index] for index in group], 1.0) for group in groups]
         # Ranks exchange gradients in step, so one with fewer passes, or none, makes up with passes that weigh nothing.
         passes += [([min(samples, key=len)], 0.0)] * (max(self.world.gather(len(passes))) - len(passes))
         own = [{name: figure.cpu() for name, figure in term.items()} for term in self._terms(loss, passes)]

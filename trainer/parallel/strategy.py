@@ -26,6 +26,8 @@ N = TypeVar("N", bound=Network)
 S = TypeVar("S", bound=Sized)
 R = TypeVar("R")
 
+_OPEN_GROUPS = 64  # How far back a sample looks for room. Without a limit, a large held-out set takes quadratic time.
+
 
 class Run(Protocol):
     def __call__(self, compute: Callable[[], R], /) -> R:
@@ -77,23 +79,29 @@ class Strategy(ABC):
     def passes(self, network: Network) -> contextlib.AbstractContextManager[Run]:
         """For passes without gradients. All ranks enter, and each may run any number."""
 
-    def micro_batches(self, samples: Sequence[Sized]) -> list[list[int]]:
-        """The indices of this rank's samples, in groups of similar length that each fit in memory."""
+    def micro_batches(self, network: Network, samples: Sequence[Sized]) -> list[list[int]]:
+        """The indices of this rank's samples, in groups that each fit in memory.
+
+        Short samples fill the gaps that long ones left, unless the network would pad them to the longest.
+        """
         groups: list[list[int]] = []
-        room = 0
+        rooms: list[int] = []
+        still_open = _OPEN_GROUPS if network.packed else 1
         for index in self.dealer.share([len(sample) for sample in samples]):
-            if len(samples[index]) > room or len(groups[-1]) == self.micro_batch_samples:
+            size, candidates = len(samples[index]), range(len(groups))[-still_open:]
+            fitting = (n for n in candidates if size <= rooms[n] and len(groups[n]) != self.micro_batch_samples)
+            if (number := next(fitting, len(groups))) == len(groups):
                 groups.append([])
-                room = self.micro_batch_tokens
-            groups[-1].append(index)
-            room -= len(samples[index])
+                rooms.append(self.micro_batch_tokens)
+            groups[number].append(index)
+            rooms[number] -= size
         return groups
 
     def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
         """One result for each sample, each computed once. A call of `compute` is one pass through the network."""
         results: dict[int, R] = {}
         with self.passes(network) as run:
-            for group in self.micro_batches(samples):
+            for group in self.micro_batches(network, samples):
                 some = [samples[index] for index in group]
                 results.update(zip(group, run(lambda: compute(some)), strict=True))  # noqa: B023  # It runs at once.
         return self.world.collect(results)

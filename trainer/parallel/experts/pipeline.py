@@ -47,7 +47,7 @@ class Pipelined(ExpertParallel):
             results.update(zip(group, compute(some), strict=False))
             return torch.zeros(())
 
-        groups = self.micro_batches(samples)
+        groups = self.micro_batches(network, samples)
         groups += [[]] * (max(self.world.gather(len(groups))) - len(groups))  # Others need this rank's experts.
         batches = [(group, [samples[index] for index in group] or [min(samples, key=len)]) for group in groups]
         passes: list[Pass] = [(some, functools.partial(score, group, some)) for group, some in batches]
