@@ -88,7 +88,8 @@ def peer(stage: str, model: Any, folder: Path, options: argparse.Namespace) -> R
         model,
     ]
     command += ["--precision", options.precision, "--micro-batch", options.peer_micro_batch or micro_batch]
-    return timed(command, folder, lambda: json.loads((folder / "peer.json").read_text())["steps"], options.profile)
+    profile = options.profile and stage != "ppo"  # Under the profiler, the peer's PPO needs over 24 GB.
+    return timed(command, folder, lambda: json.loads((folder / "peer.json").read_text())["steps"], profile)
 
 
 def compared(stage: str, one: Run, other: Run, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
@@ -115,11 +116,9 @@ def contest(stage: str, folder: Path, options: argparse.Namespace) -> bool:
         f"Samples a second: {rates[0]:.3f} against {rates[1]:.3f}. "
         f"Peak GB on the host: {peaks[0]:.2f} against {peaks[1]:.2f}."
     )
-    if options.profile:
-        print(
-            *(f"    A step of {side}: {run.profile}" for side, run in zip(("ours", "TRL"), rounds[-1], strict=True)),
-            sep="\n",
-        )
+    for side, run in zip(("ours", "TRL"), rounds[-1], strict=True):
+        if run.profile:
+            print(f"    A step of {side}: {run.profile}")
     figures, tolerance = compared(stage, *rounds[-1], folder, options), TOLERANCE[options.precision]
     print(
         "   ", "; ".join(f"{name} {one:.4f} against {other:.4f}" for name, (one, other) in figures.items()), flush=True
