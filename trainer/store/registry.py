@@ -96,9 +96,7 @@ class Registry:
 
     def rollback(self, to: int | None = None) -> Entry:
         """Go back to a version, by default the newest earlier one that was not itself rolled back."""
-        if self.production is None:
-            raise InputError(f"Nothing has been promoted in {self.location.uri}, so there is nothing to roll back.")
-        unwanted = {self.production.content, *(self.withdrawn() if to is None else ())}
+        unwanted = {self.require_production().content, *(self.withdrawn() if to is None else ())}
         target = next((e for e in self.history() if e.content not in unwanted and to in (None, e.version)), None)
         if target is None:
             which = "an earlier model" if to is None else f"a version {to} that differs from production"
