@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import warnings
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def require_compiler(device: torch.device) -> None:
 
 def fuse(network: Network) -> None:
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    # Transformers' grouped product asks for torch's version through a cache, and the answer cannot change.
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`-wrapped function at 'moe.py")
     for block in network.blocks():
         if not vars(block).get(_FUSED):
             vars(block).update({_FUSED: True, "forward": torch.compile(block.forward, dynamic=True)})
