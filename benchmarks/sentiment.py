@@ -27,7 +27,7 @@ from kfp_rlhf.trainer.loop import Task, train
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.roles import Cast, Roles
-from kfp_rlhf.trainer.stages import ask_for_huge_pages
+from kfp_rlhf.trainer.stages import tune_host_memory
 from kfp_rlhf.trainer.stages.ppo import iterate, read_data
 from kfp_rlhf.trainer.statistics import wilson_interval
 from kfp_rlhf.trainer.store.scratch import scratch_folder
@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--best-of", type=int, default=16, help="The largest n.")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    ask_for_huge_pages()
+    tune_host_memory()
     recipe = Recipe.load(
         "sentiment", [*(f"data.{name}={options.reviews}/{name}.jsonl" for name in FILES), *options.set]
     )

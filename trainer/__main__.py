@@ -7,14 +7,14 @@ from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.failure import recording_failure
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.signals import leave_with_parent
-from kfp_rlhf.trainer.stages import ask_for_huge_pages, execute
+from kfp_rlhf.trainer.stages import execute, tune_host_memory
 
 
 def main(stage: str, settings: str) -> None:
     leave_with_parent()
     with recording_failure():
         if stage == "bench":
-            ask_for_huge_pages()
+            tune_host_memory()
             from kfp_rlhf.trainer.bench.measure import measure
 
             measure(**json.loads(settings))

@@ -19,7 +19,7 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 def execute(job: Job[StageSettings]) -> None:
     """Do a job's work, alone or as one of torchrun's processes, of which the first publishes."""
-    ask_for_huge_pages()
+    tune_host_memory()
     name = job.settings.stage
     is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
     require_extras(job.settings)
@@ -34,6 +34,10 @@ def execute(job: Job[StageSettings]) -> None:
             job.output.publish(folder, metrics)
 
 
-def ask_for_huge_pages() -> None:
-    """Torch reads this when it first allocates. On a CPU, page faults otherwise take a third of a step."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+def tune_host_memory() -> None:
+    """Torch reads these once, so they must be set before it first computes. A user's own values stand."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # On a CPU, page faults otherwise take a third of a step.
+    # oneDNN and its wrapper each keep 1,024 bf16 kernels, one for each shape. Packed passes seldom repeat a shape, and
+    # the kernels then hold gigabytes.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")

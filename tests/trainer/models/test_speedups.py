@@ -1,6 +1,9 @@
 """What is there only for speed gives what the plain way does."""
 
 import itertools
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,13 +11,14 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
+from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models import attention
 from kfp_rlhf.trainer.models.softmax import softmax_statistics
 from kfp_rlhf.trainer.parallel import World
 from tests import tiny
-from tests.stages import assert_same_result, run, strategy
+from tests.stages import assert_same_result, curve, run, strategy
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -63,6 +67,44 @@ def test_fused_kernels_do_not_change_the_result(tiny_model, tmp_path, device):
     fused = run("sft", tmp_path / "fused", use_kernels=True, **values)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > before
     assert_same_result(fused, run("sft", tmp_path / "plain", **values))
+
+
+@pytest.mark.slow
+def test_a_fused_mixture_in_bf16_has_the_same_losses_and_warns_of_nothing(tiny_model, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(6))
+    values = {"model": tiny_model("mixtral"), "data": data, "heldout_fraction": 0, "batch_size": 3, "precision": "bf16"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+    command = [
+        sys.executable,
+        "-m",
+        "kfp_rlhf.pipelines",
+        "moe",
+        *flags,
+        "--use-kernels",
+        "--output",
+        tmp_path / "fused",
+    ]
+    assert "Warning" not in subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    fused, plain = Artifact.open(str(tmp_path / "fused")), run("moe", tmp_path / "plain", **values)
+    assert curve(fused) == pytest.approx(curve(plain), abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+@pytest.mark.parametrize(("shapes", "built_again"), [(20, 0), (100, 1)])
+def test_the_kernels_of_old_shapes_are_let_go(shapes, built_again):
+    """A convolution stands for a bf16 product: it uses the same cache of oneDNN, and runs on any processor."""
+    program = f"""
+from kfp_rlhf.trainer.stages import tune_host_memory
+tune_host_memory()
+import torch
+for width in [*range(8, 8 + {shapes}), 8]:
+    torch.mkldnn_convolution(torch.ones(1, 1, 1, width), torch.ones(1, 1, 1, 1), None, [0, 0], [1, 1], [1, 1], 1)
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
+    environment["ONEDNN_VERBOSE"] = "profile_create"
+    said = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert said.count("create:cache_miss,cpu,convolution") == shapes + built_again
 
 
 def test_use_kernels_without_a_compiler_is_refused_at_once(monkeypatch):
