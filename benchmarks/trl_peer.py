@@ -45,7 +45,9 @@ def supervised(options: argparse.Namespace, shared: dict[str, Any]) -> Any:
     if options.stage == "reward":
         model = AutoModelForSequenceClassification.from_pretrained(options.model, dtype=torch.float32)
         return trl.RewardTrainer, trl.RewardConfig(**shared), {"model": model}
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    # Autocast passes the default grouped product by, which would leave the experts in fp32.
+    experts = {"experts_implementation": "eager"} if options.stage == "moe" and shared["bf16"] else {}
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, **experts)
     extra = {"router_aux_loss_coef": 0.01} if options.stage == "moe" else {}
     return trl.SFTTrainer, trl.SFTConfig(completion_only_loss=True, **shared, **extra), {"model": model}
 
