@@ -23,7 +23,7 @@ STAGES = {
     "sft": (2.5, "trl-1.20.0", 1),
     "reward": (1.7, "trl-1.20.0", 1),
     "ppo": (3.0, "trl-1.12.0", 2),
-    "moe": (2.0, "trl-1.20.0", 1),
+    "moe": (2.0, "trl-1.20.0", 2),
 }
 MICRO_BATCH_TOKENS = {"fp32": 512, "bf16": 1024}
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.03}

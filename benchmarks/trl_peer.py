@@ -102,9 +102,10 @@ def main() -> None:
         "disable_tqdm": True,
     }
     trainer, config, models = (ppo if options.stage == "ppo" else supervised)(options, shared)
-    tokenizer = AutoTokenizer.from_pretrained(
-        options.folder / "scorer", padding_side="left" if options.stage == "ppo" else "right"
-    )
+    if options.stage == "ppo":  # It needs a padding token that is not the stop token, as the scorer has.
+        tokenizer = AutoTokenizer.from_pretrained(options.folder / "scorer", padding_side="left")
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="right")
     rows = Dataset.from_list(json.loads((options.folder / f"{options.stage}.json").read_text()))
     recorder = Recorder()
     trainer(args=config, processing_class=tokenizer, train_dataset=rows, callbacks=[recorder], **models).train()
