@@ -74,8 +74,8 @@ def _accuracy(metrics: Metrics) -> str:
 
 def _reward(metrics: Metrics) -> str:
     return (
-        f"reward {metrics['reward_before']:.2f} -> {metrics['reward']:.2f}; "
-        f"KL {metrics['kl']:.2f} nats; {metrics['stop_rate']:.0%} stop"
+        f"reward {metrics['reward_before']:z.2f} -> {metrics['reward']:z.2f}; "
+        f"KL {metrics['kl']:z.2f} nats; {metrics['stop_rate']:.0%} stop"
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.render import Renderer
@@ -17,6 +18,7 @@ from kfp_rlhf.trainer.rl.roles import Cast, Roles
 from kfp_rlhf.trainer.rl.rollout import make_experience
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
+_NO_CHOICE = 1e-3  # Nats a token. Below this entropy, a prompt all but always gets the same reply.
 
 
 def iterate(
@@ -37,6 +39,11 @@ def iterate(
     figures["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
     figures["kl_coef"] = kl.coef
     kl.update(figures["kl"], replies=len(step.samples))
+    if step.number == 1 and figures["entropy"] < _NO_CHOICE:
+        say(
+            "The policy tries only one reply to each prompt, so PPO has nothing to choose between and may spoil it. "
+            "Raise ppo.temperature, run fewer steps of SFT, give it more varied replies, or leave PPO out."
+        )
     return figures
 
 

@@ -60,6 +60,12 @@ def test_every_step_has_the_documented_figures(tiny_model, ppo):
     assert curve(trained, "kl_coef")[:2] == pytest.approx([0.05, 0.04])  # The first KL is 0, far below the target.
 
 
+@pytest.mark.parametrize(("temperature", "warnings"), [(1e-6, 1), (0.7, 0)])
+def test_a_policy_that_never_varies_its_reply_is_pointed_out_once(base, ppo, capsys, temperature, warnings):
+    ppo(base, temperature=temperature, max_steps=2)
+    assert capsys.readouterr().err.count("The policy tries only one reply") == warnings
+
+
 @pytest.mark.invariant(number=30)
 def test_a_pretraining_mix_of_0_is_plain_ppo_and_reads_no_instructions(base, ppo, tmp_path):
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["messages"][:-1]} for row in ROWS])
