@@ -1,6 +1,6 @@
 """Runs many stages in one torchrun launch, since starting the processes takes longer than the training.
 
-torchrun --nproc-per-node N -m tests.ranks CASES.json
+torchrun --nproc-per-node N -m tests.ranks CASES.json [--real-chunks]
 """
 
 import json
@@ -21,7 +21,7 @@ from tests.meddling import meddling
 from tests.stages import settings_of
 
 
-def launch(folder, processes, cases, program=__name__):
+def launch(folder, processes, cases, program=__name__, flags=()):
     """Each case is a stage, its settings and any `meddling`, and writes `folder / name` unless it names its output.
 
     Returns what each rank did in PPO.
@@ -29,13 +29,14 @@ def launch(folder, processes, cases, program=__name__):
     (folder / "cases.json").write_text(json.dumps(cases))
     options = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", "-m", program]
-    subprocess.run([*command, folder / "cases.json"], check=True, timeout=600, cwd=Path(__file__).parents[1])
+    subprocess.run([*command, folder / "cases.json", *flags], check=True, timeout=600, cwd=Path(__file__).parents[1])
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
 
 
-def main(path):
+def main(path, real_chunks):
     World.join()
-    language._LOGITS_AT_ONCE = 1000  # As with a real vocabulary, the ranks' logits come in unequal numbers of chunks.
+    if not real_chunks:  # As with a real vocabulary, the ranks' logits then come in unequal numbers of chunks.
+        language._LOGITS_AT_ONCE = 1000
     seen = {}
     decode, joined, minibatches = sampler.Sampler._decode, roles._joined, Buffer.minibatches
 
@@ -65,4 +66,4 @@ def main(path):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), "--real-chunks" in sys.argv)

@@ -48,12 +48,12 @@ def test_smoke_as_two_node_jobs_gives_the_metrics_of_two_local_processes(cluster
     for name in list(remote)[1:]:
         settings = {k: here.get(v, v) if isinstance(v, str) else v for k, v in remote[name].manifest.settings.items()}
         cases[name] = (remote[name].manifest.stage, {k: v for k, v in settings.items() if k != "output"})
-    ranks.launch(tmp_path, 2, cases)
+    ranks.launch(tmp_path, 2, cases, flags=["--real-chunks"])  # As in the jobs, so that both sides round alike.
     for name in cases:
         ours, theirs = (
             figures(each.metrics | {"critic_from": None}) for each in (remote[name], Artifact.open(tmp_path / name))
         )
-        assert ours == pytest.approx(theirs, abs=1e-4)
+        assert ours == pytest.approx(theirs, abs=1e-7)
 
 
 class Controller:
