@@ -1,11 +1,12 @@
-"""One run of TRL, in its own environment, on the token ids that `against_trl.py` wrote.
+"""One run of TRL, on the token ids that `workload.py` wrote. `contest.py` gives the options.
 
-python benchmarks/trl_peer.py STAGE FOLDER MODEL --precision bf16 --micro-batch 1
+python benchmarks/trl_peer.py OPTIONS_AS_JSON RESULT.json
 """
 
 import argparse
 import inspect
 import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,6 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
-
-BATCH, LR, NEW_TOKENS, TEMPERATURE = 16, 1e-5, 64, 0.7
 
 
 class Recorder(TrainerCallback):  # type: ignore[misc]
@@ -29,7 +28,10 @@ class Recorder(TrainerCallback):  # type: ignore[misc]
 
     def on_log(self, *arguments: Any, logs: dict[str, float], **options: Any) -> None:
         if "loss" in logs or "loss/value_avg" in logs:
-            self.steps.append({"seconds": time.perf_counter() - self.last, "loss": logs.get("loss")})
+            figures = {name: logs.get(name) for name in ("loss", "grad_norm")} | {
+                "value_loss": logs.get("loss/value_avg")
+            }
+            self.steps.append({"seconds": time.perf_counter() - self.last, **figures})
         if "loss/value_avg" in logs and self.rollout is None:
             # The trainer hands its rollout to no one, so this reads it from the frame of `train`.
             found = next(frame.frame.f_locals for frame in inspect.stack(0) if frame.function == "train")
@@ -48,7 +50,7 @@ def supervised(options: argparse.Namespace, shared: dict[str, Any]) -> Any:
     # Autocast passes the default grouped product by, which would leave the experts in fp32.
     experts = {"experts_implementation": "eager"} if options.stage == "moe" and shared["bf16"] else {}
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, **experts)
-    extra = {"router_aux_loss_coef": 0.01} if options.stage == "moe" else {}
+    extra = {"router_aux_loss_coef": 0.0} if options.stage == "moe" else {}
     return trl.SFTTrainer, trl.SFTConfig(completion_only_loss=True, **shared, **extra), {"model": model}
 
 
@@ -56,7 +58,7 @@ def ppo(options: argparse.Namespace, shared: dict[str, Any]) -> Any:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     frozen = torch.bfloat16 if shared["bf16"] else torch.float32
-    scorer = options.folder / "scorer"
+    scorer = options.scorer
     models = {
         "model": AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
         "ref_model": AutoModelForCausalLM.from_pretrained(options.model, dtype=frozen),
@@ -66,34 +68,28 @@ def ppo(options: argparse.Namespace, shared: dict[str, Any]) -> Any:
     config = PPOConfig(
         **shared,
         num_ppo_epochs=1,
-        response_length=NEW_TOKENS,
-        temperature=TEMPERATURE,
+        response_length=options.new_tokens,
+        temperature=options.temperature,
         stop_token="eos",
         num_sample_generations=0,
-        local_rollout_forward_batch_size=BATCH,
+        local_rollout_forward_batch_size=options.batch,
     )
     return PPOTrainer, config, models
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("model")
-    parser.add_argument("--precision", required=True)
-    parser.add_argument("--micro-batch", type=int, required=True)
-    options = parser.parse_args()
+def main(given: str, result: str) -> None:
+    options = argparse.Namespace(**json.loads(given))
     torch.backends.cuda.enable_cudnn_sdp(False)  # As `rlhf` does. It is slow where shapes vary.
 
     shared = {
-        "output_dir": str(options.folder / "peer"),
+        "output_dir": options.output,
         "per_device_train_batch_size": options.micro_batch,
-        "gradient_accumulation_steps": BATCH // options.micro_batch,
+        "gradient_accumulation_steps": options.batch // options.micro_batch,
         "num_train_epochs": 1,
-        "learning_rate": LR,
+        "learning_rate": options.lr,
         "lr_scheduler_type": "constant",
         "optim": "adamw_torch_fused",
-        "bf16": options.precision == "bf16",
+        "bf16": options.bf16,
         "gradient_checkpointing": False,
         "use_cpu": not torch.cuda.is_available(),
         "logging_steps": 1,
@@ -103,14 +99,15 @@ def main() -> None:
     }
     trainer, config, models = (ppo if options.stage == "ppo" else supervised)(options, shared)
     if options.stage == "ppo":  # It needs a padding token that is not the stop token, as the scorer has.
-        tokenizer = AutoTokenizer.from_pretrained(options.folder / "scorer", padding_side="left")
+        tokenizer = AutoTokenizer.from_pretrained(options.scorer, padding_side="left")
     else:
         tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="right")
-    rows = Dataset.from_list(json.loads((options.folder / f"{options.stage}.json").read_text()))
+    rows = Dataset.from_list(json.loads(Path(options.rows).read_text()))
     recorder = Recorder()
     trainer(args=config, processing_class=tokenizer, train_dataset=rows, callbacks=[recorder], **models).train()
-    (options.folder / "peer.json").write_text(json.dumps({"steps": recorder.steps, "rollout": recorder.rollout}))
+    found = {"steps": recorder.steps, "rollout": recorder.rollout, "gpu_bytes": torch.cuda.max_memory_allocated()}
+    Path(result).write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,7 +1,8 @@
-"""The work that both sides of `against_trl.py` do: the same models, and the same rows in the same steps."""
+"""The work that both sides of a contest do: the same models, and the same rows in the same steps."""
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,75 +20,93 @@ from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.value import ValueModel
+from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.stages.reward import render_pair
 
-BATCH, MAX_LENGTH, MAX_PROMPT, NEW_TOKENS, TEMPERATURE = 16, 512, 192, 64, 0.7
+LR, TEMPERATURE = 1e-5, 0.7
 KINDS = {"sft": "instructions", "moe": "instructions", "reward": "preferences", "ppo": "prompts"}
+_RESCORED = 16
 
 
-def opened(model: str | Path) -> Pretrained:
-    return Pretrained(ModelSource.find(str(model)), 4 * MAX_LENGTH)
+@dataclass(frozen=True)
+class Workload:
+    folder: Path
+    model: str
+    steps: int
+    warm_up: int = 1  # Of the steps, those that are not timed.
+    batch: int = 16
+    max_length: int = 512
+    max_prompt: int = 192  # In PPO.
+    new_tokens: int = 64
 
+    def start(self, stage: str) -> str | Path:
+        """The model that both sides start from, so that they have the same random head and the same random routers."""
+        return {"reward": self.folder / "scorer", "moe": self.folder / "mixture"}.get(stage, self.model)
 
-def write_models(model: str, folder: Path) -> None:
-    """Both sides start from these, so that they have the same random head and the same random routers."""
-    torch.manual_seed(0)
-    RewardModel.start_from(pretrained := opened(model)).export(pretrained, Calibration(), folder / "scorer")
-    mixture = upcycle(LanguageModel.load(pretrained := opened(model)).model, Routing(num_experts=4, top_k=2))
-    LanguageModel(mixture).export(pretrained, folder / "mixture")
+    def opened(self, stage: str) -> Pretrained:
+        return Pretrained(ModelSource.find(str(self.start(stage))), 4 * self.max_length)
 
+    def derive_models(self) -> None:
+        torch.manual_seed(0)
+        pretrained = self.opened("sft")
+        RewardModel.start_from(pretrained).export(pretrained, Calibration(), self.folder / "scorer")
+        pretrained = self.opened("sft")
+        mixture = upcycle(LanguageModel.load(pretrained).model, Routing(num_experts=4, top_k=2))
+        LanguageModel(mixture).export(pretrained, self.folder / "mixture")
 
-def write_rows(model: str, data: str, stage: str, steps: int, folder: Path) -> None:
-    """Text for `rlhf`, and for the peer the ids that `rlhf` makes of it, in the order that it takes them."""
-    renderer = opened(model).renderer
+    def write_rows(self, stage: str, pairs: str) -> list[dict[str, list[int]]]:
+        """Text for us, and for the peer the ids that we make of it, in the order that we take them. Returns those."""
+        renderer = self.opened("moe" if stage == "moe" else "sft").renderer
 
-    def as_ids(row: Record) -> dict[str, list[int]]:
-        if stage == "ppo":
-            return {"input_ids": renderer.prompt(row["prompt"], NEW_TOKENS).ids}
-        if stage == "reward":
-            pair = render_pair(renderer, row)
-            return {"chosen_ids": pair.prompt + pair.replies[0], "rejected_ids": pair.prompt + pair.replies[1]}
-        example = renderer.example(row["messages"], "last")
-        return {"input_ids": example.ids, "completion_mask": list(map(int, example.mask))}
+        def as_ids(row: Record) -> dict[str, list[int]]:
+            if stage == "ppo":
+                return {"input_ids": renderer.prompt(row["prompt"], self.new_tokens).ids}
+            if stage == "reward":
+                pair = render_pair(renderer, row)
+                return {"chosen_ids": pair.prompt + pair.replies[0], "rejected_ids": pair.prompt + pair.replies[1]}
+            example = renderer.example(row["messages"], "last")
+            return {"input_ids": example.ids, "completion_mask": list(map(int, example.mask))}
 
-    shape: Callable[[Record], Record] = {
-        "instructions": lambda pair: {"messages": pair["prompt"] + pair["chosen"]},
-        "preferences": lambda pair: {side: pair[side] for side in ("prompt", "chosen", "rejected")},
-        "prompts": lambda pair: {"prompt": pair["prompt"]},
-    }[KINDS[stage]]
-    limit = MAX_PROMPT if stage == "ppo" else MAX_LENGTH
-    fitting = (row for row in map(shape, _records(data, "preferences")) if max(map(len, as_ids(row).values())) <= limit)
-    text = folder / f"{stage}.jsonl"
-    text.write_text("".join(json.dumps(next(fitting)) + "\n" for _ in range(steps * BATCH)))
+        shape: Callable[[Record], Record] = {
+            "instructions": lambda pair: {"messages": pair["prompt"] + pair["chosen"]},
+            "preferences": lambda pair: {side: pair[side] for side in ("prompt", "chosen", "rejected")},
+            "prompts": lambda pair: {"prompt": pair["prompt"]},
+        }[KINDS[stage]]
+        limit, rows = self.max_prompt if stage == "ppo" else self.max_length, _records(pairs, "preferences")
+        fitting = (row for row in map(shape, rows) if max(map(len, as_ids(row).values())) <= limit)
+        text = self.folder / f"{stage}.jsonl"
+        text.write_text("".join(json.dumps(next(fitting)) + "\n" for _ in range(self.steps * self.batch)))
 
-    rows = Dataset("rows", _records(str(text), KINDS[stage]), as_ids)
-    ordered = [row for step in range(1, steps + 1) for row in rows.batch(step, BATCH, seed=0)]
-    (folder / f"{stage}.json").write_text(json.dumps(ordered))
+        rendered = Dataset("rows", _records(str(text), KINDS[stage]), as_ids)
+        ordered = [row for step in range(1, self.steps + 1) for row in rendered.batch(step, self.batch, seed=0)]
+        (self.folder / f"{stage}.json").write_text(json.dumps(ordered))
+        return ordered
 
+    @torch.no_grad()
+    def rescore(self, rollout: dict[str, Any]) -> dict[str, tuple[float, float]]:
+        """Two samplers write different replies, so this gives our figures and the peer's for the peer's first rollout.
 
-@torch.no_grad()
-def rescore(model: str, folder: Path, rollout: dict[str, Any]) -> dict[str, tuple[float, float]]:
-    """Two samplers write different replies, so this gives ours and the peer's figures for the peer's first rollout.
-
-    It takes the replies that never stopped. After a stop token, the peer counts one value more than there are actions.
-    """
-    policy, scorer = opened(model), opened(folder / "scorer")
-    actor, critic, judge = LanguageModel.load(policy), ValueModel.start_from(scorer), RewardModel.load(scorer)
-    pad, figures = scorer.tokenizer.pad_token_id, []
-    for network in (actor, critic, judge):
-        network.float()
-    for query, reply, logprobs, values, score, returns in zip(*rollout.values(), strict=True):
-        if pad not in reply and not set(reply) & set(policy.renderer.stop_ids):
+        It takes replies that never stopped. After a stop token, the peer counts one value more than there are actions.
+        """
+        policy, scorer, device = self.opened("ppo"), self.opened("reward"), World.join().device
+        actor, critic, judge = LanguageModel.load(policy), ValueModel.start_from(scorer), RewardModel.load(scorer)
+        for network in (actor, critic, judge):
+            network.to(device).float()
+        pad, figures = scorer.tokenizer.pad_token_id, []
+        episodes = zip(*rollout.values(), strict=True)
+        unstopped = [episode for episode in episodes if not {pad, *policy.renderer.stop_ids} & set(episode[1])]
+        for query, reply, logprobs, values, score, returns in unstopped[:_RESCORED]:
             example = Example.of([id_ for id_ in query if id_ != pad], reply)
-            own_logprobs, own_values = actor(pack([example]), TEMPERATURE).logprobs, critic(pack([example]))
-            own_score = judge(pack([Comparison([], [example.ids])])).item()
+            own_logprobs = actor(pack([example], device), TEMPERATURE).logprobs.cpu()
+            own_values = critic(pack([example], device)).cpu()
+            own_score = judge(pack([Comparison([], [example.ids])], device)).item()
             rewards = losses.token_rewards(own_score, own_logprobs, own_logprobs, kl_coef=0.05)
             own_returns = own_values + losses.gae(rewards, own_values, gamma=1.0, lam=0.95)
             own_loss = losses.clipped_value_loss(own_values, own_values, own_returns, clip=0.2).mean()
             loss = 0.5 * (torch.tensor(values) - torch.tensor(returns)).square().mean()
             figures.append([own_logprobs.mean(), torch.tensor(logprobs).mean(), own_score, score, own_loss, loss])
-    means = torch.tensor(figures).mean(0).view(3, 2).tolist()
-    return dict(zip(("log-probability", "score", "value loss"), map(tuple, means), strict=True))
+        means = torch.tensor(figures).mean(0).view(3, 2).tolist()
+        return dict(zip(("log-probability", "score", "value loss"), map(tuple, means), strict=True))
 
 
 def _records(data: str, kind: str) -> Iterator[Record]:

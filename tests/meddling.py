@@ -4,7 +4,7 @@ import contextlib
 from unittest.mock import patch
 
 from kfp_rlhf.trainer import loop
-from kfp_rlhf.trainer.parallel import Learner
+from kfp_rlhf.trainer.parallel import Learner, budget
 
 
 class _Stopped(BaseException):
@@ -12,8 +12,8 @@ class _Stopped(BaseException):
 
 
 @contextlib.contextmanager
-def meddling(stop_before=None, overflow_at=None):
-    """Stop before a step, or give the step a loss scale under which its gradient overflows. Gives the steps run."""
+def meddling(stop_before=None, overflow_at=None, free_bytes=budget._HOST_BYTES):
+    """Stop before a step, give a step a loss scale that overflows, or leave less memory free. Gives the steps run."""
     learning_rate, loss_scale, steps = loop.learning_rate, Learner.loss_scale.fget, []
 
     def begin(settings, step, total):
@@ -26,6 +26,7 @@ def meddling(stop_before=None, overflow_at=None):
     with (
         patch.object(loop, "learning_rate", begin),
         patch.object(Learner, "loss_scale", scale),
+        patch.object(budget, "_HOST_BYTES", free_bytes),
         contextlib.suppress(_Stopped),
     ):
         yield steps

@@ -3,13 +3,16 @@
 torchrun --nproc-per-node N -m tests.ranks CASES.json [--real-chunks]
 """
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models import language
@@ -33,6 +36,20 @@ def launch(folder, processes, cases, program=__name__, flags=()):
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
 
 
+@contextlib.contextmanager
+def counting_gathers():
+    """Gives a list that gets an entry for each all-gather that reaches a process group."""
+    calls = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            calls.extend([operation] * ("allgather" in str(operation)))
+            return operation(*arguments, **options or {})
+
+    with contextlib.nullcontext() if torch.cuda.is_available() else Counter():
+        yield calls
+
+
 def main(path, real_chunks):
     World.join()
     if not real_chunks:  # As with a real vocabulary, the ranks' logits then come in unequal numbers of chunks.
@@ -40,9 +57,11 @@ def main(path, real_chunks):
     seen = {}
     decode, joined, minibatches = sampler.Sampler._decode, roles._joined, Buffer.minibatches
 
-    def spy_on_generation(self, run, prompts, streams):
-        seen[name]["generated"].append(prompts)
-        return decode(self, run, prompts, streams)
+    def spy_on_generation(self, decoder, prompts, drafts):
+        seen[name]["generated"] += [prompts] if prompts else []
+        with counting_gathers() as gathers:
+            yield from decode(self, decoder, prompts, drafts)
+        seen[name]["gathers_while_sampling"] += len(gathers)
 
     def spy_on_learning(episodes, field, device):
         if field == "advantages":
@@ -57,7 +76,7 @@ def main(path, real_chunks):
 
     sampler.Sampler._decode, roles._joined, Buffer.minibatches = spy_on_generation, spy_on_learning, spy_on_experience
     for name, (stage, values, *rest) in json.loads(path.read_text()).items():
-        seen[name] = {"generated": [], "learned": [], "experience": []}
+        seen[name] = {"generated": [], "gathers_while_sampling": 0, "learned": [], "experience": []}
         with meddling(**rest[0] if rest else {}) as seen[name]["steps"]:
             execute(Job.plan(settings_of(stage, **{"output": path.parent / name} | values)))
         World.join().any(True)  # The next case may read what the leader is still publishing.

@@ -81,6 +81,7 @@ ARCHITECTURES = {
     "openmoe": {"num_local_experts": 4, "moe_layer_interval": 2, **_EXPERTS},
     "qwen2_moe": {"shared_expert_intermediate_size": 32, **_QWEN_EXPERTS},
     "qwen3_moe": _QWEN_EXPERTS,
+    "gemma3_text": {**_GQA, "head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
     # These cannot take packed attention.
     "bloom": {"hidden_dropout": 0.3},
     "gemma2": {**_GQA, "head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 1.0},
@@ -89,6 +90,10 @@ ARCHITECTURES = {
     "roberta": {},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32},
 }
+_SOME_LAYERS = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
+WINDOWED = {name: {"sliding_window": 4} for name in ("gemma3_text", "mistral", "mixtral", "phi3")}
+WINDOWED |= {name: {"sliding_window": 4, **_SOME_LAYERS} for name in ("qwen2", "qwen2_moe", "qwen3")}
+WINDOWED |= {"qwen3_moe": {"sliding_window": 4, "use_sliding_window": True}}
 ENCODERS = ("bert", "roberta", "deberta-v2")
 
 

@@ -78,7 +78,7 @@ class Settings(BaseModel):
     def _no_guessed_number(cls, value: object, info: ValidationInfo) -> object:
         """Pydantic would read YAML's `yes` as the number 1, and 2.000 as 2."""
         kind = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and kind is not bool:
+        if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError("it is not a setting to switch on or off")
         if isinstance(value, str) and int in (kind, *get_args(kind)) and THOUSANDS.fullmatch(value):
             raise ValueError("it should be a whole number, with no point in it")

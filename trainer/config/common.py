@@ -10,6 +10,7 @@ from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, StrategyName
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
+MICRO_BATCH_TOKENS = 2048  # The default wherever a pass is not sized from the device's memory.
 
 
 class RenderSettings(Settings):
@@ -26,8 +27,8 @@ class RenderSettings(Settings):
 class ModelSettings(RenderSettings):
     """Which model runs, and how."""
 
-    micro_batch_tokens: Annotated[int, Use.PLACEMENT] = Field(2048, ge=1)
-    """The most tokens in one pass through a model. It bounds memory, and does not change the result."""
+    micro_batch_tokens: Annotated[int | None, Use.PLACEMENT] = Field(None, ge=1)
+    """The most tokens in one pass through a model. It does not change the result. By default what memory holds."""
     precision: Precision = "auto"
     """The type to compute in; weights are trained in fp32. `auto` is bf16 where that is fast, else fp32."""
     trust_remote_code: Annotated[bool, Use.PLACEMENT] = False
@@ -97,8 +98,8 @@ class TrainSettings(ModelStageSettings):
     """An adapter's output is scaled by this over the rank. By default twice the rank."""
     gradient_checkpointing: Annotated[bool, Use.PLACEMENT] = False
     """Recompute each block in the backward pass, which trades time for memory."""
-    use_kernels: Annotated[bool, Use.PLACEMENT] = False
-    """Fuse each block's norms, activations and casts with torch.compile. The first steps wait for the compiler."""
+    use_kernels: Annotated[bool | None, Use.PLACEMENT] = None
+    """Fuse the kernels between matrix products with torch.compile. By default if the run is long enough to repay it."""
     strategy: Annotated[StrategyName, Use.PLACEMENT] = "ddp"
     """How processes share the model. `_cpu` keeps the shards in host memory. `naive` is for one process."""
     cuda_mem_frac: Annotated[float, Use.PLACEMENT] = Field(1.0, gt=0, le=1)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import Use
+from kfp_rlhf.trainer.config.common import MICRO_BATCH_TOKENS
 from kfp_rlhf.trainer.config.strategies import Layout, Sharding
 from kfp_rlhf.trainer.config.supervised import SftSettings
 
@@ -85,5 +86,5 @@ class MoeSettings(SftSettings):
 
     def fingerprinted(self) -> dict[str, Any]:
         # Which tokens are dropped depends on how a step is cut into passes.
-        passes = {"micro_batch_tokens": self.micro_batch_tokens} if self.capacity_factor else {}
+        passes = {"micro_batch_tokens": self.micro_batch_tokens or MICRO_BATCH_TOKENS} if self.capacity_factor else {}
         return super().fingerprinted() | passes

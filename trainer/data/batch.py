@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kfp_rlhf.trainer.data.samples import Comparison, Example
@@ -46,7 +48,8 @@ class Batch:
             segments.append(Segment(len(kept), segment.length - cut, prefix))
             kept += segment.indices[cut:]
             origin += [*range(cut), *segments[-1].indices]
-        return Shared(self.tokens[kept], self.positions[kept], segments, self.tokens.new_tensor(origin))
+        unique, places = (to_device(np.array(each), self.tokens.device) for each in (kept, origin))
+        return Shared(self.tokens[unique], self.positions[unique], segments, places)
 
     def padded(self) -> "Padded":
         rows = []
@@ -106,9 +109,15 @@ def pack(samples: Sequence[Example] | Sequence[Comparison], device: torch.device
             leaves.extend([add(reply, prompt) for reply in sample.replies])
 
     def tensor(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=device)
+        return to_device(np.array(values, np.int64), torch.device(device))
 
     return Batch(tensor(tokens), tensor(positions), segments, leaves, tensor(targets), _opening(tokens, segments))
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """A copy from pageable memory would make the host wait until a GPU has done all its earlier work."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _opening(tokens: list[int], segments: list[Segment]) -> int:

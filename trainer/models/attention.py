@@ -2,44 +2,82 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from kfp_rlhf.trainer.data.batch import Segment
+from kfp_rlhf.trainer.data.batch import Segment, to_device
+from kfp_rlhf.trainer.models.flash import Bounds, flash_attention
 
 PACKED = "kfp_rlhf_packed"
 
-# Architectures that mix tokens only in plain causal attention, take positions from `position_ids`, and whose logits
-# are their head's output over `logits_scaling`. A test holds each to transformers' own forward pass.
+# Architectures that mix tokens only in causal attention, take positions from `position_ids`, and whose logits are
+# their head's output over `logits_scaling`. A test holds each to transformers' own forward pass.
 PACKED_MODEL_TYPES = frozenset(
-    {"gpt2", "gpt_neox", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "opt", "phi3"}
+    {"gemma3_text", "gpt2", "gpt_neox", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "opt", "phi3"}
     | {"openmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 )
+_NEEDS_PADDING = ("final_logit_softcapping", "use_bidirectional_attention")  # Options of Gemma 3.
 
-# (layer, query [B, H, T, D], key and value [B, Hkv, T, D], scale) -> [B, H, T, D]
-Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None], Tensor]
+# (layer, query [B, H, T, D], key and value [B, Hkv, T, D], scale, sliding window) -> [B, H, T, D]
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
 
 
 def attention_options(config: PreTrainedConfig) -> dict[str, str]:
     """What `from_pretrained` needs to give this architecture packed attention, if it can take it."""
-    packs = config.model_type in PACKED_MODEL_TYPES and not getattr(config, "sliding_window", None)
+    packs = config.model_type in PACKED_MODEL_TYPES and not any(getattr(config, name, None) for name in _NEEDS_PADDING)
     return {"attn_implementation": PACKED} if packs else {}
 
 
-def within(segments: Sequence[Segment]) -> Attend:
+class OneByOne:
     """Causal attention for a packed batch. A segment sees itself and those that it continues, and nothing else."""
-    one_by_one, all_at_once = _one_by_one(segments), _all_at_once(segments)
 
-    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        return (all_at_once if _has_flash_attention(query) else one_by_one)(layer, query, key, value, scale)
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.lengths, self.lines = [segment.length for segment in segments], _lines(segments)
+        self.mask = functools.cache(_mask)  # All layers share a mask, and so does what they keep for the backward pass.
 
-    return attend
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        queries, keys, values = (tensor.split(self.lengths, dim=2) for tensor in (query, key, value))
+        outputs = []
+        for line, q, k, v in zip(self.lines, queries, keys, values, strict=True):
+            if len(line) > 1:
+                k, v = (torch.cat([parts[index] for index in line], dim=2) for parts in (keys, values))
+            is_causal = len(line) == 1 and (window is None or window >= k.shape[2])
+            visible = None if is_causal else self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device)
+            output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True)
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
+
+
+class AllAtOnce:
+    """The same in one call of FlashAttention. It holds only tensors and sizes, so the compiler can trace it."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        lines = [[segments[index] for index in line] for line in _lines(segments)]
+        sizes = [segment.length for segment in segments], [sum(part.length for part in line) for line in lines]
+        queries, keys = (to_device(np.array([0, *accumulate(each)], np.int32), device) for each in sizes)
+        # The longest sequence only sizes the kernel's grid. The compiler would make a program of its own for a 1.
+        self.bounds = Bounds(queries, keys, max(*sizes[0], 2), max(*sizes[1], 2))
+        self.seen: Tensor | None = None  # [K], the keys of each segment in turn, where some segments share keys
+        if sizes[0] != sizes[1]:
+            parts = [np.arange(part.start, part.start + part.length) for line in lines for part in line]
+            self.seen = to_device(np.concatenate(parts), device)
+
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+        if self.seen is not None:
+            k, v = k.index_select(0, self.seen), v.index_select(0, self.seen)
+        reach = (-1 if window is None else window - 1, 0)
+        return flash_attention(q, k, v, self.bounds, scale, reach).transpose(0, 1)[None]
 
 
 def _lines(segments: Sequence[Segment]) -> list[list[int]]:
@@ -50,58 +88,13 @@ def _lines(segments: Sequence[Segment]) -> list[list[int]]:
     return lines
 
 
-def _one_by_one(segments: Sequence[Segment]) -> Attend:
-    lengths, lines = [segment.length for segment in segments], _lines(segments)
-
-    @functools.cache  # All layers share it, and so does what they keep for the backward pass.
-    def mask(queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.full((queries, keys), -torch.inf, dtype=dtype, device=device).triu(keys - queries + 1)
-
-    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
-        outputs = []
-        for line, q, k, v in zip(lines, queries, keys, values, strict=True):
-            visible = None
-            if len(line) > 1:
-                k, v = (torch.cat([parts[index] for index in line], dim=2) for parts in (keys, values))
-                visible = mask(q.shape[2], k.shape[2], q.dtype, q.device)
-            output = F.scaled_dot_product_attention(
-                q, k, v, visible, is_causal=visible is None, scale=scale, enable_gqa=True
-            )
-            outputs.append(output.transpose(1, 2))
-        return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
-
-    return attend
+def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What to add to the scores, where the last query is aligned with the last key. -> [queries, keys]"""
+    hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device=device)
+    later = hidden.triu(keys - queries + 1)
+    return later if window is None else later + hidden.tril(keys - queries - window)
 
 
-def _all_at_once(segments: Sequence[Segment]) -> Attend:
-    """FlashAttention's variable-length kernel. Where keys outnumber queries, its causal mask aligns their ends."""
-
-    @functools.cache
-    def plan(device: torch.device) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        seen = [[token for index in line for token in segments[index].indices] for line in _lines(segments)]
-        sizes = [segment.length for segment in segments], [len(indices) for indices in seen]
-        queries, keys = (torch.tensor([0, *accumulate(each)], dtype=torch.int32, device=device) for each in sizes)
-        return torch.tensor([*chain(*seen)], device=device), queries, keys, max(sizes[0]), max(sizes[1])
-
-    def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        seen, *bounds = plan(query.device)
-        q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        if len(seen) > len(k):
-            k, v = k[seen], v[seen]
-        output: Any = varlen_attn(q, k, v, *bounds, scale=scale, window_size=(-1, 0), enable_gqa=True)  # type: ignore[arg-type]
-        heads: Tensor = output.transpose(0, 1)
-        return heads[None]
-
-    return attend
-
-
-def _has_flash_attention(query: Tensor) -> bool:
-    takes_it = query.is_cuda and query.itemsize == 2 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return takes_it and torch.cuda.get_device_capability(query.device) >= (8, 0)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # Its shapes differ in every pass.
 def _attention(
     layer: nn.Module,
     query: Tensor,
@@ -111,14 +104,26 @@ def _attention(
     *,
     attend: Attend,
     scaling: float | None = None,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """The caller of the model passes `attend`, and transformers hands it down to every layer."""
+    window = sliding_window or getattr(layer, "sliding_window", None) or None  # Qwen2-MoE's layers do not pass theirs.
+    call = _call if isinstance(attend, AllAtOnce) else _call_outside_the_compiler
+    return call(attend, layer, query, key, value, scaling, window), None
+
+
+def _call(
+    attend: Attend, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+) -> Tensor:
     # A CPU's attention kernels are faster in fp32. Elsewhere the values have the type that is computed in.
     dtype = torch.float32 if query.is_cpu else value.dtype
     with torch.autocast(query.device.type, enabled=False):
-        output = attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scaling)
-    return output.transpose(1, 2).to(value.dtype, memory_format=torch.contiguous_format), None
+        output = attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scale, window)
+    return output.transpose(1, 2).to(value.dtype, memory_format=torch.contiguous_format)
 
+
+# The other kinds loop over segments or look up a layer's cache, which would need a new program for every pass.
+_call_outside_the_compiler = torch.compiler.disable(_call)
 
 AttentionInterface.register(PACKED, _attention)

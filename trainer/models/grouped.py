@@ -3,10 +3,8 @@
 Shapes: T tokens, each with k choices of E experts, which makes N = T k rows of width d.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +17,6 @@ from kfp_rlhf.trainer.config.mixtures import MIXTURES
 GROUPED = "kfp_rlhf_grouped"
 MATRICES = ("gate_up_proj", "down_proj")  # Each is [E, out, in].
 _ALIGNMENT = 8  # The kernels take only rows that are multiples of 16 bytes.
-_CAST: ContextVar[dict[Tensor, Tensor]] = ContextVar("cast")
 
 # (rows [N, d] in the order of their experts, how many each expert has [E]) -> [N, d]
 Products = Callable[[Tensor, Tensor], Tensor]
@@ -59,16 +56,6 @@ def products(experts: nn.Module, dtype: torch.dtype) -> Products:
     return apply
 
 
-@contextlib.contextmanager
-def experts_cast_once() -> Iterator[None]:
-    """For many small passes over weights that do not change. Casting all experts costs more than a decoded token."""
-    token = _CAST.set({})
-    try:
-        yield
-    finally:
-        _CAST.reset(token)
-
-
 def in_compute_type(states: Tensor) -> Tensor:
     device = states.device.type
     return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
@@ -97,20 +84,11 @@ def _forward(experts: nn.Module, states: Tensor, choices: Tensor, weights: Tenso
 
 
 def _projection(experts: nn.Module, name: str, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
-    weight, adapter = _cast(getattr(experts, name), dtype), getattr(experts, f"{name}_lora", None)
+    weight, adapter = getattr(experts, name).to(dtype), getattr(experts, f"{name}_lora", None)
     if adapter is None or not adapter.enabled:
         return lambda rows, ends: _linear(rows, weight, ends)
     a, b = adapter.a.to(dtype), (adapter.scale * adapter.b).to(dtype)
     return lambda rows, ends: _linear(rows, weight, ends) + _linear(_linear(rows, a, ends), b, ends)
-
-
-def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    if weight.dtype == dtype:
-        return weight
-    known = _CAST.get({})
-    if weight not in known:
-        known[weight] = weight.to(dtype)
-    return known[weight]
 
 
 def _linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

@@ -1,36 +1,46 @@
-"""`use_kernels`: torch.compile fuses what lies between a block's matrix products. Attention stays as it is."""
+"""`use_kernels`: torch.compile fuses what lies between a block's matrix products, and the softmax of the logits."""
 
-import contextlib
 import os
 import shutil
 import warnings
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 
-_FUSED = "_kfp_rlhf_fused"
 # All blocks share one program. Each role, with gradients and without, needs a variant of it.
 _MOST_VARIANTS = 64
+# The arithmetic of a run on one device, from which fusing saves more time than compiling takes. It is about five
+# minutes on an H100, and half an hour on two cores.
+_FLOPS_TO_REPAY = {"cuda": 1e17, "cpu": 2e14}
 
 
 def require_compiler(device: torch.device) -> None:
-    compiler = os.environ.get("CXX", "g++") if device.type == "cpu" else os.environ.get("CC", "gcc")
-    if not shutil.which(compiler):
+    if not shutil.which(compiler := _compiler(device)):
         raise InputError(f"use_kernels needs a compiler, and there is no {compiler}. Install it, or leave that off.")
 
 
+def repays_fusing(networks: Iterable[Network], tokens: float, device: torch.device) -> bool:
+    """Whether a process that takes this many tokens through the networks can fuse them, and gains by it."""
+    weights = sum(weight.numel() for network in networks for weight in network.parameters())
+    has_triton = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+    return 6 * weights * tokens >= _FLOPS_TO_REPAY[device.type] and has_triton and bool(shutil.which(_compiler(device)))
+
+
 def fuse(network: Network) -> None:
+    if network.fused:
+        return
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+    torch._dynamo.config.specialize_float = True  # Or each program is traced twice, first with symbols for its floats.
     # Transformers' grouped product asks for torch's version through a cache, and the answer cannot change.
     warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`-wrapped function at 'moe.py")
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # fp32 means fp32.
     for block in network.blocks():
-        if not vars(block).get(_FUSED):
-            vars(block).update({_FUSED: True, "forward": torch.compile(block.forward, dynamic=True)})
+        block.forward = torch.compile(block.forward, dynamic=True)
+    network.fused = True
 
 
-def unfused() -> contextlib.AbstractContextManager[Any]:
-    """For decoding. A fused block rounds its weights anew in every pass, which costs more than one token's work."""
-    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+def _compiler(device: torch.device) -> str:
+    return os.environ.get("CXX", "g++") if device.type == "cpu" else os.environ.get("CC", "gcc")

@@ -16,14 +16,15 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.export import export, stop_at
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.models.softmax import softmax_statistics
+from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 
-_LOGITS_AT_ONCE = 2**25
+_LOGITS_AT_ONCE = 2**25  # Or more, where there is memory for them.
+_MOST_LOGITS = 2**31 - 1  # Kernels index more than these in 64 bits, which is slower.
 _COMMON_TOKENS = 1024  # A vocabulary lists its most frequent tokens first.
 
 
 class Predictions(NamedTuple):
-    """Of a batch's N targets. The [N, vocabulary] logits are never held whole."""
+    """Of a batch's N targets. The [N, vocabulary] logits are computed in chunks that fit in memory."""
 
     logprobs: Tensor  # [N]
     mean_logprobs: Tensor  # [N], over the vocabulary, for label smoothing
@@ -45,7 +46,7 @@ class LanguageModel(Network):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         head = model.get_output_embeddings()
-        if self.packed and type(head) is nn.Linear and head.bias is None:
+        if self.packed and _is_plain(head):
             head.forward = functools.partial(_project, head)
 
     @classmethod
@@ -57,47 +58,70 @@ class LanguageModel(Network):
         with self.autocast():
             if self.packed:
                 states, routers = self.hidden(batch, **options)
-                return Predictions(*self._score(self.logits, states[before], targets, temperature), routers)
+                return Predictions(*self._chunked(self._score, states[before], targets, temperature), routers)
             # Other architectures scale, cap or transform their logits, each in its own way, so they compute them.
             rows = batch.padded()
             output = self.model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
             logits = output.logits.flatten(0, 1)[rows.origin[before]]
-            copied = functools.partial(Tensor.to, dtype=torch.float32, copy=True)  # Scoring overwrites them.
-            return Predictions(*self._score(copied, logits, targets, temperature), router_logits(output, rows.origin))
+            statistics = self._chunked(_score_a_copy, logits, targets, temperature)
+            return Predictions(*statistics, router_logits(output, rows.origin))
 
     def logits(self, states: Tensor) -> Tensor:
         """A packed architecture's logits, in fp32. [N, d] -> [N, V]"""
         logits: Tensor = self.model.get_output_embeddings()(states).float()
-        scaling = getattr(self.model.config, "logits_scaling", 1.0)
-        return logits if scaling == 1 else logits / scaling
+        return logits if self._logits_scaling == 1 else logits / self._logits_scaling
 
     def export(self, pretrained: Pretrained, folder: Path) -> None:
         model = self.merged()
         stop_at(model, pretrained.renderer.stop_ids)
         export(model, pretrained.tokenizer, folder)
 
-    def _score(
-        self, to_logits: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperature: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        def score(inputs: Tensor, targets: Tensor) -> Tensor:
-            return softmax_statistics(to_logits(inputs), targets, temperature)
+    @property
+    def _logits_scaling(self) -> float:
+        return getattr(self.model.config, "logits_scaling", 1.0)
 
-        size = max(1, _LOGITS_AT_ONCE // self.model.config.get_text_config().vocab_size)
+    def _score(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        head = self.model.get_output_embeddings()
+        if self.fused and _is_plain(head):
+            return fused_softmax_statistics(*_shifted(head, states), targets, temperature * self._logits_scaling)
+        return softmax_statistics(self.logits(states), targets, temperature)
+
+    def _chunked(
+        self, score: Callable[[Tensor, Tensor, float], Tensor], inputs: Tensor, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # A logit and its gradient take the type that is computed in. Unfused, there is a copy in fp32 as well.
+        fitting = int(self.logit_bytes) // (2 * self.compute_dtype.itemsize + (0 if self.fused else 4))
+        logits = min(max(fitting, _LOGITS_AT_ONCE), _MOST_LOGITS)
+        size = max(1, logits // self.model.config.get_text_config().vocab_size)
         *earlier, last = zip(inputs.split(size), targets.split(size), strict=True)
         # The backward pass starts with the last chunk, and recomputes the others one at a time.
-        chunks = [*(checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier), score(*last)]
-        logprobs, mean_logprobs, normalisers = torch.cat(chunks, dim=1)
+        chunks = [checkpoint(score, *chunk, temperature, use_reentrant=False) for chunk in earlier]
+        logprobs, mean_logprobs, normalisers = torch.cat([*chunks, score(*last, temperature)], dim=1)
         return logprobs, mean_logprobs, normalisers
 
 
+def _score_a_copy(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return softmax_statistics(logits.to(torch.float32, copy=True), targets, temperature)
+
+
+def _is_plain(head: nn.Module) -> bool:
+    return type(head) is nn.Linear and head.bias is None
+
+
 def _project(head: nn.Linear, states: Tensor) -> Tensor:
-    """The head's own function, with less rounding in half precision.
+    """The head's own function, with less rounding in half precision."""
+    logits, shift = _shifted(head, states)
+    return logits if shift is None else logits.float().add_(shift)
+
+
+def _shifted(head: nn.Linear, states: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The logits less a shift for each row, and that shift. [N, d] -> [N, V], [N, 1]
 
     GPT-2's logits are near -100, where bf16 has steps of 0.5. So each row is shifted to put its likely tokens near 0
-    while the product is still in the fp32 accumulator, and shifted back in fp32.
+    while the product is still in the fp32 accumulator.
     """
     if states.ndim != 2 or not torch.is_autocast_enabled(states.device.type):
-        return F.linear(states, head.weight)
+        return F.linear(states, head.weight), None
     with torch.no_grad():
         shift = F.linear(states, head.weight[:_COMMON_TOKENS]).amax(-1, keepdim=True)
-    return F.linear(states, head.weight, -shift).float().add_(shift)
+    return F.linear(states, head.weight, -shift), shift

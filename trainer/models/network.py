@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.data.batch import Batch, Shared, pack, spread
+from kfp_rlhf.trainer.data.batch import Batch, Segment, Shared, pack, spread
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.attention import PACKED, Attend, within
+from kfp_rlhf.trainer.models.attention import PACKED, AllAtOnce, Attend, OneByOne
+from kfp_rlhf.trainer.models.flash import has_flash_attention
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.lora import Adapter
 
@@ -35,10 +36,13 @@ class Network(nn.Module):
         self.packed: bool = model.config._attn_implementation == PACKED
         # Where experts have a capacity, each copy of a shared token takes up some of it.
         self.drops_tokens = bool(getattr(model.config, "capacity_factor", None))
-        # These three are the strategy's to set.
+        self.recomputes = False  # Whether the backward pass computes each block again.
+        # These five are the strategy's to set.
         self.device = torch.device("cpu")
         self.compute_dtype = torch.float32
         self.offloaded = False  # Whether it waits in host memory between uses.
+        self.fused = False
+        self.logit_bytes = 0.0  # The memory that a pass has for its logits, where that is known.
         self.adapter: Adapter | None = None
         self.eval()
 
@@ -49,7 +53,7 @@ class Network(nn.Module):
         """The last hidden state of every token, whether the architecture runs packed or padded."""
         if self.packed:
             tokens, positions, segments, origin = self.shared(batch)
-            output = self.body(tokens[None], positions[None], within(segments), **options)
+            output = self.body(tokens[None], positions[None], self.within(segments), **options)
             return Hidden(spread(output.last_hidden_state[0], origin), router_logits(output, origin))
         rows = batch.padded()
         output = self.model.base_model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
@@ -57,6 +61,19 @@ class Network(nn.Module):
 
     def shared(self, batch: Batch) -> Shared:
         return (dataclasses.replace(batch, opening=0) if self.drops_tokens else batch).shared()
+
+    @property
+    def head_width(self) -> int:
+        config = self.model.config.get_text_config()
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+    @property
+    def has_flash_attention(self) -> bool:
+        return has_flash_attention(self.device, self.compute_dtype, self.head_width)
+
+    def within(self, segments: Sequence[Segment]) -> Attend:
+        """Causal attention for a packed batch, in the fastest way that the device has."""
+        return AllAtOnce(segments, self.device) if self.has_flash_attention else OneByOne(segments)
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
         """A packed architecture's output for tokens [B, T], with the caller's attention."""
@@ -75,6 +92,7 @@ class Network(nn.Module):
                 self.adapter.train_heads_and_routers()
             self.eval()
         if settings.gradient_checkpointing:
+            self.recomputes = True
             # Transformers' own switch works only in training mode.
             for block in self.blocks():
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -99,6 +117,19 @@ class Network(nn.Module):
         """The body's matrices, which are used only in the type that is computed in."""
         dense = {module.weight for module in self.model.base_model.modules() if isinstance(module, nn.Linear | Conv1D)}
         return dense | {weight for experts in experts_in(self) for weight in experts.parameters(recurse=False)}
+
+    @contextlib.contextmanager
+    def substituting(self, values: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+        """Use other values for some modules' weights, in passes without gradients."""
+        with contextlib.ExitStack() as stack:
+            for (module, name), substitute in values.items():
+                stack.callback(module._parameters.update, {name: module._parameters[name]})
+                module._parameters[name] = nn.Parameter(substitute, requires_grad=False)
+            yield
+
+    def slots(self) -> dict[tuple[nn.Module, str], Tensor]:
+        """Each weight by its module and its name there. A tied one has several such places."""
+        return {(module, name): w for module in self.modules() for name, w in module.named_parameters(recurse=False)}
 
     @contextlib.contextmanager
     def without_adapter(self) -> Iterator[None]:

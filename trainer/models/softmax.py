@@ -1,5 +1,7 @@
-"""What the losses need of a softmax over the vocabulary, in the logits' own memory."""
+"""What the losses need of a softmax over the vocabulary, without copies of the logits."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,26 @@ def softmax_statistics(logits: Tensor, targets: Tensor, temperature: float) -> T
     """
     statistics: Tensor = _Statistics.apply(logits, targets[:, None], temperature)  # type: ignore[no-untyped-call]
     return statistics
+
+
+def fused_softmax_statistics(logits: Tensor, shift: Tensor | None, targets: Tensor, temperature: float) -> Tensor:
+    """The same for `logits + shift`. The logits may be in half precision, and are never written out in fp32."""
+    scale = logits.new_full((), 1 / temperature, dtype=torch.float32)  # A tensor, so that any value is one program.
+    chosen, mean, normaliser = _compiled()(logits, targets, scale)
+    offset = 0 if shift is None else shift[:, 0].float() * scale
+    return torch.stack([chosen - normaliser, mean - normaliser, normaliser + offset])
+
+
+@functools.cache
+def _compiled() -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    return torch.compile(_reductions, dynamic=True)
+
+
+def _reductions(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scaled = logits.float() * scale
+    # The gradient of `gather` would be a whole tensor of zeros. That of `where` fuses with the others.
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return torch.where(is_target, scaled, 0).sum(-1), scaled.mean(-1), scaled.logsumexp(-1)
 
 
 class _Statistics(torch.autograd.Function):

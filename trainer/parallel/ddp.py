@@ -1,6 +1,7 @@
 """Every process holds the whole model: PyTorch's DistributedDataParallel, or nothing at all for one process."""
 
 import contextlib
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,11 @@ from kfp_rlhf.trainer.parallel.adamw import AdamWLearner
 from kfp_rlhf.trainer.parallel.learner import Learner, Loss
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import Entry, N, Run, S, Strategy
+
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters  # The releases of torch differ.
+_NO_BUFFER_SYNC: Any = {
+    "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers": False
+}
 
 
 class Replicated(Strategy):
@@ -36,6 +42,19 @@ class Replicated(Strategy):
         if network.offloaded:
             network.cpu()
 
+    @contextlib.contextmanager
+    def whole(self, network: Network) -> Iterator[Run]:
+        with self.passes(network) as run:
+            # Rounding the weights for each token would cost more than the token.
+            projections, head = network.projections(), network.model.get_output_embeddings()
+            rounded = {
+                (module, name): weight.to(self.dtype)
+                for (module, name), weight in network.slots().items()
+                if network.packed and weight.dtype != self.dtype and (weight in projections or module is head)
+            }
+            with network.substituting(rounded):
+                yield run
+
 
 class ReplicatedLearner(AdamWLearner):
     def __init__(self, strategy: Strategy, network: Network, settings: TrainSettings) -> None:
@@ -48,9 +67,9 @@ class ReplicatedLearner(AdamWLearner):
             self.entry = DistributedDataParallel(
                 self.entry,
                 init_sync=False,  # Every rank has loaded the same weights, and drawn new ones from the same seed.
-                forward_sync_buffers=False,
                 find_unused_parameters=not network.packed,
                 gradient_as_bucket_view=True,
+                **_NO_BUFFER_SYNC,
             )
         elif strategy.device.type == "cpu":
             # Or each pass would fill, and then add, a gradient of the whole table's size for the few rows that it read.

@@ -37,6 +37,20 @@ class FullySharded(Strategy):
             yield run
         self.entries[network].reshard()  # The embeddings and the head stay whole until a backward pass, or this.
 
+    @contextlib.contextmanager
+    def whole(self, network: Network) -> Iterator[Run]:
+        entry = self.entries[network]
+        blocks: list[Any] = network.blocks()
+        for block in blocks:
+            block.set_reshard_after_forward(False)
+        with torch.no_grad():
+            entry(network.idle)  # This gathers each block, which then stays.
+            yield entry
+        for block in blocks:
+            block.set_reshard_after_forward(True)
+            block.reshard()
+        entry.reshard()
+
     def _shard(self, network: Network, offload: bool, may_round: bool) -> Entry:
         mesh = DeviceMesh.from_group(self.world.group(), self.device.type)
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)

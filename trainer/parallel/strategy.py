@@ -7,16 +7,18 @@ here and nowhere else, which is why results do not depend on the hardware.
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
-from kfp_rlhf.trainer.config.strategies import Layout
-from kfp_rlhf.trainer.models.kernels import fuse, require_compiler
+from kfp_rlhf.trainer.config.strategies import Layout, Sharding
+from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
 from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.parallel import budget
 from kfp_rlhf.trainer.parallel.world import World
 
 if TYPE_CHECKING:
@@ -34,6 +36,14 @@ class Run(Protocol):
         """Do what `compute` does: one pass through all of a network, whose weights exist only in there."""
 
 
+class Decoding(NamedTuple):
+    """How to run the many small passes of a rollout."""
+
+    run: Run
+    local: bool  # Whether the weights stay whole on this device, so that a pass involves no other.
+    micro_batch_tokens: int
+
+
 class Entry(nn.Module):
     """What an engine wraps. It sees one forward pass, whichever of the network's methods the pass calls."""
 
@@ -47,11 +57,15 @@ class Entry(nn.Module):
 
 
 class Strategy(ABC):
+    fuses = True  # Whether the engine can run fused blocks.
+
     def __init__(self, settings: ModelSettings, world: World, layout: Layout) -> None:
         self.world, self.layout = world, layout
         self.device = world.device
         self.dtype = compute_dtype(settings.precision, world.device)
-        self.micro_batch_tokens = settings.micro_batch_tokens
+        self.asked_tokens = settings.micro_batch_tokens
+        # Each that it has placed, with the tokens of a pass once they are known.
+        self.networks: WeakKeyDictionary[Network, int | None] = WeakKeyDictionary()
         self.micro_batch_samples: int | None = None
         self.dealer = world  # The ranks that take different samples.
         self.use_kernels = isinstance(settings, TrainSettings) and settings.use_kernels
@@ -79,6 +93,41 @@ class Strategy(ABC):
     def passes(self, network: Network) -> contextlib.AbstractContextManager[Run]:
         """For passes without gradients. All ranks enter, and each may run any number."""
 
+    @contextlib.contextmanager
+    def decoding(self, network: Network, tokens: int) -> Iterator[Decoding]:
+        """As `passes`, for a rollout whose KV cache has this many tokens. Weights are gathered once, if they fit."""
+        micro_batch_tokens, local = self.micro_batch_tokens(network), self._fits_whole(network, tokens)
+        with self.whole(network) if local else self.passes(network) as run:
+            yield Decoding(run, local, micro_batch_tokens)
+
+    def whole(self, network: Network) -> contextlib.AbstractContextManager[Run]:
+        """As `passes`, with all weights on this device in the type that is computed in, until it ends."""
+        raise NotImplementedError(f"{type(self).__name__} does not sample.")
+
+    def expect(self, tokens: float) -> None:
+        """Fuse the networks if `use_kernels` is unset, and training on this many tokens would repay that."""
+        packed = [network for network in self.networks if network.packed]
+        if self.use_kernels is None and self.fuses and repays_fusing(packed, tokens / self.dealer.size, self.device):
+            for network in packed:
+                fuse(network)
+            self.networks.update(dict.fromkeys(self.networks))
+
+    def micro_batch_tokens(self, network: Network) -> int:
+        """The setting, or else what fits on every rank. All ranks ask, once all the networks are placed."""
+        if (tokens := self.networks.get(network)) is None:
+            trained = (weight for each in self.networks for weight in each.parameters() if weight.requires_grad)
+            shards = self.world.size if self.layout.sharding == Sharding.WEIGHTS else 1
+            free = min(self.world.gather(budget.free_bytes(self.device, trained, shards)))
+            tokens = self.networks[network] = self.asked_tokens or budget.micro_batch_tokens(network, free)
+            network.logit_bytes = budget.logit_bytes(network, free, tokens) if self.device.type == "cuda" else 0
+        return tokens
+
+    def _fits_whole(self, network: Network, tokens: int) -> bool:
+        """Whether every rank has all of a network's weights, or memory for them, a KV cache, and half as much again."""
+        if self.layout.sharding < Sharding.WEIGHTS:
+            return True
+        return not self.world.any(1.5 * budget.rollout_bytes(network, tokens) > budget.free_bytes(self.device))
+
     def micro_batches(self, network: Network, samples: Sequence[Sized]) -> list[list[int]]:
         """The indices of this rank's samples, in groups that each fit in memory.
 
@@ -86,13 +135,13 @@ class Strategy(ABC):
         """
         groups: list[list[int]] = []
         rooms: list[int] = []
-        still_open = _OPEN_GROUPS if network.packed else 1
+        still_open, tokens = _OPEN_GROUPS if network.packed else 1, self.micro_batch_tokens(network)
         for index in self.dealer.share([len(sample) for sample in samples]):
             size, candidates = len(samples[index]), range(len(groups))[-still_open:]
             fitting = (n for n in candidates if size <= rooms[n] and len(groups[n]) != self.micro_batch_samples)
             if (number := next(fitting, len(groups))) == len(groups):
                 groups.append([])
-                rooms.append(self.micro_batch_tokens)
+                rooms.append(tokens)
             groups[number].append(index)
             rooms[number] -= size
         return groups
@@ -100,8 +149,9 @@ class Strategy(ABC):
     def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
         """One result for each sample, each computed once. A call of `compute` is one pass through the network."""
         results: dict[int, R] = {}
+        groups = self.micro_batches(network, samples)
         with self.passes(network) as run:
-            for group in self.micro_batches(network, samples):
+            for group in groups:
                 some = [samples[index] for index in group]
                 results.update(zip(group, run(lambda: compute(some)), strict=True))  # noqa: B023  # It runs at once.
         return self.world.collect(results)
@@ -121,6 +171,7 @@ class Strategy(ABC):
 
     def adopt(self, network: Network) -> None:
         network.device, network.compute_dtype = self.device, self.dtype
+        self.networks[network] = None
         if self.use_kernels:
             fuse(network)
 

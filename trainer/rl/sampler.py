@@ -1,8 +1,9 @@
 """Sampling replies from exactly the distribution that training scores: softmax(logits / temperature)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kfp_rlhf.trainer.config.common import SamplingSettings
+from kfp_rlhf.trainer.data.batch import to_device
 from kfp_rlhf.trainer.errors import NotFinite
-from kfp_rlhf.trainer.models.grouped import experts_cast_once
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.parallel import Run, Strategy
+from kfp_rlhf.trainer.parallel import Strategy
 from kfp_rlhf.trainer.rl.decoding import Decoder
 
 # Reading tokens makes the host wait for a GPU. A CPU gains more by dropping finished rows at once.
@@ -27,7 +28,7 @@ class Reply:
     entropies: list[float] = field(default_factory=list)
     stopped: bool = False
 
-    def extend(self, ids: list[int], logprobs: list[float], entropies: list[float], stop_ids: Sequence[int]) -> None:
+    def extend(self, ids: list[int], logprobs: list[float], entropies: list[float], stop_ids: Collection[int]) -> None:
         for token, logprob, entropy in zip(ids, logprobs, entropies, strict=True):
             if self.stopped:
                 return
@@ -37,6 +38,13 @@ class Reply:
             self.logprobs.append(logprob)
             self.entropies.append(entropy)
             self.stopped = token in stop_ids
+
+
+class _Draft(NamedTuple):
+    """A reply that is being written, in one of the decoder's rows."""
+
+    reply: Reply
+    stream: np.random.Generator
 
 
 @dataclass(frozen=True)
@@ -50,40 +58,42 @@ class Sampler:
         self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = lambda count: None
     ) -> list[Reply]:
         """A reply to each prompt. Its random stream comes from `seed` and its index, not from its rank or batch."""
-        world, size = self.strategy.world, self.settings.sampler_batch_size
-        mine = world.share([len(prompt) + self.settings.max_new_tokens for prompt in prompts])
-        replies: dict[int, Reply] = {}
-        with self.strategy.passes(self.model) as run, self.model.autocast(), experts_cast_once():
-            for group in (mine[start : start + size] for start in range(0, len(mine), size)):
-                streams = [np.random.default_rng([*seed, index]) for index in group]
-                replies.update(zip(group, self._decode(run, [prompts[index] for index in group], streams), strict=True))
-                advance(len(group) * world.size)
-        return world.collect(replies)
+        world, most = self.strategy.world, self.settings.max_new_tokens
+        mine = world.share([len(prompt) + most for prompt in prompts])
+        size = min(self.settings.sampler_batch_size, len(mine))
+        capacity = most + max((len(prompts[index]) for index in mine), default=0)
+        with self.strategy.decoding(self.model, size * capacity) as decoding, self.model.autocast():
+            drafts = [_Draft(Reply(), np.random.default_rng([*seed, index])) for index in mine]
+            decoder = Decoder.of(self.model, decoding, size, capacity)
+            for finished in self._decode(decoder, [prompts[index] for index in mine], drafts):
+                advance(finished * world.size)
+        return world.collect({index: draft.reply for index, draft in zip(mine, drafts, strict=True)})
 
-    def _decode(self, run: Run, prompts: list[list[int]], streams: list[np.random.Generator]) -> list[Reply]:
-        replies = [Reply() for _ in prompts]
-        live = list(range(len(prompts)))  # The reply that each of the decoder's rows writes.
-        decoder = Decoder.of(self.model, run, prompts, self.settings.max_new_tokens)
-        logits = decoder.prefill(self.strategy.micro_batch_tokens)
-        burst = _STEPS_BETWEEN_READS[logits.device.type]
-        for start in range(0, self.settings.max_new_tokens, burst):
-            count = min(burst, self.settings.max_new_tokens - start)
-            own = [streams[index] for index in live]
-            steps = [self._choose(logits, own)]
-            for _ in range(count - 1):
-                steps.append(self._choose(decoder.advance(steps[-1][0]), own))
+    def _decode(self, decoder: Decoder, prompts: list[list[int]], drafts: list[_Draft]) -> Iterator[int]:
+        """Write each draft. A finished one gives its row to a waiting prompt. Yields how many have just finished."""
+        most, stop_ids = self.settings.max_new_tokens, frozenset(self.stop_ids)
+        live: list[_Draft] = []
+        started, tokens = 0, torch.empty(0)
+        while live or started < len(drafts):
+            logits = [decoder.advance(tokens)] if live else []
+            if admitted := drafts[started : started + decoder.room]:
+                logits.append(decoder.admit(prompts[started : started + len(admitted)]))
+                live, started = live + admitted, started + len(admitted)
+
+            streams = [draft.stream for draft in live]
+            steps = [self._choose(torch.cat(logits) if len(logits) > 1 else logits[0], streams)]
+            burst = min(_STEPS_BETWEEN_READS[self.model.device.type], *(most - len(each.reply.ids) for each in live))
+            while len(steps) < burst:
+                steps.append(self._choose(decoder.advance(steps[-1][0]), streams))
             columns = (torch.stack(column, dim=1).tolist() for column in zip(*steps, strict=True))
-            for index, *written in zip(live, *columns, strict=True):
-                replies[index].extend(*written, stop_ids=self.stop_ids)
+            for draft, *written in zip(live, *columns, strict=True):
+                draft.reply.extend(*written, stop_ids=stop_ids)
 
-            rows, tokens = _compact([not replies[index].stopped for index in live]), steps[-1][0]
-            if not rows or start + count == self.settings.max_new_tokens:
-                break
+            rows, tokens = _compact([not reply.stopped and len(reply.ids) < most for reply, _ in live]), steps[-1][0]
             if len(rows) < len(live):
-                decoder.keep(torch.tensor(rows, device=tokens.device))
+                yield len(live) - len(rows)
+                decoder.keep(rows)
                 live, tokens = [live[row] for row in rows], tokens[rows]
-            logits = decoder.advance(tokens)
-        return replies
 
     def _choose(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's next token, its log-probability, and the entropy of the choice. [B, V] -> [B], [B], [B]"""
@@ -104,8 +114,8 @@ def draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tenso
     size, vocabulary = probabilities.shape
     side = math.isqrt(vocabulary - 1) + 1
     blocks = F.pad(probabilities, (0, side * side - vocabulary)).view(size, side, side)
-    times = torch.from_numpy(np.stack([stream.standard_exponential((2, side)) for stream in streams])).float()
-    speeds = 1 / times.to(blocks.device, non_blocking=True).clamp(min=1e-30)
+    times = np.stack([stream.standard_exponential((2, side)) for stream in streams], dtype=np.float32)
+    speeds = to_device(1 / times.clip(min=1e-30), blocks.device)
     block = (blocks.sum(-1) * speeds[:, 0]).argmax(-1)
     return block * side + (blocks[torch.arange(size, device=block.device), block] * speeds[:, 1]).argmax(-1)
 

@@ -59,9 +59,19 @@ def test_changing_a_sequence_leaves_its_neighbours_alone(base):
     assert changed == [False] * before.targets + [True] * middle.targets + [False] * after.targets
 
 
-def test_a_sliding_window_is_honoured(tmp_path):
-    folder = tiny.build(tmp_path, "mistral", sliding_window=4)
-    [example] = examples(20)
+@pytest.mark.invariant(number=7)
+@pytest.mark.parametrize("architecture", tiny.WINDOWED)
+def test_a_sliding_window_is_honoured_without_padding(tmp_path, architecture):
+    folder = tiny.build(tmp_path, architecture, **tiny.WINDOWED[architecture])
+    model, plain, opening = LanguageModel.load(opened(folder)), oracle.causal(folder), examples(6, seed=1)[0]
+    assert model.packed
+    for batch in examples(20, 3, 5), [Example(opening.ids + e.ids, opening.mask + e.mask) for e in examples(9, 2)]:
+        theirs = torch.cat([oracle.logprobs(plain, example.ids, example.mask) for example in batch])
+        assert_close(model(pack(batch)).logprobs, theirs, atol=1e-5, rtol=0)
+
+
+def test_gemma_3_with_capped_logits_runs_padded(tmp_path):
+    folder, [example] = tiny.build(tmp_path, "gemma3_text", final_logit_softcapping=1.0), examples(9)
     ours = LanguageModel.load(opened(folder))(pack([example])).logprobs
     assert_close(ours, oracle.logprobs(oracle.causal(folder), example.ids, example.mask), atol=1e-5, rtol=0)
 

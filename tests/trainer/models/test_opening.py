@@ -72,7 +72,7 @@ def test_sampled_probabilities(base):
     model, values = LanguageModel.load(opened(base)), {"max_new_tokens": 5, "temperature": 1.0}
     prompts, tokens = [[*SYSTEM, 20, 21, 22], [*SYSTEM, 30], [*SYSTEM, 30]], embedded(model)
     replies = Sampler(model, [], loose_settings(**values), strategy(**values)).sample(prompts, (0,))
-    assert tokens[:11] == [*SYSTEM, 20, 21, 22, 30, 30]
+    assert tokens[:13] == [*SYSTEM, 20, 21, 22, 30, *(reply.ids[0] for reply in replies)]
     for prompt, reply in zip(prompts, replies, strict=True):
         whole = Example.of(prompt, reply.ids)
         expected = oracle.logprobs(oracle.causal(base), whole.ids, whole.mask).tolist()

@@ -1,24 +1,23 @@
 """What is there only for speed gives what the plain way does."""
 
-import itertools
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models import attention
-from kfp_rlhf.trainer.models.softmax import softmax_statistics
+from kfp_rlhf.trainer.models import attention, flash
+from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.parallel import World
-from tests import tiny
+from tests import oracle, tiny
 from tests.stages import assert_same_result, curve, run, strategy
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
@@ -33,33 +32,39 @@ def test_the_softmax_in_place_has_autograds_values_and_gradients(temperature):
     assert_close(*(torch.autograd.grad(each, logits, upstream) for each in (ours, expected)))
 
 
-def stand_in_for_varlen(query, key, value, query_bounds, key_bounds, most_queries, most_keys, **options):
-    """FlashAttention runs only on a GPU. This keeps to what it documents."""
-    assert (options.pop("window_size"), most_queries, most_keys) == ((-1, 0), 5, 8)
-    outputs = []
-    for queries, keys in zip(itertools.pairwise(query_bounds), itertools.pairwise(key_bounds), strict=True):
-        q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
-        mask = causal_lower_right(q.shape[1], k.shape[1])._materialize()
-        outputs.append(F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(0, 1))
-    return torch.cat(outputs)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), CUDA])
+def test_the_fused_softmax_has_autograds_values_and_gradients(device, dtype, tolerance):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(5, 1100, device=device)).to(dtype).requires_grad_()
+    shift, upstream = torch.full((5, 1), -100, device=device, dtype=dtype), torch.randn(3, 5, device=device)
+    targets = torch.tensor([0, 3, 3, 1099, 7], device=device)
+    exact = (logits.double() + shift) / 0.7
+    table = exact.log_softmax(-1)
+    expected = torch.stack([table[range(5), targets], table.mean(-1), exact.logsumexp(-1)]).float()
+    ours = fused_softmax_statistics(logits, shift, targets, 0.7)
+    assert_close(ours, expected, atol=1e-4, rtol=0)
+    assert_close(*(torch.autograd.grad(each, logits, upstream) for each in (ours, expected)), atol=1e-6, rtol=tolerance)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, device):
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, device, window):
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.05)
     if device == "cpu":
-        monkeypatch.setattr(attention, "varlen_attn", stand_in_for_varlen)
+        monkeypatch.setattr(flash, "varlen_attn", oracle.varlen_attention)
     segments = [Segment(0, 2, None), Segment(2, 1, 0), Segment(3, 1, 1), Segment(4, 5, 1), Segment(9, 3, None)]
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, 12, 16, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-    outputs = [way(segments)(None, *inputs, 0.3) for way in (attention._all_at_once, attention._one_by_one)]
+    ways = attention.AllAtOnce(segments, torch.device(device)), attention.OneByOne(segments)
+    outputs = [attend(None, *inputs, 0.3, window) for attend in ways]
     assert_close(*outputs, atol=tolerance, rtol=tolerance)
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
     assert_close(*gradients, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_fused_kernels_do_not_change_the_result(tiny_model, tmp_path, device):
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(9))
     values = {"model": tiny_model("llama"), "data": data, "heldout_fraction": 0, "batch_size": 3, "lr": 1e-3}

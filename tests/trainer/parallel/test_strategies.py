@@ -70,6 +70,7 @@ def launched(case, tmp_path_factory):
         add(f"{strategy} {name}", strategy, name)
     for strategy in ("fsdp", GEMINI[0]):
         add(f"{strategy} uneven", strategy, "ppo-hot-bf16 terse", sampler_batch_size=1)
+        add(f"{strategy} uneven tight", strategy, "ppo-hot-bf16 terse", {"free_bytes": 0}, sampler_batch_size=1)
     for strategy in EXACT + GEMINI:
         add(f"{strategy} clipped", strategy, RESUMED_IN_BF16, **ONE_STEP)
     for strategy in ENGINES:
@@ -168,15 +169,24 @@ def test_ranks_hold_the_same_experience_and_learn_from_different_batches_equal_i
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", GEMINI[0]])
-def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(launched, result, alone, strategy):
+def test_sharded_weights_are_gathered_once_for_a_rollout_if_they_fit(launched, strategy):
+    for rank in launched[1]:
+        assert rank[f"{strategy} uneven"]["gathers_while_sampling"] == 0
+        assert rank[f"{strategy} uneven tight"]["gathers_while_sampling"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("memory", ["uneven", "uneven tight"])
+@pytest.mark.parametrize("strategy", ["fsdp", GEMINI[0]])
+def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(launched, result, alone, strategy, memory):
     def passes(rank):
-        prompts = [group[0] for group in rank["generated"]]
+        prompts = [prompt for group in rank["generated"] for prompt in group]
         replies = [(e["ids"][: -len(e["values"])], len(e["values"])) for e in rank["experience"]]
         return sum(length for prompt, length in replies if prompt in prompts)
 
-    one, other = (passes(rank[f"{strategy} uneven"]) for rank in launched[1])
+    one, other = (passes(rank[f"{strategy} {memory}"]) for rank in launched[1])
     assert 0 < one != other > 0
-    assert_same_within_rounding(result(strategy, "uneven"), alone("ppo-hot-bf16 terse"))
+    assert_same_within_rounding(result(strategy, memory), alone("ppo-hot-bf16 terse"))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,12 @@ from scipy.stats import chisquare
 from transformers import GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models import flash
+from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
+from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.rl import decoding
+from kfp_rlhf.trainer.rl.decoding import PackedDecoder
 from kfp_rlhf.trainer.rl.sampler import _STEPS_BETWEEN_READS, Sampler, draw
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened, strategy
@@ -19,18 +24,69 @@ def sampler(folder, stop_ids=STOPS, **values):
     return Sampler(LanguageModel.load(opened(folder)), stop_ids, loose_settings(**values), strategy(**values))
 
 
+def gaps_to_a_full_pass(folder, prompts, replies, temperature):
+    """Of each token's log-probability and entropy."""
+    plain, gaps = oracle.causal(folder), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = oracle.logits(plain, prompt + reply.ids)[len(prompt) - 1 : -1].detach()
+        table = torch.distributions.Categorical(logits=logits / temperature)
+        gaps.append(torch.tensor(reply.logprobs) - table.log_prob(torch.tensor(reply.ids)))
+        gaps.append(torch.tensor(reply.entropies) - table.entropy())
+    return torch.cat(gaps).abs().numpy()
+
+
+def assert_probabilities_of_a_full_pass(folder, prompts, replies, temperature=0.6):
+    assert gaps_to_a_full_pass(folder, prompts, replies, temperature).max() <= 1e-4
+
+
 @pytest.mark.invariant(number=20)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "opt", "qwen3", "granitemoe", "bloom", "gemma2", "mamba"])
 def test_cached_decoding_gives_the_probabilities_of_a_full_pass(tiny_model, architecture):
     replies = sampler(tiny_model(architecture), temperature=0.6, micro_batch_tokens=16).sample(PROMPTS * 2, (0,))
     assert len({len(reply.ids) for reply in replies}) > 2
-    plain = oracle.causal(tiny_model(architecture))
-    for prompt, reply in zip(PROMPTS * 2, replies, strict=True):
-        table = torch.distributions.Categorical(
-            logits=oracle.logits(plain, prompt + reply.ids)[len(prompt) - 1 : -1] / 0.6
-        )
-        assert reply.logprobs == pytest.approx(table.log_prob(torch.tensor(reply.ids)).tolist(), abs=1e-4)
-        assert reply.entropies == pytest.approx(table.entropy().tolist(), abs=1e-4)
+    assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 2, replies)
+
+
+@pytest.mark.invariant(number=20)
+@pytest.mark.parametrize("way", ["as on a CPU", "with fixed shapes", "with fixed shapes and FlashAttention"])
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "mixtral", "gemma3_text"])
+def test_rows_that_start_at_different_times_have_those_probabilities_too(tiny_model, monkeypatch, architecture, way):
+    if "fixed shapes" in way:
+        monkeypatch.setattr(decoding, "_has_fixed_shapes", lambda device: True)
+        monkeypatch.setitem(_STEPS_BETWEEN_READS, "cpu", 5)
+    if "FlashAttention" in way:
+        monkeypatch.setattr(LanguageModel, "has_flash_attention", True)
+        monkeypatch.setattr(flash, "varlen_attn", oracle.varlen_attention)
+    replies = sampler(tiny_model(architecture), temperature=0.6, sampler_batch_size=5).sample(PROMPTS * 3, (0,))
+    assert len({len(reply.ids) for reply in replies}) > 2
+    assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies)
+
+
+@pytest.mark.gpu
+@pytest.mark.invariant(number=20)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.15)])
+@pytest.mark.parametrize("architecture", [*sorted(PACKED_MODEL_TYPES), "bloom"])
+def test_on_a_gpu_steps_are_replayed_and_give_those_probabilities(
+    tiny_model, monkeypatch, architecture, precision, tolerance
+):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    drawing = sampler(tiny_model(architecture), precision=precision, sampler_batch_size=5, max_new_tokens=40)
+    model = drawing.strategy.frozen(drawing.model)
+    replies = drawing.sample(PROMPTS * 3, (0,))
+    if experts_in(model) and precision == "bf16":  # Rounding sends a few tokens to other experts.
+        assert np.median(gaps_to_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies, 0.7)) < 0.02
+    else:
+        assert gaps_to_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies, 0.7).max() < tolerance
+    assert replays or experts_in(model) or not model.packed  # Some experts' kernels wait for the GPU.
+
+
+@pytest.mark.gpu
+def test_a_step_that_waits_for_the_gpu_is_not_recorded(tmp_path):
+    folder = tiny.build(tmp_path, "llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    drawing = sampler(folder, temperature=0.6)
+    drawing.strategy.frozen(drawing.model)
+    assert_probabilities_of_a_full_pass(folder, PROMPTS, drawing.sample(PROMPTS, (0,)))
 
 
 @pytest.mark.invariant(number=20)
@@ -71,7 +127,34 @@ def test_any_stop_token_ends_a_reply_and_a_finished_reply_leaves_the_batch(base)
         assert reply.stopped or len(reply.ids) == 12
     assert len({reply.ids[-1] for reply in replies if reply.stopped}) > 1
     assert not all(reply.stopped for reply in replies)
-    assert rows == [sum(len(reply.ids) > done for reply in replies) for done in range(12)]
+    assert rows == [len(PROMPTS), *(sum(len(reply.ids) > done for reply in replies) for done in range(1, 12))]
+
+
+@pytest.mark.invariant(number=21)
+def test_a_finished_reply_gives_its_row_to_a_waiting_prompt(base, monkeypatch):
+    rows, advance = [], PackedDecoder.advance
+    monkeypatch.setattr(PackedDecoder, "advance", lambda self, new: rows.append(len(new)) or advance(self, new))
+    prompts = [[11, 20 + index] for index in range(30)]
+    lengths = [len(reply.ids) for reply in sampler(base, sampler_batch_size=4).sample(prompts, (0,))]
+
+    ends = [0] * 4  # The step at which each row is free again, if it takes the next prompt at once.
+    for length in lengths:
+        ends[ends.index(min(ends))] += length
+    assert sum(rows) == sum(lengths) - len(lengths)
+    assert len(rows) < max(ends) < sum(max(lengths[start : start + 4]) for start in range(0, 30, 4))
+
+
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_group_reads_its_prompt_once_even_if_it_does_not_start_together(base, size):
+    drawing, read = sampler(base, stop_ids=range(70, 130), sampler_batch_size=size), []
+    embeddings = drawing.model.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, ids: read.append(ids[0][0].tolist()))
+    replies = drawing.sample([PROMPTS[0]] * 8, (0,))
+    assert read.count(PROMPTS[0]) == 1
+    apart = sampler(base, stop_ids=range(70, 130), sampler_batch_size=1).sample([PROMPTS[0]] * 8, (0,))
+    assert [reply.ids for reply in replies] == [reply.ids for reply in apart]
+    assert len({len(reply.ids) for reply in replies}) > 1
+    assert_probabilities_of_a_full_pass(base, [PROMPTS[0]] * 8, replies, temperature=0.7)
 
 
 @pytest.mark.invariant(number=21)

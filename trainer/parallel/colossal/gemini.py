@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +27,8 @@ _MEGA = 2**20
 
 
 class Gemini(Strategy):
+    fuses = False  # It must see each operation.
+
     def __init__(self, settings: ModelSettings, world: World, layout: Layout) -> None:
         super().__init__(settings, world, layout)
         if self.dtype == torch.float32:  # From `auto`. The settings refuse it by name.
@@ -53,6 +56,16 @@ class Gemini(Strategy):
     def passes(self, network: Network) -> Iterator[Run]:
         with self.in_lockstep(network, functools.partial(_through, self.entries[network])) as run:
             yield run
+
+    @contextlib.contextmanager
+    def whole(self, network: Network) -> Iterator[Run]:
+        slots, weights = network.slots(), list(network.parameters())
+        with torch.no_grad():
+            # Gemini gathers a weight's chunk for any operation on it.
+            copies = _through(self.entries[network], lambda: [weight.clone() for weight in weights])
+            whole = dict(zip(map(id, weights), copies, strict=True))
+            with network.substituting({slot: whole[id(weight)] for slot, weight in slots.items()}):
+                yield operator.call
 
     def _enter(self, network: Network, entry: Any) -> None:
         entry.hooks.append(CopiesForViews())

@@ -1,0 +1,45 @@
+"""Replaying a step as a CUDA graph, so that its hundreds of small kernels take one launch."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class Replayed:
+    """A step that reads the same tensors each time. Each call overwrites the result of the call before.
+
+    The first call runs the step, so that it compiles and allocates what it keeps. The second looks whether it ever
+    waits for the GPU, as dynamic rotary scaling and some experts' kernels do. Such a step cannot be recorded, and goes
+    on running from Python. Any other is recorded by the third call.
+    """
+
+    def __init__(self) -> None:
+        self.calls, self.waits = 0, False
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, step: Callable[[], Tensor]) -> Tensor:
+        self.calls += 1
+        if self.calls == 1 or self.waits:
+            return step()
+        if self.calls == 2:
+            return self._watched(step)
+        if self.graph is None:
+            self.graph = torch.cuda.CUDAGraph()
+            # Other threads go on using the GPU: NCCL's watchdog, for one.
+            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+                self.result = step()
+        self.graph.replay()
+        return self.result
+
+    def _watched(self, step: Callable[[], Tensor]) -> Tensor:
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = step()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        self.waits = any("called a synchronizing" in str(warning.message) for warning in caught or ())
+        return result
