@@ -13,10 +13,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.export import export, stop_at
+from kfp_rlhf.trainer.models.export import export_policy
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.softmax import softmax_statistics
+from kfp_rlhf.trainer.models.weights import Weights
 
 _LOGITS_AT_ONCE = 2**25
 _COMMON_TOKENS = 1024  # A vocabulary lists its most frequent tokens first.
@@ -71,10 +72,8 @@ class LanguageModel(Network):
         scaling = getattr(self.model.config, "logits_scaling", 1.0)
         return logits if scaling == 1 else logits / scaling
 
-    def export(self, pretrained: Pretrained, folder: Path) -> None:
-        model = self.merged()
-        stop_at(model, pretrained.renderer.stop_ids)
-        export(model, pretrained.tokenizer, folder)
+    def export(self, pretrained: Pretrained, folder: Path, weights: Weights | None = None) -> None:
+        export_policy(self, pretrained, folder, weights)
 
     def _score(
         self, to_logits: Callable[[Tensor], Tensor], inputs: Tensor, targets: Tensor, temperature: float

@@ -1,14 +1,23 @@
 """LoRA, through peft. The mixtures that run as grouped products have factors of their own for each expert."""
 
 import contextlib
+import copy
+import functools
 import warnings
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from types import SimpleNamespace
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kfp_rlhf.trainer.models.grouped import MATRICES, LowRank, experts_in
+from kfp_rlhf.trainer.models.weights import PlainTensor, Update, tensor_names
+
+_NAME = "default"  # What peft calls a model's only adapter.
 
 
 class Adapter:
@@ -17,6 +26,7 @@ class Adapter:
     def __init__(self, model: PreTrainedModel, rank: int, alpha: float | None, new_tokens: Collection[int]) -> None:
         from peft import LoraConfig, get_peft_model  # Slow to import, and most runs do without.
 
+        before = tensor_names(model)
         names = {module: name for name, module in model.named_modules()}
         body = list(model.base_model.modules())
         tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
@@ -43,6 +53,16 @@ class Adapter:
         for (experts, name), factors in zip(self._stacks, self._factors, strict=True):
             experts.add_module(f"{name}_lora", factors)
 
+        after = tensor_names(model)
+        self._renamed = {name: after[tensor] for tensor, name in before.items()}
+        self._updates: dict[str, list[Update]] = defaultdict(list)
+        for weight, parameters, merge in self._learned(model):
+            self._updates[before[weight]].append(Update(tuple(after[each] for each in parameters), merge))
+
+    def adapted(self, tensor: PlainTensor) -> PlainTensor:
+        """Where a tensor of the plain model is now, and what to merge into it."""
+        return tensor._replace(held_as=self._renamed[tensor.held_as], updates=self._updates[tensor.held_as])
+
     def train_heads_and_routers(self) -> None:
         """They are small, and often new, so they train whole."""
         for parameter in self._whole:
@@ -56,12 +76,35 @@ class Adapter:
                 factors.enabled = False
             yield
 
-    def merge(self) -> PreTrainedModel:
+    def _learned(self, model: PreTrainedModel) -> Iterator[tuple[Tensor, list[Tensor], Callable[..., Tensor]]]:
+        """Each adapted weight, the adapter's parameters for it, and the function that merges their values."""
+        from peft.tuners.lora import LoraLayer, ParamWrapper
+        from peft.tuners.trainable_tokens import TrainableTokensLayer
+
         for (experts, name), factors in zip(self._stacks, self._factors, strict=True):
-            experts.get_parameter(name).data.baddbmm_(factors.b.data, factors.a.data, alpha=factors.scale)
-            delattr(experts, f"{name}_lora")
-        with warnings.catch_warnings(action="ignore"):
-            return self._peft.merge_and_unload()
+            merge = functools.partial(torch.baddbmm, alpha=factors.scale)
+            yield experts.get_parameter(name), [factors.b, factors.a], merge
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                weight = layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
+                pair = [layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight]
+                yield weight, pair, functools.partial(_with_product, layer)
+            elif isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
+                merge = functools.partial(_with_rows, layer.token_indices[_NAME])
+                yield layer.get_base_layer().weight, [layer.trainable_tokens_delta[_NAME]], merge
+
+
+def _with_product(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """peft knows how each kind of layer lays out its factors. A copy of the layer gets whole ones, not shards."""
+    whole = copy.copy(layer)
+    factors = {"lora_A": {_NAME: SimpleNamespace(weight=a)}, "lora_B": {_NAME: SimpleNamespace(weight=b)}}
+    vars(whole).update(factors, get_param=lambda: weight)
+    product: Tensor = whole.get_delta_weight(_NAME)
+    return product.add_(weight).contiguous()
+
+
+def _with_rows(tokens: list[int], table: Tensor, rows: Tensor) -> Tensor:
+    return table.index_copy(0, torch.tensor(tokens, device=table.device), rows)
 
 
 def _is_router(module: nn.Module) -> bool:

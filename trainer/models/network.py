@@ -19,6 +19,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import PACKED, Attend, within
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.lora import Adapter
+from kfp_rlhf.trainer.models.weights import Weights, plain_tensors, tensor_at
 
 
 class Hidden(NamedTuple):
@@ -40,6 +41,7 @@ class Network(nn.Module):
         self.compute_dtype = torch.float32
         self.offloaded = False  # Whether it waits in host memory between uses.
         self.adapter: Adapter | None = None
+        self.plain = plain_tensors(model)  # Noted now, before an adapter renames them or an engine cuts them.
         self.eval()
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -71,6 +73,7 @@ class Network(nn.Module):
     ) -> None:
         if settings.lora_rank:
             self.adapter = Adapter(self.model, settings.lora_rank, settings.lora_alpha, new_tokens)
+            self.plain = {name: self.adapter.adapted(tensor) for name, tensor in self.plain.items()}
             if not adapter_only:
                 self.adapter.train_heads_and_routers()
             self.eval()
@@ -105,17 +108,10 @@ class Network(nn.Module):
         with self.adapter.disabled() if self.adapter else contextlib.nullcontext():
             yield
 
-    def replace(self, name: str, values: Tensor) -> None:
-        """Put a plain parameter in the place of what an engine made of one, wherever it is tied."""
-        old, new = self.get_parameter(name), nn.Parameter(values, requires_grad=False)
-        for module in self.modules():
-            module._parameters.update({key: new for key, weight in module._parameters.items() if weight is old})
-
-    def merged(self) -> PreTrainedModel:
-        """The plain transformers model, in fp32, with any adapter merged in. This ends training."""
-        for weight in self.model.parameters():
-            weight.data = weight.data.to("cpu", torch.float32)
-        return self.adapter.merge() if self.adapter else self.model
+    def whole_weights(self) -> Weights:
+        """`Learner.whole_weights`, for a network that no engine has cut."""
+        for name, tensor in self.plain.items():
+            yield name, tensor.merged(tensor_at(self, part).cpu() for part in tensor.parts)
 
 
 def router_logits(output: Any, origin: Tensor | None) -> Tensor | None:

@@ -16,10 +16,11 @@ from transformers import (
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.models.export import export
+from kfp_rlhf.trainer.models.export import Export
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.vocabulary import ensure_distinct_pad
+from kfp_rlhf.trainer.models.weights import Weights
 
 
 class Calibration(NamedTuple):
@@ -100,13 +101,15 @@ class RewardModel(Network):
         others = [index for index in range(logits.shape[1]) if index != self.scored]
         return logits[:, self.scored] - (logits[:, others].logsumexp(-1) if others else 0)
 
-    def export(self, pretrained: Pretrained, calibration: Calibration, folder: Path) -> None:
-        model = self.merged()
-        model.config.reward_calibration = calibration._asdict()
-        if self.is_decoder:
-            ensure_distinct_pad(model, pretrained.tokenizer, pretrained.renderer.stop_ids)
-        pretrained.tokenizer.chat_template = pretrained.renderer.scoring_template()
-        export(model, pretrained.tokenizer, folder)
+    def export(
+        self, pretrained: Pretrained, calibration: Calibration, folder: Path, weights: Weights | None = None
+    ) -> None:
+        export, tokenizer, stop_ids = Export(self, weights), pretrained.tokenizer, pretrained.renderer.stop_ids
+        export.skeleton.config.reward_calibration = calibration._asdict()
+        if self.is_decoder and ensure_distinct_pad(export.skeleton, tokenizer, stop_ids):
+            export.copy_embedding(stop_ids[0], tokenizer.pad_token_id)
+        tokenizer.chat_template = pretrained.renderer.scoring_template()
+        export.write(tokenizer, folder)
 
 
 def in_fp32(head: nn.Linear, states: Tensor) -> Tensor:

@@ -26,19 +26,30 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, entries: Iterable[str]) -> di
 
 @torch.no_grad()
 def initialise_embeddings(model: PreTrainedModel, new_tokens: Mapping[int, Sequence[int]]) -> None:
-    if new_tokens and max(new_tokens) >= model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(max(new_tokens) + 1, mean_resizing=False)
+    if new_tokens:
+        _make_room(model, max(new_tokens))
     for table in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for id_, origin in new_tokens.items():
             table.weight[id_] = table.weight[list(origin)].mean(0)
 
 
-def ensure_distinct_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> None:
-    """Transformers reads a decoder's score at the last token that is not the pad token. Ours is the stop token."""
+def ensure_distinct_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> bool:
+    """Transformers reads a decoder's score at the last token that is not the pad token. Ours is the stop token.
+
+    Returns whether the pad token is new to the model, which then has a row for it that the caller must fill.
+    """
     lacking = tokenizer.pad_token_id is None or tokenizer.pad_token_id in stop_ids
     if lacking:
         tokenizer.add_special_tokens({"pad_token": _PAD})
     # A tokenizer's class may bring a pad token that the model has no embedding for.
-    if lacking or tokenizer.pad_token_id >= model.get_input_embeddings().weight.shape[0]:
-        initialise_embeddings(model, {tokenizer.pad_token_id: stop_ids[:1]})
+    grown = _make_room(model, tokenizer.pad_token_id)
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    return lacking or grown
+
+
+def _make_room(model: PreTrainedModel, token: int) -> bool:
+    """Returns whether the embeddings had to grow to hold the token."""
+    if token < model.get_input_embeddings().weight.shape[0]:
+        return False
+    model.resize_token_embeddings(token + 1, mean_resizing=False)
+    return True

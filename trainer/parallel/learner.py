@@ -3,6 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, Stopped
 from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.weights import Weights, tensor_at
 from kfp_rlhf.trainer.parallel import pieces
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import S, Strategy
@@ -92,16 +94,48 @@ class Learner(ABC):
         self.counters = Counters(**pieces.fill(self._state(), checkpoint, prefix))
         self._restored()
 
-    def gather(self) -> None:
-        """End training. The leader's network then has all of its trained weights, as plain fp32 parameters."""
+    def whole_weights(self, device: torch.device | str = "cpu") -> Weights:
+        """The model as it is now, one whole tensor at a time. It changes nothing, so training can go on afterwards.
+
+        Every rank must call this between steps, with the same kind of device, and iterate to the end. The leader gets
+        (name, tensor) pairs, and the other ranks get none: iterating is what sends their pieces.
+
+        The names are those of the plain transformers model's `state_dict()`, so experts are fused, as in
+        `model.layers.0.mlp.experts.gate_up_proj`. A tied weight comes once, and any LoRA adapter is merged in.
+        Parameters are fp32, and persistent buffers keep their type. All are on `device`, over which they also travel.
+
+        A tensor may be a view of the live weight. Do not write to it, and copy it if it must outlast the next step.
+        """
+        plain, located = self.network.plain, [run for piece in self._weights() for run in self._located(piece)]
+        gatherer = pieces.Gatherer(located, self.world, torch.device(device))
+
+        def whole(name: str) -> Tensor:
+            if name in gatherer.names:
+                return gatherer.receive(name, self.shapes[name])
+            return tensor_at(self.network, name).to(device)
+
+        for name, tensor in plain.items():
+            if self.world.is_leader:
+                yield name, tensor.merged(map(whole, tensor.parts))
+            else:
+                for part in tensor.parts:
+                    gatherer.send(part)
+
+    def export(self, write: Callable[[Weights], None]) -> None:
+        """All ranks call this, and the leader writes the trained weights as they arrive."""
         if not self.counters.updates:
             raise InputError("Every step's gradient overflowed fp16, so nothing was learned. Set precision to bf16.")
-        self._assemble()
-
-    def _assemble(self) -> None:
-        located = [run for piece in self._weights() for run in self._located(piece)]
-        for name, whole in pieces.assembled(located, list(self.shapes), self.world):
-            self.network.replace(name, whole.view(self.shapes[name]))
+        weights, failure = self.whole_weights(), None
+        try:
+            if self.world.is_leader:
+                write(weights)
+        except Stopped:
+            raise
+        except Exception as error:  # The other ranks finish first, or they would report a lost connection.
+            failure = error
+        deque(weights, maxlen=0)
+        if failure:
+            raise failure
 
     def _state(self) -> list[Piece]:
         trained = [piece for piece in self._weights() if piece.name in self.decays]

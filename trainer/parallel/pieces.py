@@ -3,11 +3,12 @@
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -30,6 +31,10 @@ class Piece(NamedTuple):
     start: int
     values: Tensor  # [n], a view of what the engine holds, so that writing to it restores it
     owned: bool = True  # Of the ranks that hold the same run, one owns it.
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + len(self.values))
 
 
 def snapshot(pieces: Sequence[Piece], counters: Mapping[str, Any], rank: int) -> Writer:
@@ -72,13 +77,38 @@ def fill(pieces: Sequence[Piece], checkpoint: Artifact, prefix: str) -> dict[str
         return dict(json.loads(files[0].metadata()["counters"]))
 
 
-def assembled(pieces: Sequence[Piece], names: Sequence[str], world: World) -> Iterator[tuple[str, Tensor]]:
-    """On the leader, each named tensor that is in pieces, whole and flat, in fp32 on the host. All ranks take part."""
-    owned = defaultdict(list)
-    for piece in pieces:
-        if piece.owned:
-            owned[piece.name].append(piece)
-    for name in names:
-        runs = world.to_leader([(piece.start, piece.values.to("cpu", copy=True)) for piece in owned[name]])
-        if by_start := {start: values for part in runs for start, values in part if len(values)}:
-            yield name, torch.cat([by_start[start] for start in sorted(by_start)]).float()
+class Gatherer:
+    """Brings tensors that are in pieces to the leader. All ranks make one, and then take the same names in turn."""
+
+    def __init__(self, pieces: Sequence[Piece], world: World, device: torch.device) -> None:
+        self.world, self.device = world, device
+        self.held: dict[str, dict[range, Tensor]] = defaultdict(dict)
+        for piece in pieces:
+            if len(piece.values) and (piece.owned or world.is_leader):
+                self.held[piece.name][piece.span] = piece.values
+        # The leader comes first, so nothing that it holds is sent to it.
+        self.senders: dict[str, dict[range, int]] = defaultdict(dict)
+        for rank, theirs in enumerate(world.gather({name: list(runs) for name, runs in self.held.items()})):
+            for name, spans in theirs.items():
+                for span in spans:
+                    self.senders[name].setdefault(span, rank)
+        self.names = set(self.senders)
+
+    def send(self, name: str) -> None:
+        for span, rank in self.senders[name].items():
+            if rank == self.world.rank:
+                dist.send(self.held[name][span].to(self.device, torch.float32), group=self.world.channel, group_dst=0)
+
+    def receive(self, name: str, shape: torch.Size) -> Tensor:
+        """In fp32. Where the leader holds all of it, this may be a view."""
+        if (own := self.held[name].get(range(shape.numel()))) is not None and len(self.senders[name]) == 1:
+            return own.to(self.device, torch.float32).view(shape)
+        if sum(map(len, self.senders[name])) != shape.numel():
+            raise RuntimeError(f"The ranks' pieces of {name} do not add up to it.")
+        whole = torch.empty(shape.numel(), dtype=torch.float32, device=self.device)
+        for span, rank in self.senders[name].items():
+            if rank == self.world.rank:
+                whole[span.start : span.stop].copy_(self.held[name][span])
+            else:
+                dist.recv(whole[span.start : span.stop], group=self.world.channel, group_src=rank)
+        return whole.view(shape)

@@ -68,9 +68,7 @@ class Actor:
         return figures | {"grad_norm": self.learner.step(lr)}
 
     def export(self, folder: Path) -> None:
-        self.learner.gather()
-        if self.strategy.world.is_leader:
-            self.model.export(self.pretrained, folder)
+        self.learner.export(lambda weights: self.model.export(self.pretrained, folder, weights))
 
 
 class Critic:

@@ -56,9 +56,7 @@ def reward(job: Job[RewardSettings], folder: Path) -> Metrics:
 
     calibration = calibrate(model, data.sample(_CALIBRATION_PAIRS, settings.seed), strategy)
     metrics = measure() | {"calibration": calibration._asdict(), "steps": len(steps)}
-    learner.gather()
-    if strategy.world.is_leader:
-        model.export(pretrained, calibration, folder / "model")
+    learner.export(functools.partial(model.export, pretrained, calibration, folder / "model"))
     return metrics | {"rows": {"train": data.counts(), "heldout": heldout.counts()}}
 
 

@@ -73,9 +73,7 @@ def fine_tune(
     task = Task(data, settings.batch_size, update, {"model": learner}, measure, settings.eval_interval)
     steps = train(job, task, strategy.world, folder)
     metrics = {"heldout_loss_before": before, **measure(), "steps": len(steps)}
-    learner.gather()
-    if strategy.world.is_leader:
-        model.export(pretrained, folder / "model")
+    learner.export(functools.partial(model.export, pretrained, folder / "model"))
     return metrics | {"rows": {"train": data.counts(), "heldout": heldout.counts()}}, steps
 
 

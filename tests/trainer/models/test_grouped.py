@@ -85,7 +85,7 @@ def test_the_experts_adapters_switch_off_and_merge(tiny_model, tmp_path, archite
     with model.without_adapter():
         base = model(pack([EXAMPLE])).logprobs
     tuned = model(pack([EXAMPLE])).logprobs
-    model.merged().save_pretrained(tmp_path)
+    model.export(opened(tiny_model(architecture)), tmp_path)
     for folder, ours in [(tiny_model(architecture), base), (tmp_path, tuned)]:
         assert_close(ours, oracle.logprobs(oracle.causal(folder), EXAMPLE.ids, EXAMPLE.mask), atol=1e-4, rtol=0)
     before, after = oracle.weights(tiny_model(architecture)), oracle.weights(tmp_path)

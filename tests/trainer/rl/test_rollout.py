@@ -59,8 +59,8 @@ def test_experience_is_what_the_paper_says(rig, policy, lora_rank):
     ppo = rig(temperature=0.8, gamma=1, gae_lambda=1, lora_rank=lora_rank)
     ppo.learn()  # So that the policy has left the reference.
     episodes, original = ppo.rollout(kl_coef=0.3), oracle.causal(policy)
-    trained = ppo.roles.actor.model.merged()
-    trained.set_attn_implementation("eager")
+    trained = oracle.causal(policy)
+    trained.load_state_dict(dict(ppo.roles.actor.learner.whole_weights()), strict=False)  # A tied weight comes once.
 
     raw = []
     for episode in episodes:
