@@ -1,12 +1,15 @@
 """The packages that only some settings need. This imports none of them."""
 
+from importlib import metadata
 from importlib.util import find_spec
 
 from kfp_rlhf.trainer.config import PpoSettings, StageSettings
 from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config.rollout import RolloutSettings
 from kfp_rlhf.trainer.errors import InputError
 
 _COLOSSALAI = ("colossalai", "einops", "galore_torch", "bitsandbytes")
+_VLLM_FROM, _VLLM_BELOW = 32, 37  # Releases 0.N. Its interface changes between them.
 
 
 def require_extras(settings: StageSettings) -> None:
@@ -14,10 +17,22 @@ def require_extras(settings: StageSettings) -> None:
     if isinstance(settings, PpoSettings) and settings.placement == "ray":
         if find_spec("ray") is None:
             raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<3'")
-        if settings.ray_address:  # The strategies run on that cluster's machines.
+        if settings.ray_address:  # The strategies and vLLM run on that cluster's machines.
             return
+    if isinstance(settings, RolloutSettings) and settings.rollout_engine == "vllm":
+        require_vllm()
     if isinstance(settings, TrainSettings) and any(name.startswith("colossalai") for name in settings.strategies()):
         require_colossalai()
+
+
+def require_vllm() -> None:
+    remedy = f"pip install 'vllm>=0.{_VLLM_FROM},<0.{_VLLM_BELOW}'"
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise InputError(f"The rollout engine `vllm` needs vLLM, which is not installed: {remedy}") from None
+    if not version.startswith(tuple(f"0.{minor}." for minor in range(_VLLM_FROM, _VLLM_BELOW))):
+        raise InputError(f"The rollout engine `vllm` was not written for vLLM {version}, which is installed: {remedy}")
 
 
 def require_colossalai() -> None:

@@ -59,6 +59,11 @@ def clipped_policy_loss(
     return torch.maximum(unclipped, clipped), clipped > unclipped
 
 
+def truncated_importance_ratio(logprobs: Tensor, engine_logprobs: Tensor, cap: float) -> Tensor:
+    """Weighs tokens that an engine drew as if the policy drew them. The cap bounds the variance. [N], [N] -> [N]"""
+    return (logprobs - engine_logprobs).exp().clamp(max=cap)
+
+
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     """Half the larger of the clipped and the unclipped squared error. [N], [N], [N] -> [N]"""
     clipped = values.clamp(old_values - clip, old_values + clip)

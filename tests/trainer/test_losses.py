@@ -76,3 +76,9 @@ def test_the_balance_loss_and_the_router_z_loss_by_hand():
     # Both tokens choose expert 0, and one each of the others. The mean probabilities are 0.6, 0.15 and 0.25.
     assert losses.balance_loss(logits, top_k=2).item() == pytest.approx(3 * (0.6 + 0.5 * 0.15 + 0.5 * 0.25))
     assert_close(losses.router_z_loss(torch.cat([logits + 2, logits])), tensor([2.0, 2.0]))
+
+
+@pytest.mark.invariant(number=39)
+def test_the_importance_ratio_is_the_trainers_probability_over_the_engines_and_is_cut_only_from_above():
+    trainer, engine = tensor([0.3, 0.01, 0.5, 0.9]), tensor([0.2, 0.5, 0.5, 0.1])
+    assert_close(losses.truncated_importance_ratio(trainer.log(), engine.log(), cap=2), tensor([1.5, 0.02, 1, 2]))

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from kfp_rlhf.trainer.config.base import Settings, Uri, Use
-from kfp_rlhf.trainer.config.common import ReplyStageSettings
+from kfp_rlhf.trainer.config.rollout import RolloutSettings
 
 
 class RewardGateSettings(Settings):
@@ -19,7 +19,7 @@ class RewardGateSettings(Settings):
     """The fewest held-out pairs."""
 
 
-class EvaluateSettings(ReplyStageSettings):
+class EvaluateSettings(RolloutSettings):
     """Compare a candidate with a baseline on held-out prompts, and say whether it may be promoted."""
 
     stage: ClassVar[str] = "evaluate"

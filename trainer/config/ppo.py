@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 
 from kfp_rlhf.trainer.config.base import Settings, Uri, Use
-from kfp_rlhf.trainer.config.common import LearningRate, ReplyStageSettings, TrainSettings
+from kfp_rlhf.trainer.config.common import LearningRate, TrainSettings
+from kfp_rlhf.trainer.config.rollout import OnPolicySettings
 from kfp_rlhf.trainer.config.strategies import StrategyName
 
 # Each role, and the word for it in the names of settings.
@@ -65,7 +66,7 @@ class RaySettings(Settings):
         return self
 
 
-class PpoSettings(RaySettings, ReplyStageSettings, TrainSettings):
+class PpoSettings(RaySettings, OnPolicySettings, TrainSettings):
     """Optimise a policy against a reward model with PPO."""
 
     stage: ClassVar[str] = "ppo"

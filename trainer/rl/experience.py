@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kfp_rlhf.trainer.data.records import Conversation, Metrics
 from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.rl.mismatch import gap_metrics
 from kfp_rlhf.trainer.rl.sampler import Reply
 
 
@@ -30,6 +31,7 @@ class Experience:
     reply: Reply
     score: float  # The reward model's, less any no-stop penalty.
     logprobs: Tensor
+    importance_weights: Tensor  # They correct for a rollout engine whose probabilities are not the trainer's.
     reference_logprobs: Tensor
     values: Tensor
     returns: Tensor
@@ -44,6 +46,7 @@ class Buffer:
     """A whole rollout. Every rank holds the same one, and learns from its share of each minibatch."""
 
     episodes: list[Experience]
+    importance_cap: float | None = None
 
     def minibatches(self, size: int, epochs: int, seed: Sequence[int]) -> Iterator[list[Experience]]:
         random = np.random.default_rng(seed)
@@ -61,4 +64,5 @@ class Buffer:
             "stop_rate": fmean(episode.reply.stopped for episode in episodes),
             "response_length": fmean(episode.example.targets for episode in episodes),
             "tokens": sum(map(len, episodes)),
+            **gap_metrics([episode.reply for episode in episodes], self.importance_cap),
         }

@@ -1,5 +1,6 @@
 """PPO's four roles. They take and return plain data, and share no state, so each can live anywhere."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,9 +22,10 @@ from kfp_rlhf.trainer.models.reward import scored_class
 from kfp_rlhf.trainer.models.value import ValueModel, can_be_critic
 from kfp_rlhf.trainer.parallel import Strategy, World
 from kfp_rlhf.trainer.rl import scoring
+from kfp_rlhf.trainer.rl.engine import start_engine
 from kfp_rlhf.trainer.rl.experience import Experience, Rollout
 from kfp_rlhf.trainer.rl.judges import ModelJudge
-from kfp_rlhf.trainer.rl.sampler import Sampler
+from kfp_rlhf.trainer.rl.weight_sync import weights_on_every_rank
 
 Answers = TypeVarTuple("Answers")
 
@@ -31,15 +33,17 @@ Answers = TypeVarTuple("Answers")
 class Actor:
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.pretrained, self.settings, self.strategy = pretrained, settings, strategy
+        engine_for = start_engine(pretrained, settings, strategy)
         torch.manual_seed(settings.seed)  # Each role seeds its own adapter, whatever else its process has built.
         self.model = LanguageModel.load(pretrained)
         # The reference is this model with its adapter off, so nothing but the adapter may learn.
         self.model.make_trainable(settings, adapter_only=True)
         self.learner = strategy.learner(self.model, settings)
-        self.sampler = Sampler(self.model, pretrained.renderer.stop_ids, settings, strategy)
+        weights = functools.partial(weights_on_every_rank, self.learner)
+        self.engine = engine_for(self.model, pretrained.renderer.stop_ids, weights)
 
     def generate(self, prompts: Sequence[Prompt], seed: Sequence[int]) -> Rollout:
-        replies = self.sampler.sample([prompt.ids for prompt in prompts], seed)
+        replies = self.engine.sample([prompt.ids for prompt in prompts], seed)
         texts = [self.pretrained.renderer.text(reply.ids) for reply in replies]
         examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
         return Rollout([prompt.messages for prompt in prompts], replies, texts, examples)
@@ -53,6 +57,7 @@ class Actor:
             logprobs = model(pack([episode.example for episode in episodes], device), settings.temperature).logprobs
             old, advantages = (_joined(episodes, name, device) for name in ("logprobs", "advantages"))
             loss, clipped = losses.clipped_policy_loss(logprobs, old, advantages, settings.clip_range)
+            loss = loss * _joined(episodes, "importance_weights", device)
             terms = {"loss": loss, "clip_fraction": clipped, "ratio_gap": (logprobs - old).expm1().abs()}
             return {name: term.sum() / actions for name, term in terms.items()}
 

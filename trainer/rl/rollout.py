@@ -9,6 +9,7 @@ from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.data.samples import Prompt
 from kfp_rlhf.trainer.rl.experience import Buffer, Experience
+from kfp_rlhf.trainer.rl.mismatch import importance_weights
 from kfp_rlhf.trainer.rl.roles import Roles
 
 
@@ -25,12 +26,15 @@ def make_experience(
         rollout.examples, rollout.replies, scores, reference_logprobs, all_values, strict=True
     ):
         score -= 0.0 if reply.stopped else settings.no_stop_penalty
-        logprobs = torch.tensor(reply.logprobs)  # The sampler's own, so no second pass is needed.
+        logprobs = torch.tensor(reply.logprobs)  # The trainer's, whichever engine wrote the reply.
+        weights = importance_weights(reply, settings.importance_cap)
         rewards = losses.token_rewards(score, logprobs, reference, kl_coef)
         advantages = losses.gae(rewards, values, settings.gamma, settings.gae_lambda)
-        episodes.append(Experience(example, reply, score, logprobs, reference, values, advantages + values, advantages))
+        returns = advantages + values
+        episodes.append(Experience(example, reply, score, logprobs, weights, reference, values, returns, advantages))
 
     advantages = torch.cat([episode.advantages for episode in episodes])
     whitened = losses.whiten(advantages).split([example.targets for example in rollout.examples])
     # A view would take the whole rollout's storage along wherever it is sent.
-    return Buffer([replace(episode, advantages=own.clone()) for episode, own in zip(episodes, whitened, strict=True)])
+    episodes = [replace(episode, advantages=own.clone()) for episode, own in zip(episodes, whitened, strict=True)]
+    return Buffer(episodes, settings.importance_cap)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kfp_rlhf.trainer.config import EvaluateSettings
-from kfp_rlhf.trainer.console import progress
+from kfp_rlhf.trainer.console import progress, say
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.inputs import RawData
@@ -17,13 +17,18 @@ from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
 from kfp_rlhf.trainer.rl import scoring
+from kfp_rlhf.trainer.rl.engine import EngineFactory, start_engine
 from kfp_rlhf.trainer.rl.judges import open_judge
-from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
+from kfp_rlhf.trainer.rl.mismatch import gap_metrics
+from kfp_rlhf.trainer.rl.sampler import Reply
 from kfp_rlhf.trainer.stages.sft import heldout_loss
 from kfp_rlhf.trainer.statistics import comparison_metrics, mean
 from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
 from kfp_rlhf.trainer.store.lineage import ancestry
+
+# What a config.json may say that does not change how its model computes.
+_INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "_token_id")
 
 
 def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
@@ -33,8 +38,9 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     baseline = _Side(job, "baseline", prompts, templates.PLAIN if candidate.renderer.plain else templates.DEFAULT)
     load_judge = open_judge(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
 
-    candidate.answer(strategy)
-    kl = baseline.kl_from_here(candidate, baseline.answer(strategy), strategy)
+    engine_for = _start_shared_engine(candidate.pretrained, baseline.pretrained, settings, strategy)
+    candidate.answer(engine_for, strategy)
+    kl = baseline.kl_from_here(candidate, baseline.answer(engine_for, strategy), strategy)
     texts = list(zip(candidate.texts(), baseline.texts(), strict=True))
     scores = load_judge(strategy).compare(prompts, texts)
 
@@ -73,12 +79,12 @@ class _Side:
         self.replies: list[Reply] = []
         self.loss: Metrics = {}
 
-    def answer(self, strategy: Strategy) -> LanguageModel:
+    def answer(self, engine_for: EngineFactory, strategy: Strategy) -> LanguageModel:
         model = strategy.frozen(LanguageModel.load(self.pretrained))
         # Both sides draw the same random numbers, so luck cancels and equal models tie.
         with progress(f"replies of the {self.name}", len(self.prompts)) as advance:
-            sampler = Sampler(model, self.renderer.stop_ids, self.settings, strategy)
-            self.replies = sampler.sample(self.prompts, (self.settings.seed,), advance)
+            engine = engine_for(model, self.renderer.stop_ids, model.model.state_dict().items)
+            self.replies = engine.sample(self.prompts, (self.settings.seed,), advance)
         self.loss = heldout_loss(model, self.conversations, strategy)
         return model
 
@@ -98,7 +104,26 @@ class _Side:
             "score": mean(scores),
             "response_length": mean([len(reply.ids) for reply in self.replies]),
             "stop_rate": mean([reply.stopped for reply in self.replies]),
+            **gap_metrics(self.replies),
         }
+
+
+def _start_shared_engine(
+    candidate: Pretrained, baseline: Pretrained, settings: EvaluateSettings, strategy: Strategy
+) -> EngineFactory:
+    """Both sides use one engine, so that they draw the same random numbers. vLLM holds one architecture a process."""
+    ours, theirs = (
+        {key: value for key, value in model.config.to_dict().items() if not key.endswith(_INCIDENTAL)}
+        for model in (candidate, baseline)
+    )
+    differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+    if settings.rollout_engine and differing:
+        say(
+            f"vLLM holds one architecture, and the two models differ in {', '.join(differing[:4])}. "
+            "The built-in sampler writes the replies of both."
+        )
+        settings = settings.model_copy(update={"rollout_engine": None})
+    return start_engine(candidate, settings, strategy)
 
 
 def _heldout(job: Job[EvaluateSettings], kind: str) -> Iterator[Record]:

@@ -1,0 +1,53 @@
+"""The settings of rollout engines, for the stages that sample replies."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kfp_rlhf.trainer.config.base import Use
+from kfp_rlhf.trainer.config.common import ReplyStageSettings
+
+# vLLM refuses a higher one, and raises a lower one to 0.01 with only a warning.
+_VLLM_TEMPERATURES = (0.01, 2.0)
+_MAX_IMPORTANCE_RATIO = 2.0
+
+
+class RolloutSettings(ReplyStageSettings):
+    """A stage whose replies another engine may write."""
+
+    rollout_engine: Literal["vllm"] | None = None
+    """`vllm` writes the replies with vLLM, on each process's own GPU. By default the built-in sampler writes them."""
+    vllm_gpu_memory_utilization: Annotated[float, Use.PLACEMENT] = Field(0.3, gt=0, lt=1)
+    """The share of a GPU's memory for vLLM's copy of the model and its KV cache. It is freed between rollouts."""
+
+    @model_validator(mode="after")
+    def _vllm_can_do_it(self) -> Self:
+        if self.rollout_engine is None:
+            self._refuse_without_vllm("vllm_gpu_memory_utilization")
+        elif not _VLLM_TEMPERATURES[0] <= self.temperature <= _VLLM_TEMPERATURES[1]:
+            raise ValueError(
+                "vLLM samples only at temperatures from {:g} to {:g}. ".format(*_VLLM_TEMPERATURES)
+                + "Change temperature, or leave rollout_engine out"
+            )
+        return self
+
+    def _refuse_without_vllm(self, name: str) -> None:
+        if getattr(self, name) != type(self).model_fields[name].default:
+            raise ValueError(f"{name} applies only to vLLM. Set rollout_engine to `vllm`, or leave {name} out")
+
+
+class OnPolicySettings(RolloutSettings):
+    """A stage that learns from the replies."""
+
+    max_importance_ratio: float | None = Field(None, ge=1)
+    """With vLLM, a token's loss is weighted by the trainer's probability over vLLM's, up to this. By default 2."""
+
+    @model_validator(mode="after")
+    def _there_is_a_gap_to_correct(self) -> Self:
+        if self.rollout_engine is None:
+            self._refuse_without_vllm("max_importance_ratio")
+        return self
+
+    @property
+    def importance_cap(self) -> float:
+        return self.max_importance_ratio or _MAX_IMPORTANCE_RATIO

@@ -1,0 +1,42 @@
+"""Rollout engines, which write a model's replies: the built-in sampler, or vLLM."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from kfp_rlhf.trainer.config.rollout import RolloutSettings
+from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.parallel import Strategy
+from kfp_rlhf.trainer.rl.sampler import Reply, Sampler
+from kfp_rlhf.trainer.rl.vllm_engine import VllmEngine, start_vllm
+
+# Gives each of a model's tensors as it is now, whole, with any adapter merged in. All ranks read it together.
+WeightSource = Callable[[], Iterable[tuple[str, Tensor]]]
+
+
+class RolloutEngine(Protocol):
+    def sample(
+        self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = ...
+    ) -> list[Reply]:
+        """A reply to each prompt, drawn from softmax(logits / temperature) under the weights of this moment.
+
+        All ranks pass the same prompts and get all the replies. A reply's random numbers come from `seed` and its
+        index. Its `logprobs` are the trainer's: an engine that computes its own returns an `ExternalReply`.
+        """
+
+
+# (the placed model, its stop ids, its weights) -> the engine that samples from it
+EngineFactory = Callable[[LanguageModel, Sequence[int], WeightSource], RolloutEngine]
+
+
+def start_engine(pretrained: Pretrained, settings: RolloutSettings, strategy: Strategy) -> EngineFactory:
+    """Returns a function that gives the engine for a model of this architecture.
+
+    Call it before any weights load, so that a refusal comes early and vLLM sizes its cache on an empty GPU.
+    """
+    if settings.rollout_engine is None:
+        return lambda model, stop_ids, _: Sampler(model, stop_ids, settings, strategy)
+    return functools.partial(VllmEngine, start_vllm(pretrained, settings, strategy), settings, strategy)
