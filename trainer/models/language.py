@@ -13,10 +13,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.export import export, stop_at
+from kfp_rlhf.trainer.models.export import export_policy
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
+from kfp_rlhf.trainer.models.weights import Weights
 
 _LOGITS_AT_ONCE = 2**25  # Or more, where there is memory for them.
 _MOST_LOGITS = 2**31 - 1  # Kernels index more than these in 64 bits, which is slower.
@@ -71,10 +72,8 @@ class LanguageModel(Network):
         logits: Tensor = self.model.get_output_embeddings()(states).float()
         return logits if self._logits_scaling == 1 else logits / self._logits_scaling
 
-    def export(self, pretrained: Pretrained, folder: Path) -> None:
-        model = self.merged()
-        stop_at(model, pretrained.renderer.stop_ids)
-        export(model, pretrained.tokenizer, folder)
+    def export(self, pretrained: Pretrained, folder: Path, weights: Weights | None = None) -> None:
+        export_policy(self, pretrained, folder, weights)
 
     @property
     def _logits_scaling(self) -> float:
