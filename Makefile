@@ -11,14 +11,16 @@ VERSION := $(shell sed -n 's/^version = //p' setup.cfg)
 TRAINER_IMAGE ?= kfp-rlhf-trainer:$(VERSION)
 LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
 
-.PHONY: setup quickstart test test-fast chaos test-gpu lint format generated bench tools images check-images
+.PHONY: setup quickstart test test-fast test-oldest chaos test-gpu lint format generated bench gpu-proof peers tools images check-images
 
 setup: .venv/installed
 
-.venv/installed: setup.cfg constraints.txt images/requirements/colossalai.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps --requirement images/requirements/colossalai.txt
+.venv/installed: constraints.txt
+.venv-oldest/installed: constraints-oldest.txt
+.venv/installed .venv-oldest/installed: setup.cfg images/requirements/colossalai.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint $(filter constraints%,$^) --editable '.[dev]'
+	$(@D)/bin/pip install --quiet --no-deps --requirement images/requirements/colossalai.txt
 	touch $@
 
 quickstart: setup
@@ -29,6 +31,9 @@ test: setup tools
 
 test-fast: setup
 	$(PYTEST) -m 'not slow'
+
+test-oldest: .venv-oldest/installed
+	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m 'not slow' tests/trainer
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu
@@ -56,14 +61,18 @@ generated: setup
 	$(BIN)/python -m kfp_rlhf.pipelines.generated
 	$(BIN)/python images/lock.py
 
-# Each peer has an environment of its own. 1.12.0 is the last release of TRL that has PPO.
-bench: setup .bench/trl-1.20.0/installed .bench/trl-1.12.0/installed
+bench: setup peers
 	$(BIN)/python benchmarks/against_trl.py $(BENCH_FLAGS)
 
-.bench/trl-%/installed:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt torch trl==$*
-	touch $@
+# It installs nothing, so it runs where there is no network. Without .venv it takes PYTHON, such as a GPU image's own.
+gpu-proof:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_proof.py $(PROOF_FLAGS)
+
+# Only TRL's own files, so that both sides have the same torch. 1.12.0 is the last release that has PPO.
+peers: .bench/trl-1.20.0/trl .bench/trl-1.12.0/trl
+
+.bench/trl-%/trl:
+	$(PYTHON) -m pip install --quiet --no-deps --target $(@D) trl==$*
 
 # BUILD_FLAGS goes to the engine, as in BUILD_FLAGS='--build-arg PIP_INDEX_URL=...'.
 images:

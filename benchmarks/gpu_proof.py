@@ -13,6 +13,7 @@ import tempfile
 import time
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -126,7 +127,8 @@ def _needed(stage: str, config: Any, rows: list[dict[str, list[int]]], work: Wor
     scorer = Cost.of(Network(body))
     if stage == "reward":  # A pair's prompt counts once.
         both = [Example.of(ids, []) for row in rows for ids in row.values()]
-        prompts = [Example.of(list(os.path.commonprefix(list(row.values()))), []) for row in rows]  # type: ignore[type-var]
+        alike = (takewhile(lambda ids: ids[0] == ids[1], zip(*row.values(), strict=False)) for row in rows)
+        prompts = [Example.of([id_ for id_, _ in columns], []) for columns in alike]
         tokens = sum(map(len, both)) - sum(map(len, prompts))
         return tokens, scorer.learning(both, lora=False) - scorer.learning(prompts, lora=False)
     if stage == "ppo":  # Random weights all but never stop. Each model makes a pass, and two of them then learn.

@@ -34,7 +34,7 @@ def write_model(folder: Path, stage: str, small: bool) -> None:
 
 
 def random_ids(random: np.random.Generator, typical: int, vocabulary: int) -> list[int]:
-    """Lengths are log-normal about `typical`, as a chat log's are. Tokens follow Zipf's law, which a model can learn."""
+    """Lengths are log-normal about `typical`. Tokens follow Zipf's law, which a model can learn."""
     length = max(2, int(random.lognormal(np.log(typical), 0.6)))
     ids: list[int] = np.exp(random.uniform(np.log(PAD + 1), np.log(vocabulary), length)).astype(int).tolist()
     return ids

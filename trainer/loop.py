@@ -3,9 +3,10 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Generic, NoReturn, TypeVar
 
 from kfp_rlhf.trainer.checkpoints import Checkpoints, Stateful, Trained
@@ -21,8 +22,10 @@ from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.signals import deferring_sigterm
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Sized)
 
 _SHOWN = ("loss", "accuracy", "reward", "kl", "stop_rate")
+_SAMPLES_TO_MEASURE = 256
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Task(Generic[T]):
 def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) -> list[Metrics]:
     """Run the task's steps, from the last checkpoint if there is one. Returns each step's figures."""
     settings = job.settings
-    total = settings.max_steps or settings.epochs * task.data.steps_per_epoch(task.samples_per_step)
+    total = _total_steps(settings, task.data, task.samples_per_step)
     checkpoints = Checkpoints(job.output, world, task.learners, task.state)
     steps = checkpoints.restore()
     log = LiveLog(folder, job.output, settings.tensorboard and world.is_leader)
@@ -87,6 +90,12 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
     return steps
 
 
+def planned_tokens(settings: TrainSettings, data: Dataset[S], samples_per_step: int, added: int = 0) -> float:
+    """About how many tokens the whole run takes, where each sample grows by `added`."""
+    samples = _total_steps(settings, data, samples_per_step) * min(samples_per_step, len(data))
+    return samples * (added + fmean(map(len, data.sample(_SAMPLES_TO_MEASURE, settings.seed))))
+
+
 def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
     """A linear warm-up, then a decay toward 0. No step is wasted on a rate of 0."""
     warmup = int(settings.warmup_fraction * total)
@@ -95,6 +104,10 @@ def learning_rate(settings: TrainSettings, step: int, total: int) -> float:
     spent = (step - warmup - 1) / (total - warmup)
     decay = {"constant": 1.0, "linear": 1 - spent, "cosine": (1 + math.cos(math.pi * spent)) / 2}
     return settings.lr * decay[settings.lr_schedule]
+
+
+def _total_steps(settings: TrainSettings, data: Dataset[T], samples_per_step: int) -> int:
+    return settings.max_steps or settings.epochs * data.steps_per_epoch(samples_per_step)
 
 
 def _due(step: int, interval: int) -> bool:

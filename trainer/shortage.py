@@ -16,6 +16,7 @@ _NO_MEMORY = re.compile(
 )
 # By the first of these frames that the traceback has. Its text also holds the frames of a remote process.
 _REMEDIES = {
+    r'rl/vllm_engine\.py", line \d+, in _wake': "while vLLM took its share. Lower vllm_gpu_memory_utilization",
     r'rl/sampler\.py"': "while sampling replies. Lower sampler_batch_size, which changes no result, or max_new_tokens",
     r'parallel/\S+\.py", line \d+, in (backward|map)\b': (
         "in a pass through the model. Lower micro_batch_tokens, or in training set gradient_checkpointing: neither "

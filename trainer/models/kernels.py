@@ -7,7 +7,8 @@ from collections.abc import Iterable
 
 import torch
 
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.models.network import Network
 
 # All blocks share one program. Each role, with gradients and without, needs a variant of it.
@@ -24,9 +25,9 @@ def require_compiler(device: torch.device) -> None:
 
 def repays_fusing(networks: Iterable[Network], tokens: float, device: torch.device) -> bool:
     """Whether a process that takes this many tokens through the networks can fuse them, and gains by it."""
-    weights = sum(weight.numel() for network in networks for weight in network.parameters())
-    has_triton = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
-    return 6 * weights * tokens >= _FLOPS_TO_REPAY[device.type] and has_triton and bool(shutil.which(_compiler(device)))
+    learning = (network for network in networks if any(weight.requires_grad for weight in network.parameters()))
+    weights = sum(weight.numel() for network in learning for weight in network.parameters())
+    return 6 * weights * tokens >= _FLOPS_TO_REPAY[device.type] and _can_compile(device)
 
 
 def fuse(network: Network) -> None:
@@ -40,6 +41,17 @@ def fuse(network: Network) -> None:
     for block in network.blocks():
         block.forward = torch.compile(block.forward, dynamic=True)
     network.fused = True
+
+
+def _can_compile(device: torch.device) -> bool:
+    """Tries it, for it needs a compiler, Python's headers, a cache that can hold code, and a recent GPU."""
+    try:
+        require_compiler(device)
+        torch.compile(lambda values: values.sin(), fullgraph=True)(torch.ones(2, device=device))
+    except Exception as error:  # Each missing part fails in its own way.
+        say(f"This run would gain from fused kernels, but goes on without them: {first_line(error)}")
+        return False
+    return True
 
 
 def _compiler(device: torch.device) -> str:

@@ -9,7 +9,7 @@ from kfp_rlhf.trainer.config.common import MICRO_BATCH_TOKENS
 from kfp_rlhf.trainer.models.network import Network
 
 # A container's limit is not the host's free memory, and larger passes gain a CPU next to nothing.
-_HOST_BYTES = 2e9
+_HOST_BYTES = 1.8e9
 _ACTIVATION_SHARE = 0.75  # Of the free memory. The logits get the rest.
 _TOKEN_STEP = 512
 _MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # Matrix products get no faster beyond these.
@@ -42,15 +42,19 @@ def logit_bytes(network: Network, free: float, tokens: int) -> float:
 
 def activation_bytes(network: Network) -> float:
     """A bound on what a packed pass holds for each token, from the widths that go in and out of its projections."""
-    config = network.model.config
-    visits = getattr(config, "num_experts_per_tok", 1)
-    widths = sum(sum(weight.shape[-2:]) * (visits if weight.ndim == 3 else 1) for weight in network.projections())
-    # Norms, activations and casts keep tensors of their own, of which fused blocks recompute most.
-    whole: float = widths * network.compute_dtype.itemsize * (1.25 if network.fused else 2)
-    running: float = 2 * whole / config.num_hidden_layers
+    config, projections = network.model.config, network.projections()
+    # An adapter's factors read what their projection reads, and leave little more to keep.
+    shapes = [w.shape for name, w in network.named_parameters() if w in projections and ".lora_" not in name]
+    widths = sum(sum(shape[-2:]) * (config.num_experts_per_tok if len(shape) == 3 else 1) for shape in shapes)
+    # Norms, activations and casts keep tensors too, some in fp32. Fused blocks recompute most of those.
+    size = network.compute_dtype.itemsize
+    whole: float = widths * (1 + size if network.fused else 3 + 1.5 * size)
+    block: float = whole / config.num_hidden_layers
     if not any(weight.requires_grad for weight in network.parameters()):
-        return running
-    return running + (4 * config.hidden_size * config.num_hidden_layers if network.recomputes else whole)
+        return block
+    if network.recomputes:  # Each block's input stays, and one block has its activations and their gradients.
+        return 2 * block + 4 * int(config.hidden_size * config.num_hidden_layers)
+    return block + whole
 
 
 def rollout_bytes(network: Network, tokens: int) -> float:

@@ -16,6 +16,7 @@ from torch import nn
 from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
 from kfp_rlhf.trainer.config.strategies import Layout, Sharding
+from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel import budget
@@ -104,13 +105,18 @@ class Strategy(ABC):
         """As `passes`, with all weights on this device in the type that is computed in, until it ends."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
 
-    def expect(self, tokens: float) -> None:
-        """Fuse the networks if `use_kernels` is unset, and training on this many tokens would repay that."""
-        packed = [network for network in self.networks if network.packed]
-        if self.use_kernels is None and self.fuses and repays_fusing(packed, tokens / self.dealer.size, self.device):
-            for network in packed:
+    def expect(self, tokens: float) -> bool:
+        """Fuse the networks if `use_kernels` is unset, and this many tokens repay that. Returns whether it did."""
+        unfused = [network for network in self.networks if network.packed and not network.fused]
+        repays = (
+            self.use_kernels is None and self.fuses and repays_fusing(unfused, tokens / self.world.size, self.device)
+        )
+        if repays:
+            say("This run is long enough to repay fused kernels, so its first steps wait for the compiler.")
+            for network in unfused:
                 fuse(network)
-            self.networks.update(dict.fromkeys(self.networks))
+                self.networks[network] = None
+        return repays
 
     def micro_batch_tokens(self, network: Network) -> int:
         """The setting, or else what fits on every rank. All ranks ask, once all the networks are placed."""

@@ -62,8 +62,8 @@ class KvCache:
             # The G query heads that share a key head stand in for positions, so the cache is read once for them all.
             grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))  # [B, Hkv, G, D]
             if self.flash:
-                flat = (tensor.flatten(0, 1) for tensor in (grouped.transpose(1, 2), keys, values))
-                output = flash_attention(*flat, bounds(window, grouped.shape[2]), scale, reach=(-1, -1))
+                q, k, v = (tensor.flatten(0, 1) for tensor in (grouped.transpose(1, 2), keys, values))
+                output = flash_attention(q, k, v, bounds(window, grouped.shape[2]), scale, reach=(-1, -1))
                 output = output.unflatten(0, (len(rows), -1)).transpose(1, 2)
             else:
                 keys, values = (tensor[:, :columns].transpose(1, 2) for tensor in (keys, values))

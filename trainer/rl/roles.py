@@ -30,7 +30,14 @@ from kfp_rlhf.trainer.rl.weight_sync import weights_on_every_rank
 Answers = TypeVarTuple("Answers")
 
 
-class Actor:
+class _Trained:
+    strategy: Strategy
+
+    def expect(self, tokens: float) -> bool:
+        return self.strategy.expect(tokens)
+
+
+class Actor(_Trained):
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.pretrained, self.settings, self.strategy = pretrained, settings, strategy
         engine_for = start_engine(pretrained, settings, strategy)
@@ -76,7 +83,7 @@ class Actor:
         self.learner.export(lambda weights: self.model.export(self.pretrained, folder, weights))
 
 
-class Critic:
+class Critic(_Trained):
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.settings, self.strategy = settings, strategy
         torch.manual_seed(settings.seed)

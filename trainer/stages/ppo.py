@@ -11,7 +11,7 @@ from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.loop import Step, Task, train
+from kfp_rlhf.trainer.loop import Step, Task, planned_tokens, train
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.placement import placed
 from kfp_rlhf.trainer.rl.roles import Cast, Roles
@@ -53,7 +53,13 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
 
+    # A token is written and scored once, which is about one pass of learning, and then learned from in each epoch.
+    tokens = planned_tokens(settings, prompts, settings.rollout_size, settings.max_new_tokens) * (
+        1 + settings.ppo_epochs
+    )
+
     with placed(job, cast) as roles:
+        roles.wait(roles.actor.expect(tokens), roles.critic.expect(tokens))
         learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
         update = functools.partial(iterate, roles, kl, pretraining, settings)
         task = Task(prompts, settings.rollout_size, update, learners, state={"kl": kl})

@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.loop import Step, Task, train
+from kfp_rlhf.trainer.loop import Step, Task, planned_tokens, train
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, require_scorable
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
@@ -40,6 +40,7 @@ def reward(job: Job[RewardSettings], folder: Path) -> Metrics:
     model.make_trainable(settings, pretrained.new_tokens)
     model.freeze_bottom(settings.freeze_layer_ratio, embeddings=not pretrained.new_tokens)
     learner = strategy.learner(model, settings)
+    strategy.expect(planned_tokens(settings, data, settings.batch_size))
 
     def update(step: Step[Comparison]) -> Metrics:
         def loss(model: nn.Module, pairs: list[Comparison]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics, Record
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.loop import Step, Task, train
+from kfp_rlhf.trainer.loop import Step, Task, planned_tokens, train
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Loss, Strategy, strategy_for
@@ -63,6 +63,7 @@ def fine_tune(
         model = load(pretrained)
     model.make_trainable(settings, pretrained.new_tokens)
     learner = strategy.learner(model, settings)
+    strategy.expect(planned_tokens(settings, data, settings.batch_size))
 
     def update(step: Step[Example]) -> Metrics:
         figures = learner.backward(loss_for(step.samples, strategy.device), step.samples)

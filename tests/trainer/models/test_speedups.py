@@ -11,11 +11,12 @@ from torch.testing import assert_close
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models import attention, flash
+from kfp_rlhf.trainer.models import attention, flash, kernels, softmax
+from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.parallel import World
 from tests import oracle, tiny
-from tests.stages import assert_same_result, curve, run, strategy
+from tests.stages import assert_same_result, curve, opened, run, strategy
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
@@ -110,6 +111,28 @@ for width in [*range(8, 8 + {shapes}), 8]:
     environment["ONEDNN_VERBOSE"] = "profile_create"
     said = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert said.count("create:cache_miss,cpu,convolution") == shapes + built_again
+
+
+@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
+def test_by_default_only_a_run_that_is_long_enough_is_fused(six_steps, tmp_path, monkeypatch, stage):
+    compiled, model = [], LanguageModel.load(opened(six_steps(stage)["model"]))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)
+    monkeypatch.setattr(softmax, "_compiled", lambda: softmax._reductions)
+
+    def fuses(name, **values):
+        compiled.clear()
+        return run(stage, tmp_path / name, **six_steps(stage) | values), len(compiled) >= len(model.blocks())
+
+    short, fused = fuses("short")
+    assert not fused
+    # Above what those two epochs take, and below what twenty do.
+    flops = 6 * sum(weight.numel() for weight in model.parameters()) * sum(curve(short, "tokens"))
+    monkeypatch.setitem(kernels._FLOPS_TO_REPAY, "cpu", flops * (20 if stage == "ppo" else 3))
+    assert not fuses("still short")[1]
+    assert fuses("long", epochs=20)[1]
+    assert not fuses("turned off", epochs=20, use_kernels=False)[1]
+    monkeypatch.setenv("CXX", "absent++")
+    assert not fuses("no compiler", epochs=20)[1]
 
 
 def test_use_kernels_without_a_compiler_is_refused_at_once(monkeypatch):
