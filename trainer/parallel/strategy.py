@@ -125,7 +125,9 @@ class Strategy(ABC):
             shards = self.world.size if self.layout.sharding == Sharding.WEIGHTS else 1
             free = min(self.world.gather(budget.free_bytes(self.device, trained, shards)))
             tokens = self.networks[network] = self.asked_tokens or budget.micro_batch_tokens(network, free)
-            network.logit_bytes = budget.logit_bytes(network, free, tokens) if self.device.type == "cuda" else 0
+            if self.device.type == "cuda":
+                network.logit_bytes = budget.logit_bytes(network, free, tokens)
+                say(f"With {free / 1e9:.0f} GB free, micro_batch_tokens is {tokens} for a {type(network).__name__}.")
         return tokens
 
     def _fits_whole(self, network: Network, tokens: int) -> bool:
