@@ -1,7 +1,8 @@
 """Saving and restoring everything that has state. Writing runs beside training."""
 
+import gc
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -9,7 +10,7 @@ from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.errors import Damaged, RlhfError, first_line
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.parallel.pieces import Writer
+from kfp_rlhf.trainer.parallel.state_files import Writer
 from kfp_rlhf.trainer.shortage import explaining_shortages
 from kfp_rlhf.trainer.store.artifact import STEPS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json, to_json_lines
@@ -25,7 +26,7 @@ class Trained(Protocol):
 
     def snapshot(self) -> Writer: ...
 
-    def restore(self, checkpoint: Artifact, prefix: str) -> None: ...
+    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], None]: ...
 
 
 class Stateful(Protocol):
@@ -70,36 +71,40 @@ class Checkpoints:
         self._writer.shutdown()
 
     def restore(self) -> list[Metrics]:
-        """Load the newest sound checkpoint, if there is one, and return the steps that led to it."""
-        found = self.world.gather(self._newest_sound() if self.world.is_leader else None)[0]
-        if found is None:
-            return []
-        try:
-            for name, learner in self.learners.items():
-                learner.restore(found, f"{name}/")
-            for name, state in json.loads(found.read(STATE)).items():
-                self.state[name].load_state_dict(state)
-            steps = found.rows(STEPS)
-        except Damaged:
-            raise RlhfError(f"Another run changed {found.uri} while it was read. The same command resumes.") from None
-        say(f"Resuming after step {len(steps)}.")
-        return steps
+        """Load the newest sound checkpoint, if there is one, and return the steps that led to it.
 
-    def _newest_sound(self) -> Artifact | None:
+        Nothing changes until every rank has read and checked its share of every learner.
+        """
+        tried: set[str] = set()
+        while found := self.world.gather(self._newest(tried) if self.world.is_leader else None)[0]:
+            checkpoint, states, steps = found
+            try:
+                restorers = [learner.read(checkpoint, f"{name}/") for name, learner in self.learners.items()]
+            except Damaged as error:
+                _pass_over(error)
+            else:
+                for restore in restorers:
+                    restore()
+                for name, state in states.items():
+                    self.state[name].load_state_dict(state)
+                say(f"Resuming after step {len(steps)}.")
+                return steps
+            gc.collect()  # The error's traceback holds what was read so far.
+        return []
+
+    def _newest(self, tried: set[str]) -> tuple[Artifact, dict[str, Any], list[Metrics]] | None:
+        """The next checkpoint to try, with its small files. It lists them anew, for another run may be saving here."""
         for location in self.output.checkpoints():
+            if location.uri in tried:
+                continue
+            tried.add(location.uri)
             try:
                 checkpoint = Artifact.find(location)
                 # A run with other settings may have saved just as this one took its place.
-                if checkpoint is None or checkpoint.manifest.fingerprint != self.output.manifest.fingerprint:
-                    continue
-                for name in (STEPS, STATE):
-                    checkpoint.read(name)
-                for name in self.learners:
-                    checkpoint.fetch(f"{name}/")
+                if checkpoint and checkpoint.manifest.fingerprint == self.output.manifest.fingerprint:
+                    return checkpoint, json.loads(checkpoint.read(STATE)), checkpoint.rows(STEPS)
             except Damaged as error:
-                say(f"Passing over a damaged checkpoint: {error.fault}.")
-            else:
-                return checkpoint
+                _pass_over(error)
         return None
 
     def _write(self, step: int, writers: Mapping[str, Writer], small: Mapping[str, bytes]) -> None:
@@ -125,3 +130,7 @@ class Checkpoints:
                 location.write(name, content)
                 files[name] = FileEntry.of_bytes(content)
             self.output.complete_checkpoint(step, files)
+
+
+def _pass_over(error: Damaged) -> None:
+    say(f"Passing over a damaged checkpoint: {error.fault}.")

@@ -1,10 +1,12 @@
 """The layout of a safetensors file, for writing and reading one in parts. The library takes only whole files.
 
-A file is the length of its header in 8 bytes, the header in JSON, and the tensors' bytes with no gaps.
+A file is the length of its header in 8 bytes, the header in JSON, and the tensors' bytes with no gaps. The first two
+are its head.
 """
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
@@ -44,6 +46,12 @@ class Header(NamedTuple):
 def head_size(start: bytes) -> int:
     """Where the tensors begin in a file that starts with these bytes."""
     return LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little")
+
+
+def head_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(LENGTH_BYTES)
+        return start + file.read(head_size(start) - LENGTH_BYTES)
 
 
 def head_for(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:

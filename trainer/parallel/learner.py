@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.errors import InputError, Stopped
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.weights import Weights, tensor_at
-from kfp_rlhf.trainer.parallel import pieces
+from kfp_rlhf.trainer.parallel import pieces, state_files
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import S, Strategy
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -85,14 +85,27 @@ class Learner(ABC):
             counters.loss_scale, counters.updates_at_this_scale = counters.loss_scale * 2, 0
         return norm
 
-    def snapshot(self) -> pieces.Writer:
+    def snapshot(self) -> state_files.Writer:
         """Copy this rank's share of the state to host memory. What is returned writes it, while training goes on."""
-        return pieces.snapshot(self._state(), asdict(self.counters), self.world.rank)
+        return state_files.snapshot(self._state(), asdict(self.counters), self.world.rank)
 
-    def restore(self, checkpoint: Artifact, prefix: str) -> None:
-        """Load what any strategy saved, on any number of ranks."""
-        self.counters = Counters(**pieces.fill(self._state(), checkpoint, prefix))
-        self._restored()
+    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], None]:
+        """Read this rank's share of what any strategy saved, on any number of ranks, into host memory.
+
+        All ranks call this, and all raise `Damaged` if one finds damage. Nothing changes until they call the function
+        that it returns. A run that several ranks hold is read by one, and sent to the others.
+        """
+        replicas = pieces.Replicas(self._state(), self.world)
+        copies, counters = state_files.read(replicas.own, checkpoint, prefix, self.world)
+
+        def restore() -> None:
+            for piece in reversed(replicas.own):
+                piece.values.copy_(copies.pop().values)
+            replicas.share()
+            self.counters = Counters(**counters)
+            self._restored()
+
+        return restore
 
     def whole_weights(self, device: torch.device | str = "cpu") -> Weights:
         """The model as it is now, one whole tensor at a time. It changes nothing, so training can go on afterwards.

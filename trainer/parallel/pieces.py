@@ -1,27 +1,15 @@
-"""Tensors in pieces. A checkpoint names no strategy and no rank count: any layout reads the runs that it needs."""
+"""Tensors in pieces, and how the pieces travel between ranks."""
 
-import contextlib
-import json
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.parallel.world import World
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.manifest import FileEntry
-from kfp_rlhf.trainer.store.scratch import scratch_folder
-
-# Stores some files at a place, and lists them.
-Writer = Callable[[Location], dict[str, FileEntry]]
 
 
 class Piece(NamedTuple):
@@ -37,44 +25,39 @@ class Piece(NamedTuple):
         return range(self.start, self.start + len(self.values))
 
 
-def snapshot(pieces: Sequence[Piece], counters: Mapping[str, Any], rank: int) -> Writer:
-    """One safetensors file a rank, with a key `<name>@<start>` for each piece that it owns."""
-    copies = {f"{piece.name}@{piece.start}": piece.values.to("cpu", copy=True) for piece in pieces if piece.owned}
+class Replicas:
+    """Gives each run that several ranks hold to one of them to fill, so that all have about as much to do.
 
-    def write(location: Location) -> dict[str, FileEntry]:
-        path = scratch_folder() / f"rank-{rank}.safetensors"
-        save_file(copies, path, metadata={"counters": json.dumps(counters)})
-        copies.clear()
-        entry = FileEntry.of(path)
-        location.upload(path.name, path)
-        path.unlink(missing_ok=True)
-        return {path.name: entry}
+    All ranks make one, fill the pieces in `own`, and call `share`.
+    """
 
-    return write
+    def __init__(self, pieces: Sequence[Piece], world: World) -> None:
+        self.world = world
+        self.held = {(piece.name, piece.span): piece for piece in pieces if len(piece.values)}
+        unowned = world.gather([run for run, piece in self.held.items() if not piece.owned])
+        shared = set(itertools.chain(*unowned))
+        self.holders: dict[tuple[str, range], list[int]] = defaultdict(list)
+        for rank, runs in enumerate(world.gather([run for run in self.held if run in shared])):
+            for run in runs:
+                self.holders[run].append(rank)
 
+        loads = world.gather(sum(len(span) for name, span in self.held if (name, span) not in shared))
+        self.fillers = {}
+        for name, span in sorted(self.holders, key=lambda run: -len(run[1])):
+            rank = self.fillers[name, span] = min(self.holders[name, span], key=lambda rank: loads[rank])
+            loads[rank] += len(span)
+        self.own = [piece for run, piece in self.held.items() if self.fillers.get(run, world.rank) == world.rank]
 
-def fill(pieces: Sequence[Piece], checkpoint: Artifact, prefix: str) -> dict[str, Any]:
-    """Copy the saved values into the pieces. Returns the counters that were saved with them."""
-    folder = checkpoint.fetch(prefix)
-    with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(safe_open(folder / Path(name).name, "pt")) for name in checkpoint.files(prefix)]
-        saved = defaultdict(list)
-        for file in files:
-            for key in file.offset_keys():
-                name, _, start = key.rpartition("@")
-                saved[name].append((int(start), file.get_slice(key)))
-        for piece in pieces:
-            filled = 0
-            for start, run in saved[piece.name]:
-                first, end = max(start, piece.start), min(start + run.get_shape()[0], piece.start + len(piece.values))
-                if first < end:
-                    piece.values[first - piece.start : end - piece.start].copy_(run[first - start : end - start])
-                    filled += end - first
-            if filled != len(piece.values):
-                raise InputError(
-                    f"The checkpoint {checkpoint.uri} does not hold {piece.name}. Delete it to start over."
-                )
-        return dict(json.loads(files[0].metadata()["counters"]))
+    def share(self) -> None:
+        rank, channel = self.world.rank, self.world.channel
+        for run, holders in self.holders.items():
+            if len(holders) == self.world.size:
+                dist.broadcast(self.held[run].values, group=channel, group_src=self.fillers[run])
+            elif rank == self.fillers[run]:
+                for other in (other for other in holders if other != rank):
+                    dist.send(self.held[run].values, group=channel, group_dst=other)
+            elif rank in holders:
+                dist.recv(self.held[run].values, group=channel, group_src=self.fillers[run])
 
 
 class Gatherer:

@@ -1,6 +1,7 @@
 """A finished output of a stage, or a complete checkpoint: files, and a manifest that was written after them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -10,7 +11,7 @@ from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
 from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, scheme
-from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, InputEntry, Manifest, digest
+from kfp_rlhf.trainer.store.manifest import MANIFEST, Checksum, FileEntry, InputEntry, Manifest, digest
 
 if TYPE_CHECKING:
     from kfp_rlhf.trainer.store.bucket import Bucket
@@ -64,6 +65,15 @@ class Artifact:
         self._require(name, None if content is None else FileEntry.of_bytes(content))
         return content or b""
 
+    def read_blocks(self, name: str, start: int, blocks: Sequence[Checksum]) -> memoryview:
+        """The bytes of a file from `start` on that make up these blocks, each checked against its checksum."""
+        content = self.location.read_range(name, range(start, start + sum(block.size for block in blocks)))
+        view, end = memoryview(content or b""), 0
+        for block in blocks:
+            end += block.size
+            self._require(name, None if content is None else Checksum.of_bytes(view[end - block.size : end]), block)
+        return view
+
     def rows(self, name: str) -> list[dict[str, Any]]:
         """The records of a JSON Lines file, such as `steps.jsonl`."""
         return from_json_lines(self.read(name))
@@ -100,7 +110,7 @@ class Artifact:
 
         sizes = {name: entry.size for name, entry in files.items()}
         key = self.content(prefix)
-        return cache.filled(key, sizes, lambda name, path: FileEntry.of(path) == files[name], download) / prefix
+        return cache.filled(key, sizes, lambda name, path: files[name].matches(FileEntry.of(path)), download) / prefix
 
     def _check(self, name: str, path: Path) -> None:
         try:
@@ -108,7 +118,7 @@ class Artifact:
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def _require(self, name: str, found: FileEntry | None) -> None:
-        if found != self.manifest.files[name]:
+    def _require(self, name: str, found: Checksum | None, expected: Checksum | None = None) -> None:
+        if found is None or not found.matches(expected or self.manifest.files[name]):
             fault = "is missing" if found is None else "does not match its SHA-256 in the manifest"
             raise Damaged(f"{self.uri}/{name} {fault}. Restore it, or delete the artifact and make it again.")

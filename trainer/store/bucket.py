@@ -54,6 +54,18 @@ class Bucket(Location):
             "read", name, lambda client, key: client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
         )
 
+    def read_range(self, name: str, span: range) -> bytes | None:
+        def get(client: "S3Client", key: str) -> bytes:
+            try:
+                answer = client.get_object(Bucket=self.bucket, Key=key, Range=f"bytes={span.start}-{span[-1]}")
+            except ClientError as error:
+                if s3.code_of(error) != "InvalidRange":  # The file ends before the range starts.
+                    raise
+                return b""
+            return answer["Body"].read()
+
+        return self._ask("read", name, get)
+
     def write(self, name: str, content: bytes) -> None:
         self._ask("write", name, lambda client, key: client.put_object(Bucket=self.bucket, Key=key, Body=content))
 

@@ -34,8 +34,16 @@ class Folder(Location):
         return found
 
     def read(self, name: str) -> bytes | None:
+        return self._read(name, 0, -1)
+
+    def read_range(self, name: str, span: range) -> bytes | None:
+        return self._read(name, span.start, len(span))
+
+    def _read(self, name: str, start: int, size: int) -> bytes | None:
         try:
-            return (self.path / name).read_bytes()
+            with (self.path / name).open("rb") as file:
+                file.seek(start)
+                return file.read(size)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.masking import public
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _FILES_AT_ONCE = 8
@@ -40,6 +41,10 @@ class Location(ABC):
     @abstractmethod
     def read(self, name: str) -> bytes | None:
         """A small file's bytes, or None when it is not there."""
+
+    @abstractmethod
+    def read_range(self, name: str, span: range) -> bytes | None:
+        """Those of these bytes that a file has, or None when it is not there. `span` must not be empty."""
 
     @abstractmethod
     def write(self, name: str, content: bytes) -> None: ...
@@ -78,10 +83,10 @@ def local_path(uri: str) -> Path:
     return path.resolve() if ".." in path.parts else path
 
 
-def in_parallel(transfer: Callable[[str], T], names: Iterable[str]) -> list[T]:
-    """Each file's result, in order. Transfers and hashing both release the interpreter's lock."""
+def in_parallel(transfer: Callable[[S], T], items: Iterable[S]) -> list[T]:
+    """The result for each file or part of one, in order. Transfers and hashing both release the interpreter's lock."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        return list(pool.map(transfer, names))
+        return list(pool.map(transfer, items))
 
 
 def locate(uri: str) -> Location:

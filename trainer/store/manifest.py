@@ -27,7 +27,7 @@ def library_versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
 
 
-class FileEntry(BaseModel):
+class Checksum(BaseModel):
     size: int
     sha256: str
 
@@ -37,8 +37,16 @@ class FileEntry(BaseModel):
             return cls(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
 
     @classmethod
-    def of_bytes(cls, content: bytes) -> Self:
+    def of_bytes(cls, content: bytes | memoryview) -> Self:
         return cls(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+    def matches(self, other: "Checksum") -> bool:
+        return (self.size, self.sha256) == (other.size, other.sha256)
+
+
+class FileEntry(Checksum):
+    # Of the file's first bytes, where those hold the checksums of its other parts.
+    head: Checksum | None = Field(None, exclude_if=lambda head: head is None)
 
 
 class InputEntry(BaseModel):

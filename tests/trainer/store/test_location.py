@@ -22,6 +22,14 @@ def test_files_are_written_listed_read_and_deleted(place):
     assert location.names() == ["bb"]
 
 
+def test_a_range_gives_the_bytes_of_it_that_the_file_has(place):
+    location = locate(place)
+    location.write("digits", b"0123456789")
+    spans = [range(1), range(3, 7), range(8, 20), range(10, 20), range(50, 60)]
+    assert [location.read_range("digits", span) for span in spans] == [b"0", b"3456", b"89", b"", b""]
+    assert location.read_range("absent", range(4)) is None
+
+
 def test_a_file_of_many_parts_comes_back_whole(place, tmp_path):
     content = os.urandom(20 * 2**20)
     (tmp_path / "big").write_bytes(content)

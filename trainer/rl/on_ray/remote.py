@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.config.ppo import ROLES
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.parallel.pieces import Writer
+from kfp_rlhf.trainer.parallel.state_files import Writer
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, wait
 from kfp_rlhf.trainer.rl.on_ray.part import Part
@@ -89,8 +89,12 @@ class RemoteLearner:
         wait([self.group.ask("snapshot", self.role)], [self.group])
         return self._write
 
-    def restore(self, checkpoint: Artifact, prefix: str) -> None:
-        wait([self.group.ask("restore", self.role, checkpoint, prefix)], [self.group])
+    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], None]:
+        wait([self.group.ask("read_checkpoint", self.role, checkpoint, prefix)], [self.group])
+        return self._restore
+
+    def _restore(self) -> None:
+        wait([self.group.ask("restore")], [self.group])
 
     def _write(self, location: Location) -> dict[str, FileEntry]:
         [by_rank] = wait([self.group.ask("write", location)], [self.group])

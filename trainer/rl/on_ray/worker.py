@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from kfp_rlhf.trainer.console import RELAY_VARIABLE
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.parallel.pieces import Writer
+from kfp_rlhf.trainer.parallel.state_files import Writer
 from kfp_rlhf.trainer.rl.on_ray.part import Part
 from kfp_rlhf.trainer.rl.roles import Actor, Critic, Reference, Reward
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -31,6 +32,7 @@ class Worker:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         self.rank = rank
         self.roles: dict[str, Any] = {}
+        self.restorers: list[Callable[[], None]] = []  # At most one, which holds a share of a checkpoint.
 
     @ray.method(concurrency_group="beside")
     def live(self) -> None:
@@ -62,14 +64,19 @@ class Worker:
         return None if self.rank else answer
 
     def snapshot(self, role: str) -> None:
+        self.restorers.clear()  # One is left if the other learner's share of the last checkpoint tried was damaged.
         self.writer: Writer = self.roles[role].learner.snapshot()
 
     @ray.method(concurrency_group="beside")
     def write(self, location: Location) -> dict[str, FileEntry]:
         return self.writer(location)
 
-    def restore(self, role: str, checkpoint: Artifact, prefix: str) -> None:
-        self.roles[role].learner.restore(checkpoint, prefix)
+    def read_checkpoint(self, role: str, checkpoint: Artifact, prefix: str) -> None:
+        self.restorers.clear()
+        self.restorers.append(self.roles[role].learner.read(checkpoint, prefix))
+
+    def restore(self) -> None:
+        self.restorers.pop()()
 
     def export(self) -> dict[str, Path]:
         """The actor's files, which are on the first rank's disk."""

@@ -23,6 +23,7 @@ from kfp_rlhf.trainer.rl.on_ray import group, node, room
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from tests import ray_workers
 from tests.cluster.client import eventually
+from tests.meddling import meddling
 from tests.stages import assert_same_result, loose_settings, run
 
 pytestmark = pytest.mark.slow
@@ -68,6 +69,18 @@ def test_a_dead_worker_fails_the_stage_and_the_same_command_or_a_colocated_one_r
         printed = capsys.readouterr()
         assert "Resuming after step 1." in printed.err
         assert printed.out == ""
+
+
+def test_workers_that_find_the_critics_files_damaged_keep_nothing_of_the_actors(
+    ppo, colocated, address, tmp_path, capsys
+):
+    with meddling(stop_before=2):
+        run("ppo", tmp_path / "out", **ppo, lora_rank=2)
+    damaged = tmp_path / "out/checkpoints/step-00000001/critic/rank-0.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    finished = run("ppo", tmp_path / "out", **ppo, **THREE_WORKERS, ray_address=address)
+    assert f"Passing over a damaged checkpoint: {damaged} does not match" in capsys.readouterr().err
+    assert_same_result(finished, colocated(lora_rank=2))
 
 
 def failing():
