@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 import torch
+from torch.fx.experimental import _config as shapes_config
 
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, first_line
@@ -35,6 +36,8 @@ def fuse(network: Network) -> None:
         return
     torch._dynamo.config.recompile_limit = _MOST_VARIANTS
     torch._dynamo.config.specialize_float = True  # Or each program is traced twice, first with symbols for its floats.
+    # Or sizes that happen to be equal in the first pass are taken to be one, and a later pass compiles again.
+    shapes_config.use_duck_shape = False
     # Transformers' grouped product asks for torch's version through a cache, and the answer cannot change.
     warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`-wrapped function at 'moe.py")
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # fp32 means fp32.
