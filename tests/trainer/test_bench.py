@@ -30,7 +30,9 @@ def test_the_flops_are_what_torch_counts_less_the_masked_attention(tiny_model, a
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(pack([example])).logprobs.sum().backward()
     counted = {str(operation): flops for operation, flops in counter.get_flop_counts()["Global"].items()}
-    attention = counted.pop("aten.bmm") * 21 / 40  # Of 20 x 20 pairs, 20 x 21 / 2 are not masked.
+    # Some releases of transformers compute the rotary angles as a product.
+    rotary = sum(sum(own.values()) for name, own in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
+    attention = (counted.pop("aten.bmm") - rotary) * 21 / 40  # Of 20 x 20 pairs, 20 x 21 / 2 are not masked.
     assert Cost.of(model).learning([example], lora=False) == sum(counted.values()) + attention
 
 

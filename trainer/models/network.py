@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.output_capturing import OutputRecorder
 
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.batch import Batch, Segment, Shared, pack, spread
@@ -45,6 +46,8 @@ class Network(nn.Module):
         self.fused = False
         self.logit_bytes = 0.0  # The memory that a pass has for its logits, where that is known.
         self.adapter: Adapter | None = None
+        if model.config.model_type == "granitemoe":
+            _record_granite_routers(model)
         self.plain = plain_tensors(model)  # Noted now, before an adapter renames them or an engine cuts them.
         self.eval()
 
@@ -143,6 +146,12 @@ class Network(nn.Module):
         """`Learner.whole_weights`, for a network that no engine has cut."""
         for name, tensor in self.plain.items():
             yield name, tensor.merged(tensor_at(self, part).cpu() for part in tensor.parts)
+
+
+def _record_granite_routers(model: PreTrainedModel) -> None:
+    """Earlier releases of transformers do not report the logits, which their routers return last."""
+    router = type(model.base_model.layers[0].block_sparse_moe.router)
+    model.base_model._can_record_outputs.setdefault("router_logits", OutputRecorder(router, index=2))
 
 
 def router_logits(output: Any, origin: Tensor | None) -> Tensor | None:

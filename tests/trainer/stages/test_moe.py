@@ -35,8 +35,8 @@ def test_each_loss_is_that_of_unpadded_sequences_one_at_a_time(tiny_model, tmp_p
     model, logits, targets, balances, routed = oracle.causal(folder), [], [], [], []
     for example in examples_for(folder):
         ids, mask = torch.tensor(example.ids), torch.tensor(example.mask)
-        output = model(ids[None], output_router_logits=True)
-        logits.append(output.logits[0, :-1][mask[1:]])
+        output = model.base_model(ids[None], output_router_logits=True)
+        logits.append(model(ids[None]).logits[0, :-1][mask[1:]])
         targets.append(ids[mask])
         routed.append(torch.stack(output.router_logits))
         for layer in output.router_logits:

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from tokenizers import processors
 from transformers import PreTrainedTokenizerFast, T5Tokenizer
@@ -29,7 +29,8 @@ def download(name: str, revision: str) -> Path:
     for weights in _WEIGHTS:
         try:
             patterns = ["config.json", *_TOKENIZER_FILES, *weights]
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            offline = is_offline_mode()  # The client's 1.x would still ask the hub for the list of files.
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=offline))
         except OSError as error:
             raise RlhfError(f"The hub did not serve {name}: {first_line(error)}.") from None
         if _matching(folder, weights):

@@ -33,7 +33,7 @@ def test_experts_run_as_grouped_products_by_default(adopted, monkeypatch):
 
 def test_recomputing_the_layers_gives_the_same_gradients(adopted):
     plain, recomputed = oracle.causal(adopted), AutoModelForCausalLM.from_pretrained(adopted).train()
-    recomputed.activation_checkpointing_enable()
+    getattr(recomputed, "activation_checkpointing_enable", recomputed.gradient_checkpointing_enable)()  # Its two names.
     calls = []
     recomputed.model.layers[1].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     for model in (plain, recomputed):
