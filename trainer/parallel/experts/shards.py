@@ -11,6 +11,10 @@ from kfp_rlhf.trainer.config.strategies import Sharding
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.world import World
 
+# Torch 2.11 has only the second of each pair of names, and 2.13 warns of it.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Shards:
     """The weights travel together, as a table with a row for each rank."""
@@ -71,7 +75,7 @@ class Shards:
         table = torch.cat([column.view(self.count, -1) for column in columns], dim=1)
         if self.count > 1:
             row = torch.empty_like(table[0])
-            dist.reduce_scatter_single(row, table.view(-1), group=self.group.channel)
+            _reduce_scatter(row, table.view(-1), group=self.group.channel)
         else:
             dist.all_reduce(row := table[0], group=self.group.channel)
         self._summed = row if self._summed is None else self._summed.add_(row)
@@ -86,7 +90,7 @@ class Shards:
         if self.count == 1:
             return row[None]
         table = row.new_empty(self.count, len(row))
-        dist.all_gather_single(table.view(-1), row, group=self.group.channel)
+        _all_gather(table.view(-1), row, group=self.group.channel)
         return table
 
 
