@@ -27,7 +27,7 @@ moe:
   gpus: 8
   gpu_memory: 80G
   cpu: 64
-  memory: 1000Gi  # The first rank assembles the export in host memory: 187 GB, and the experts once more.
+  memory: 1000Gi  # Each rank copies its share of a checkpoint to host memory.
 
 cluster:
   image: REGISTRY/kfp-rlhf-trainer:0.1.0

@@ -82,9 +82,6 @@ class ReplicatedLearner(AdamWLearner):
         with torch.autocast(self.strategy.device.type, enabled=False):
             return super().backward(loss, samples)
 
-    def _assemble(self) -> None:
-        """The leader has it all."""
-
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
         with contextlib.ExitStack() as stack:
             if isinstance(self.entry, DistributedDataParallel) and not last:

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from kfp_rlhf.trainer.data.batch import pack, spread, to_device
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel.strategy import Decoding
+from kfp_rlhf.trainer.rl.cpu_step import CpuStep
 from kfp_rlhf.trainer.rl.cuda_graph import Replayed
 from kfp_rlhf.trainer.rl.kv_cache import KvCache
 
@@ -59,7 +61,11 @@ class PackedDecoder(Decoder):
         super().__init__(model, decoding, size, capacity)
         self.micro_batch_tokens = decoding.micro_batch_tokens
         self.fixed_shapes = _has_fixed_shapes(model.device) and not model.drops_tokens
-        self.replayed = Replayed() if self.fixed_shapes and decoding.local and model.device.type == "cuda" else None
+        self.runner: Callable[[Callable[[], Tensor]], Tensor] = operator.call
+        if model.device.type == "cpu":
+            self.runner = CpuStep(model)
+        elif self.fixed_shapes and decoding.local:
+            self.runner = Replayed()
         self.cache = KvCache(size, capacity, model.has_flash_attention)
         self.tokens, self.positions = torch.zeros(2, size, dtype=torch.long, device=model.device)
         self.first_logits = torch.empty(size, model.model.config.vocab_size, device=model.device)
@@ -84,7 +90,7 @@ class PackedDecoder(Decoder):
 
     def advance(self, tokens: Tensor) -> Tensor:
         self.tokens[: len(tokens)] = tokens
-        logits = self.run(functools.partial(self.replayed, self._step) if self.replayed else self._step)
+        logits = self.run(functools.partial(self.runner, self._step))
         self.positions[: len(tokens)] += 1
         return logits[: len(tokens)]
 
