@@ -67,9 +67,12 @@ def _hold(entry: Path) -> Path:
 
 
 def _make_room(downloads: Path, needed: int) -> None:
-    """Remove entries that no process holds, until `needed` bytes fit both the limit and the disk."""
+    """Remove entries that no process holds, until `needed` bytes fit both the limit and the disk.
+
+    A folder without our lock is someone else's.
+    """
     with _sweeping(downloads):
-        entries = {entry: Folder(entry).files() for entry in downloads.iterdir() if entry.is_dir()}
+        entries = {lock.parent: Folder(lock.parent).files() for lock in downloads.glob(f"*/{_IN_USE}")}
         sizes = {entry: sum(file.size for file in files.values()) for entry, files in entries.items()}
         excess = needed + max(sum(sizes.values()) - _limit(), -shutil.disk_usage(downloads).free)
         for entry in sorted(entries, key=lambda entry: max((f.modified for f in entries[entry].values()), default=0)):

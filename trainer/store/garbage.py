@@ -1,5 +1,6 @@
 """What may be removed from a root, and removing it so that a half-removed artifact is never taken for a whole one."""
 
+import contextlib
 import json
 import time
 from collections import defaultdict
@@ -8,11 +9,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.errors import Damaged
+from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
-from kfp_rlhf.trainer.store.output import CHECKPOINTS, STARTED
-from kfp_rlhf.trainer.store.registry import Registry
+from kfp_rlhf.trainer.store.output import CHECKPOINTS, STARTED, is_ours
+from kfp_rlhf.trainer.store.registry import PRODUCTION, Entry, Registry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
 Files = dict[str, FileInfo]
@@ -45,12 +48,13 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
     alive = young | {path for path, files in items.items() if STARTED in files and MANIFEST not in files} - dead
 
     wanted = [*alive, *_outputs(running), *(uri for run in running if (plan := run.plan()) for uri in plan.reads)]
-    wanted += [uri for entry in islice(Registry(root).history(), keep) for uri in (entry.artifact, entry.evaluation)]
+    wanted += [uri for entry in islice(_history(root), keep) for uri in (entry.artifact, entry.evaluation)]
     wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
     kept = _with_ancestors(root, wanted) | {_copy(content) for run in running for content in _frozen(run)}
-    return [
-        each for path, files in sorted(items.items()) for each in _garbage(path, files, path in kept, path in alive)
-    ]
+    copies = _copies_made(runs)
+    found = {path: list(_garbage(path, files, path in kept, path in alive)) for path, files in sorted(items.items())}
+    ours = (path for path in found if found[path] and (path in copies or _is_output(root, path, items[path])))
+    return [each for path in ours for each in found[path]]
 
 
 def remove(root: Location, garbage: Garbage) -> None:
@@ -61,6 +65,38 @@ def remove(root: Location, garbage: Garbage) -> None:
     if manifest := location.read(MANIFEST):
         location.write(STARTED, manifest)  # If this dies halfway, what is left is an unfinished output.
     location.delete(sorted(location.names(), key=lambda name: (name == STARTED, not name.endswith(MANIFEST))))
+
+
+def _history(root: Location) -> Iterator[Entry]:
+    registry = Registry(root)
+    if registry.production is None and (registry.location / "history").names():
+        raise Damaged(
+            f"{registry.location.uri} has a history but no {PRODUCTION}, so what is served is not known. "
+            "Restore that file, which is a copy of the newest entry in history/."
+        )
+    return registry.history()
+
+
+def _copies_made(runs: Iterable[Run]) -> set[str]:
+    """The snapshots' copies that a run lists. Any other file there is someone else's."""
+    copies: set[str] = set()
+    for run in runs:
+        with contextlib.suppress(Damaged):
+            copies.update(map(_copy, _frozen(run)))
+    return copies
+
+
+def _is_output(root: Location, path: str, files: Files) -> bool:
+    """Whether a stage wrote all of this folder."""
+    try:
+        manifest = Manifest.read(root / path, MANIFEST) or Manifest.read(root / path, STARTED)
+    except Damaged:
+        return False
+    if manifest is None or path.partition("/")[0] != manifest.stage:
+        return False
+    if strangers := [name for name in files if not is_ours(name, manifest)]:
+        say(f"{root.uri}/{path} stays, because it holds files that no stage wrote, such as {strangers[0]}.")
+    return not strangers
 
 
 def _path(uri: str) -> str:
@@ -89,8 +125,12 @@ def _with_ancestors(root: Location, uris: Iterable[str]) -> set[str]:
 
 def _manifests(root: Location, uri: str) -> list[Manifest]:
     """Of the output in this root, finished or not, or else of an artifact elsewhere, which may descend from ours."""
-    is_ours = _path(uri).partition("/")[0] in STAGES
-    found = [each for name in (MANIFEST, STARTED) if is_ours and (each := Manifest.read(root / _path(uri), name))]
+    is_in_root = _path(uri).partition("/")[0] in STAGES
+    found = [each for name in (MANIFEST, STARTED) if is_in_root and (each := Manifest.read(root / _path(uri), name))]
+    if is_in_root and not found and METRICS in (root / _path(uri)).names():
+        raise Damaged(
+            f"{root.uri}/{_path(uri)} is needed but has no {MANIFEST}, so what it was made from is not known."
+        )
     return found or [outside.manifest for outside in filter(None, [Artifact.at(uri)])]
 
 
@@ -108,7 +148,10 @@ def _last_write(run: Run, items: dict[str, Files]) -> float:
 def _frozen(run: Run) -> Iterator[str]:
     for name in run.location.names():
         if name.endswith(SNAPSHOT_SUFFIX):
-            yield from (entry["content"] for entry in json.loads(run.location.read(name) or b"[]"))
+            try:
+                yield from (entry["content"] for entry in json.loads(run.location.read(name) or b""))
+            except (ValueError, LookupError, TypeError):
+                raise Damaged(f"{run.location.uri}/{name} is damaged, so what the run reads is not known.") from None
 
 
 def _garbage(path: str, files: Files, kept: bool, alive: bool) -> Iterator[Garbage]:
@@ -116,7 +159,7 @@ def _garbage(path: str, files: Files, kept: bool, alive: bool) -> Iterator[Garba
     checkpoints = sum(file.size for name, file in files.items() if name.startswith(f"{CHECKPOINTS}/"))
     if not kept and path.startswith(f"{SNAPSHOTS}/"):
         yield Garbage(path, "snapshot", size)
-    elif not kept and files.keys() & {MANIFEST, STARTED}:  # A folder with neither is not ours.
+    elif not kept and files.keys() & {MANIFEST, STARTED}:
         yield Garbage(path, "artifact" if MANIFEST in files else "unfinished output", size)
     elif MANIFEST in files and checkpoints and not alive:
         yield Garbage(f"{path}/{CHECKPOINTS}", "checkpoints", checkpoints)

@@ -29,6 +29,12 @@ _OURS = re.compile(
 )
 
 
+def is_ours(name: str, manifest: Manifest) -> bool:
+    """Whether a stage wrote this file of its output. A finished one lists the files of its model."""
+    listed = name in manifest.files
+    return listed or bool(_OURS.fullmatch(name) and not (manifest.files and name.startswith("model/")))
+
+
 @dataclass(frozen=True)
 class Output:
     """Another run may be writing here too, and cannot be told from a dead one. So leftovers stay until the end."""

@@ -42,7 +42,8 @@ class Registry:
     def reload(self) -> None:
         """What this object says, and what `_advance` builds on, is the state as of this call."""
         self._seen = self.location.read(PRODUCTION)
-        self.production = Entry.parse(self._seen, f"{self.location.uri}/{PRODUCTION}") if self._seen else None
+        where = f"{self.location.uri}/{PRODUCTION}"
+        self.production = None if self._seen is None else Entry.parse(self._seen, where)
 
     def require_production(self) -> Entry:
         if self.production is None:

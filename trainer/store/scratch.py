@@ -11,9 +11,11 @@ from filelock import FileLock, Timeout
 
 from kfp_rlhf.trainer.errors import InputError
 
+_PREFIX, _ALIVE = "kfp-rlhf-", "alive.lock"
+
 
 def cache_folder() -> Path:
-    """Shared by a machine's processes. Anything in it may be deleted while no stage runs."""
+    """Shared by a machine's processes. What we put in it may be deleted while no stage runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "kfp-rlhf"
     folder = Path(os.environ.get("RLHF_CACHE") or default).absolute()
     try:
@@ -34,14 +36,15 @@ def _own_folder() -> Path:
     shared = cache_folder() / "scratch"
     shared.mkdir(exist_ok=True)
     with FileLock(shared / "sweep.lock"):
-        for other in filter(Path.is_dir, shared.iterdir()):
+        # The cache may be a disk with a scratch folder of its own. Only ours have this name and hold this lock.
+        for lock in shared.glob(f"{_PREFIX}*/{_ALIVE}"):
             try:
-                with FileLock(other / "alive.lock", timeout=0):
-                    shutil.rmtree(other, ignore_errors=True)
+                with FileLock(lock, timeout=0):
+                    shutil.rmtree(lock.parent, ignore_errors=True)
             except (Timeout, OSError):
                 continue
-        folder = Path(tempfile.mkdtemp(dir=shared))
-        alive = FileLock(folder / "alive.lock", thread_local=False)
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=shared))
+        alive = FileLock(folder / _ALIVE, thread_local=False)
         alive.acquire()
     atexit.register(alive.release)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

@@ -2,6 +2,7 @@ import collections
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -66,3 +67,21 @@ def test_past_its_limit_the_cache_drops_what_was_unused_for_longest_and_never_wh
     assert use("second", at=3) == ["first", "in-use", "second"]
     use("first", at=4)
     assert use("third", at=5) == ["first", "in-use", "third"]
+
+
+def test_only_our_own_folders_are_swept_from_a_disk_that_has_others(tmp_path):
+    theirs = [tmp_path / "cache" / name for name in ("scratch/alice/a", "scratch/kfp-rlhf-notes/b", "downloads/iso/c")]
+    for file in theirs:
+        file.parent.mkdir(parents=True)
+        file.write_text("the only copy")
+    program = """
+import os
+from kfp_rlhf.trainer.store import cache, scratch
+cache.filled(str(os.getpid()), {"a": 0}, lambda *_: False, lambda _, path: (path.parent.mkdir(), path.touch()))
+print(scratch.scratch_folder(), flush=True)
+os._exit(0)  # As if killed, so that its folder stays.
+"""
+    environment = os.environ | {"RLHF_CACHE_GB": "0"}
+    left = [subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) for _ in range(2)]
+    assert [Path(folder.strip()).exists() for folder in left] == [False, True]
+    assert [[each.name for each in file.parent.iterdir()] for file in theirs] == [["a"], ["b"], ["c"]]

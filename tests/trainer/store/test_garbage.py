@@ -29,6 +29,9 @@ def unfinished(root, name, **inputs):
 def test_the_kept_history_and_its_ancestors_stay_and_the_rest_goes(place, rlhf):
     for name in ("used", "unused"):
         locate(place).write(f"snapshots/{name}", b"rows")
+    run = Run.of(place, "1")
+    run.location.write("prompts.snapshot", b'[{"content": "sha256:used"}, {"content": "sha256:unused"}]')
+    run.end(locate(place), Result(name="", run="1", outcome="failed"))
     data = model(place, "data", stage="prepare", instructions=InputEntry(uri="s3://team/a", content="sha256:used"))
     tuned, judge = model(place, "tuned", data=data), model(place, "judge", stage="reward")
     baseline, weeks = BASE, []
@@ -58,6 +61,53 @@ def test_the_kept_history_and_its_ancestors_stay_and_the_rest_goes(place, rlhf):
     assert locate(place).names() == [name for name in before if not any(f"{name}/".startswith(f"{p}/") for p in found)]
     assert (Artifact.open(tuned.uri).fetch("model/") / "weights").read_text() == "tuned"
     assert rlhf("rollback", "--root", place, "--json").json["artifact"] == weeks[2].uri
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("snapshots/customers.sql", b"the only copy"),
+        (f"snapshots/{'a' * 64}", b"another tool's"),
+        ("snapshots/2026/customers.sql", b"the only copy"),
+        ("sft/theirs/manifest.json", b'{"name": "another tool"}'),
+        ("sft/old/notes.txt", b"why this one was better"),
+        ("sft/old/model/model.gguf", b"a conversion"),
+        ("sft/old/checkpoints/best.pt", b"picked by hand"),
+    ],
+)
+def test_a_file_that_no_run_wrote_stays_and_so_does_an_artifact_that_holds_one(tmp_path, name, content):
+    model(str(tmp_path), "old")
+    Folder(tmp_path).write(name, content)
+    assert garbage(str(tmp_path)) == ({} if name.startswith("sft/old") else {"sft/old": "artifact"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("registry/production.json", b"", "production.json is damaged"),
+        ("registry/production.json", None, "a history but no production.json"),
+        ("ppo/served/manifest.json", b"", "manifest.json is damaged"),
+        ("ppo/served/manifest.json", None, "is needed but has no manifest.json"),
+        ("sft/running/started.json", b"", "started.json is damaged"),
+        ("runs/1/prompts.snapshot", b"", "what the run reads is not known"),
+    ],
+)
+def test_where_it_cannot_read_what_is_needed_it_deletes_nothing(tmp_path, rlhf, name, content, cause):
+    root = Folder(tmp_path)
+    promote(root, [evaluation(root.uri, model(root.uri, "served", stage="ppo", model=model(root.uri, "tuned")))])
+    model(root.uri, "orphan")
+    root.delete([name]) if content is None else root.write(name, content)
+    before, ended = root.names(), rlhf("gc", "--root", root.uri, "--min-age-days", 0, "--delete")
+    assert (ended.code, root.names()) == (2, before)
+    assert cause in ended.err
+
+
+def test_someones_new_folder_among_the_artifacts_is_no_obstacle(tmp_path):
+    model(str(tmp_path), "old")
+    for file in tmp_path.rglob("*"):
+        os.utime(file, (0, time.time() - 8 * 86400))
+    Folder(tmp_path).write("sft/notes/today.txt", b"mine")
+    assert garbage(str(tmp_path), days=7) == {"sft/old": "artifact"}
 
 
 def test_what_is_young_stays_with_all_that_it_was_made_from(tmp_path):
