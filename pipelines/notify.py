@@ -34,6 +34,9 @@ def notify(result: Result, webhook: str | None) -> None:
 
     if not (address := os.environ.get(WEBHOOK_VARIABLE) or webhook):
         return
+    if result.failed_step:  # A step's error may quote a row, a reply or a judge.
+        reason = f"The step {result.failed_step} failed with exit code {result.exit_code}. The report has the cause."
+        result = result.model_copy(update={"reasons": [reason]})
     # Chat services show `text`, and read these three characters in it as markup.
     text = " ".join([f"{result.name}: {result.outcome}.", *result.reasons])
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

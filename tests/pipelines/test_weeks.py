@@ -85,7 +85,8 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
         ended = rlhf("run", tmp_path / "desk.yaml", "--root", root.uri, "--json", *(f"--set={o}" for o in overrides))
         assert ended.code == code, ended.err
         result = json.loads(ended.out)
-        assert {name: webhook[1][-1][name] for name in result} == result
+        told = [f"The step {result['failed_step']} failed with exit code {code}. The report has the cause."]
+        assert {name: webhook[1][-1][name] for name in result} == result | ({"reasons": told} if code else {})
         return result, [name for name, stage in result["stages"].items() if not stage["reused"]]
 
     def production():
@@ -134,6 +135,8 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
     failed, _ = monday(code=2)
     assert (failed["outcome"], failed["failed_step"]) == ("failed", "prepare")
     assert "3.jsonl, line 1" in failed["reasons"][0]
+    assert failed["reasons"][0] in Page(failed["report"]).text
+    assert "3.jsonl" not in json.dumps(webhook[1])  # An error may quote the data.
 
     # Week 4: good data, in which people have come to like "Y".
     inbox.delete(["votes/3.jsonl"])
