@@ -20,6 +20,10 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 0.03}
 _LONG_RUN = 100_000  # Steps. Our side plans for these, and is stopped after those that are timed.
 
 
+class RunFailed(Exception):
+    pass
+
+
 class Run(NamedTuple):
     steps: list[dict[str, Any]]
     seconds: float  # Of a step, after those that warm up.
@@ -57,7 +61,7 @@ class Contest:
     def peer(self) -> Run:
         work, environment = self.work, self.peers.absolute() / PEERS[self.stage]
         if not (environment / "trl").is_dir():
-            sys.exit(f"{environment} does not hold TRL. `make peers` installs it.")
+            raise RunFailed(f"{environment} does not hold TRL. `make peers` installs it.")
         task = {"stage": self.stage, "model": work.start(self.stage), "scorer": work.start("reward")}
         task |= {"rows": work.folder / f"{self.stage}.json", "output": work.folder / "peer"}
         numbers = {"batch": work.batch, "micro_batch": self.peer_micro_batch, "new_tokens": work.new_tokens}
@@ -88,7 +92,7 @@ class Contest:
             process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
             _, status, usage = os.wait4(process.pid, 0)
         if status:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-5000:]}")
+            raise RunFailed(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-5000:]}")
         found = json.loads(result.read_text())
         seconds = [step["seconds"] for step in found["steps"][self.work.warm_up :]]
         summary = profiled.summary(operations, sum(seconds), len(seconds)) if profile else ""

@@ -11,6 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
 from itertools import takewhile
@@ -23,7 +26,7 @@ import numpy as np
 import sampling
 import synthetic
 import torch
-from contest import PEERS, Contest
+from contest import PEERS, Contest, Run, RunFailed
 from transformers import AutoModel, AutoModelForCausalLM
 from workload import Workload
 
@@ -36,13 +39,15 @@ from kfp_rlhf.trainer.parallel.strategy import compute_dtype
 
 ROOT = Path(__file__).parents[1]
 PARTS = ["tests", *PEERS, "sampler"]
-PEER_MICRO_BATCH = {"sft": 16, "reward": 8, "ppo": 16, "moe": 32}  # Its best on an H100.
+PEER_MICRO_BATCH = {"sft": 16, "reward": 16, "ppo": 16, "moe": 32}  # Each is halved until it fits in memory.
 # Dense bf16 TFLOPS, from NVIDIA's data sheets. MFU is a share of this.
 DATA_SHEET = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4, "NVIDIA A100-SXM4-80GB": 312.0}
 Figures = dict[str, Any]
 
 
 class Proof:
+    """A part yields its figures as it gets them, so that a failure keeps those before it."""
+
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.small = options, options.rehearse
         self.device = torch.device("cpu" if self.small else "cuda")
@@ -64,17 +69,27 @@ class Proof:
             "versions": {name: metadata.version(name) for name in ("torch", "transformers")},
         }
 
-    def tests(self) -> Figures:
+    def tests(self) -> Iterator[Figures]:
         """In a rehearsal they are collected, and skip."""
         report = self.work.folder / "tests.xml"
         files = ["tests/trainer", *([] if find_spec("ray") else ["--ignore=tests/trainer/rl/on_ray"])]
-        flags = ["-m", "gpu", "-q", "--tb=short", "-rfE", f"--junitxml={report}", *self.options.pytest.split()]
+        flags = [
+            "-m",
+            "gpu",
+            "-q",
+            "--tb=short",
+            "-rfE",
+            f"--junitxml={report}",
+            "--numprocesses=auto",
+            "--maxprocesses=12",
+            "--dist=loadgroup",
+        ]
         code = subprocess.run([sys.executable, "-m", "pytest", *flags, *files], cwd=ROOT).returncode
         suite = ElementTree.parse(report).getroot()[0]
         counts = {name: int(suite.attrib[name]) for name in ("tests", "failures", "errors", "skipped")}
-        return counts | {"holds": code == 0 and (self.small or counts["tests"] > counts["skipped"])}
+        yield counts | {"holds": code == 0 and (self.small or counts["tests"] > counts["skipped"])}
 
-    def stage(self, stage: str) -> Figures:
+    def stage(self, stage: str) -> Iterator[Figures]:
         work, config = self.work, self._models(*{"moe": ["moe"], "sft": ["sft"]}.get(stage, ["sft", "reward"]))
         lengths = work.max_length // 7, work.max_length // 4
         pairs = synthetic.write_pairs(
@@ -86,10 +101,9 @@ class Proof:
         micro_batch = 2 if self.small else self.options.peer_micro_batch or PEER_MICRO_BATCH[stage]
         precision = "fp32" if self.dtype == torch.float32 else "bf16"
         contest = Contest(stage, work, precision, self.options.peers, micro_batch, self.options.settings)
-        runs = {"ours": contest.ours(), "trl": contest.peer()}
-        compared = contest.compared(*runs.values())
-        sides = {
-            side: {
+
+        def figures(run: Run) -> Figures:
+            return {
                 "tokens_per_second": tokens / run.seconds,
                 "tflops": flops / run.seconds / 1e12,
                 "mfu": self.peak and flops / run.seconds / 1e12 / self.peak,
@@ -97,20 +111,26 @@ class Proof:
                 "step_seconds": [step["seconds"] for step in run.steps],
                 "losses": [step["value_loss" if stage == "ppo" else "loss"] for step in run.steps],
             }
-            for side, run in runs.items()
-        }
-        ratio = runs["trl"].seconds / runs["ours"].seconds
-        return sides | {"times_trl": ratio, "compared": compared, "holds": contest.agree(compared)}
 
-    def sampler(self) -> Figures:
+        ours = contest.ours()
+        yield {"ours": figures(ours)}
+        peer, micro_batch = _peer_that_fits(contest)
+        yield {"trl": figures(peer) | {"micro_batch": micro_batch}, "times_trl": peer.seconds / ours.seconds}
+        compared = contest.compared(ours, peer)
+        yield {"compared": compared, "holds": contest.agree(compared)}
+
+    def sampler(self) -> Iterator[Figures]:
         """Enough of the vocabulary ends a reply for the lengths to be geometric, about a sixth of the most allowed."""
         vocabulary, random = self._models("sft").vocab_size, np.random.default_rng(0)
         at_once, most = self.work.batch, 2 * self.work.new_tokens
         prompts = [synthetic.random_ids(random, self.work.max_prompt // 2, vocabulary) for _ in range(4 * at_once)]
         stop_ids = range(vocabulary - 6 * vocabulary // most, vocabulary)
-        figures = sampling.measure(sampling.Task(self.work.model, prompts, stop_ids, at_once, most))
-        means = [side["mean_length"] for side in figures.values()]
-        return figures | {"holds": all(abs(mean / fmean(means) - 1) < 0.3 for mean in means)}
+        task, means = sampling.Task(self.work.model, prompts, stop_ids, at_once, most), []
+        for side in sampling.SIDES:
+            figures = sampling.measure(task, [side])
+            means.append(figures[side]["mean_length"])
+            yield figures
+        yield {"holds": all(abs(mean / fmean(means) - 1) < 0.3 for mean in means)}
 
     def _models(self, *stages: str) -> Any:
         """Write the models that these stages start from. Returns the first one's configuration."""
@@ -119,6 +139,15 @@ class Proof:
                 synthetic.write_model(folder, stage, self.small)
         torch.cuda.empty_cache()
         return self.work.opened(stages[0]).config
+
+
+def _peer_that_fits(contest: Contest) -> tuple[Run, int]:
+    try:
+        return contest.peer(), contest.peer_micro_batch
+    except RunFailed as error:
+        if "out of memory" not in str(error) or contest.peer_micro_batch == 1:
+            raise
+    return _peer_that_fits(replace(contest, peer_micro_batch=contest.peer_micro_batch // 2))
 
 
 def _needed(stage: str, config: Any, rows: list[dict[str, list[int]]], work: Workload) -> tuple[int, float]:
@@ -149,22 +178,28 @@ def main() -> None:
     parser.add_argument("--settings", type=json.loads, default={}, help="Ours, as JSON, in the place of the defaults.")
     parser.add_argument("--peer-micro-batch", type=int, help="To look for a better one.")
     parser.add_argument("--peers", type=Path, default=Path(".bench"), help="The folder of TRL's releases.")
-    parser.add_argument("--pytest", default="", help="More flags for the tests.")
     options = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if options.rehearse else {})
     if not options.rehearse and not torch.cuda.is_available():
         sys.exit("There is no GPU. With --rehearse, the same parts run on the CPU with tiny models.")
 
     results = json.loads(options.output.read_text()) if options.output.exists() else {}
+
+    def save(part: str, figures: Figures) -> None:
+        results[part] |= figures
+        options.output.write_text(json.dumps(results, indent=2) + "\n")
+        print(part, json.dumps(figures), flush=True)
+
     with tempfile.TemporaryDirectory() as scratch:
         proof = Proof(options, Path(scratch))
         machine = proof.machine()
         for part in options.parts:
-            started = time.monotonic()
-            figures = proof.stage(part) if part in PEERS else getattr(proof, part)()
-            results[part] = figures | {"seconds": time.monotonic() - started, "machine": machine}
-            options.output.write_text(json.dumps(results, indent=2) + "\n")
-            print(part, json.dumps(figures), flush=True)
+            started, results[part] = time.monotonic(), {"holds": False, "machine": machine}
+            try:
+                for figures in proof.stage(part) if part in PEERS else getattr(proof, part)():
+                    save(part, figures | {"seconds": time.monotonic() - started})
+            except Exception:  # The other parts can still run.
+                save(part, {"error": traceback.format_exc()})
     if failed := [part for part in options.parts if not results[part]["holds"]]:
         sys.exit(f"These parts failed: {', '.join(failed)}. Their figures are in {options.output}.")
 

@@ -44,6 +44,8 @@ class OneByOne:
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
+        if query.is_cuda:  # With fewer key heads, a GPU would take the kernel that keeps every score.
+            key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         queries, keys, values = (tensor.split(self.lengths, dim=2) for tensor in (query, key, value))
         outputs = []
         for line, q, k, v in zip(self.lines, queries, keys, values, strict=True):

@@ -1,12 +1,15 @@
 """`use_kernels`: torch.compile fuses what lies between a block's matrix products, and the softmax of the logits."""
 
+import functools
 import os
 import shutil
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.fx.experimental import _config as shapes_config
+from torch.utils.checkpoint import checkpoint
 
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, first_line
@@ -26,8 +29,7 @@ def require_compiler(device: torch.device) -> None:
 
 def repays_fusing(networks: Iterable[Network], tokens: float, device: torch.device) -> bool:
     """Whether a process that takes this many tokens through the networks can fuse them, and gains by it."""
-    learning = (network for network in networks if any(weight.requires_grad for weight in network.parameters()))
-    weights = sum(weight.numel() for network in learning for weight in network.parameters())
+    weights = sum(weight.numel() for network in networks if network.learns for weight in network.parameters())
     return 6 * weights * tokens >= _FLOPS_TO_REPAY[device.type] and _can_compile(device)
 
 
@@ -42,8 +44,15 @@ def fuse(network: Network) -> None:
     warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`-wrapped function at 'moe.py")
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # fp32 means fp32.
     for block in network.blocks():
-        block.forward = torch.compile(block.forward, dynamic=True)
+        block.forward = _compiled(block.forward)
     network.fused = True
+
+
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Checkpointing stays outside. Inside, any part that cannot be traced would leave the whole block unfused."""
+    if isinstance(forward, functools.partial) and forward.func is checkpoint:
+        return functools.partial(checkpoint, _compiled(*forward.args), **forward.keywords)
+    return torch.compile(forward, dynamic=True)
 
 
 def _can_compile(device: torch.device) -> bool:

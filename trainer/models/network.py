@@ -39,10 +39,11 @@ class Network(nn.Module):
         # Where experts have a capacity, each copy of a shared token takes up some of it.
         self.drops_tokens = bool(getattr(model.config, "capacity_factor", None))
         self.recomputes = False  # Whether the backward pass computes each block again.
-        # These five are the strategy's to set.
+        # These six are the strategy's to set.
         self.device = torch.device("cpu")
         self.compute_dtype = torch.float32
         self.offloaded = False  # Whether it waits in host memory between uses.
+        self.learns = False
         self.fused = False
         self.logit_bytes = 0.0  # The memory that a pass has for its logits, where that is known.
         self.adapter: Adapter | None = None

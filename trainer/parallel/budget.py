@@ -1,27 +1,46 @@
 """How much a device's memory holds: the tokens of a pass, its logits, and whole weights for a rollout."""
 
-from collections.abc import Iterable
-
 import torch
-from torch import Tensor
 
 from kfp_rlhf.trainer.config.common import MICRO_BATCH_TOKENS
+from kfp_rlhf.trainer.config.strategies import Sharding
+from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 
 # A container's limit is not the host's free memory, and larger passes gain a CPU next to nothing.
 _HOST_BYTES = 1.8e9
 _ACTIVATION_SHARE = 0.75  # Of the free memory. The logits get the rest.
+_BYTES_IN_PASSING = 8  # A weight and its gradient in half precision, and that gradient in fp32.
 _TOKEN_STEP = 512
 _MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # Matrix products get no faster beyond these.
 
 
-def free_bytes(device: torch.device, trained: Iterable[Tensor] = (), shards: int = 1) -> float:
-    """What a process may still take, once its share of the `trained` weights have gradients and rounded copies."""
+def free_bytes(device: torch.device) -> float:
+    """What a process may still take."""
     if device.type != "cuda":
         return _HOST_BYTES
     free, total = torch.cuda.mem_get_info(device)
     most = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
-    return most - torch.cuda.memory_allocated(device) - 8 * sum(weight.numel() for weight in trained) / shards
+    return most - torch.cuda.memory_allocated(device)
+
+
+def gradient_bytes(network: Network, sharding: Sharding, ranks: int) -> float:
+    """What training adds on the device: the gradients, and the rounded copies that autocast makes of whole weights."""
+    weights = [w for w in network.parameters() if network.learns and w.requires_grad and w.device == network.device]
+    gradients = sum(w.numel() * w.itemsize for w in weights) / (ranks if sharding >= Sharding.GRADIENTS else 1)
+    rounded = sum(w.numel() for w in weights if w.dtype != network.compute_dtype and sharding < Sharding.WEIGHTS)
+    return gradients + rounded * network.compute_dtype.itemsize
+
+
+def passing_bytes(network: Network, sharding: Sharding) -> float:
+    """What a network brings to the device only while it runs: weights from elsewhere, and gradients on their way."""
+    sizes = [weight.numel() for weight in network.parameters()]
+    if sharding == Sharding.WEIGHTS:  # The embeddings, the head and two blocks are whole.
+        blocks = [sum(weight.numel() for weight in block.parameters()) for block in network.blocks()]
+        return _BYTES_IN_PASSING * (sum(sizes) - sum(blocks) + 2 * max(blocks))
+    if network.offloaded:
+        return sum(weight.nbytes for weight in network.parameters())
+    return _BYTES_IN_PASSING * max(sizes) * network.learns
 
 
 def micro_batch_tokens(network: Network, free: float) -> int:
@@ -46,11 +65,11 @@ def activation_bytes(network: Network) -> float:
     # An adapter's factors read what their projection reads, and leave little more to keep.
     shapes = [w.shape for name, w in network.named_parameters() if w in projections and ".lora_" not in name]
     widths = sum(sum(shape[-2:]) * (config.num_experts_per_tok if len(shape) == 3 else 1) for shape in shapes)
-    # Norms, activations and casts keep tensors too, some in fp32. Fused blocks recompute most of those.
+    # Norms, activations and casts keep tensors too, some in fp32. A block that is fused whole recomputes most.
     size = network.compute_dtype.itemsize
-    whole: float = widths * (1 + size if network.fused else 3 + 1.5 * size)
+    whole: float = widths * (1 + size if network.fused and not experts_in(network) else 3 + 1.5 * size)
     block: float = whole / config.num_hidden_layers
-    if not any(weight.requires_grad for weight in network.parameters()):
+    if not network.learns:
         return block
     if network.recomputes:  # Each block's input stays, and one block has its activations and their gradients.
         return 2 * block + 4 * int(config.hidden_size * config.num_hidden_layers)

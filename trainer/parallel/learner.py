@@ -39,6 +39,7 @@ class Counters:
 class Learner(ABC):
     def __init__(self, strategy: Strategy, network: Network, settings: TrainSettings) -> None:
         self.strategy, self.world, self.network = strategy, strategy.world, network
+        network.learns = True
         self.max_grad_norm = settings.max_grad_norm or math.inf
         self.shapes = {name: weight.shape for name, weight in network.named_parameters()}
         self.decays = {

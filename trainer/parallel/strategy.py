@@ -121,14 +121,19 @@ class Strategy(ABC):
     def micro_batch_tokens(self, network: Network) -> int:
         """The setting, or else what fits on every rank. All ranks ask, once all the networks are placed."""
         if (tokens := self.networks.get(network)) is None:
-            trained = (weight for each in self.networks for weight in each.parameters() if weight.requires_grad)
-            shards = self.world.size if self.layout.sharding == Sharding.WEIGHTS else 1
-            free = min(self.world.gather(budget.free_bytes(self.device, trained, shards)))
+            free = min(self.world.gather(self._free_for_a_pass(network)))
             tokens = self.networks[network] = self.asked_tokens or budget.micro_batch_tokens(network, free)
             if self.device.type == "cuda":
                 network.logit_bytes = budget.logit_bytes(network, free, tokens)
                 say(f"With {free / 1e9:.0f} GB free, micro_batch_tokens is {tokens} for a {type(network).__name__}.")
         return tokens
+
+    def _free_for_a_pass(self, network: Network) -> float:
+        free, sharding = budget.free_bytes(self.device), self.layout.sharding
+        if self.device.type != "cuda":  # A CPU's is an allowance for the pass alone.
+            return free
+        gradients = sum(budget.gradient_bytes(each, sharding, self.dealer.size) for each in self.networks)
+        return free - gradients - budget.passing_bytes(network, sharding)
 
     def _fits_whole(self, network: Network, tokens: int) -> bool:
         """Whether every rank has all of a network's weights, or memory for them, a KV cache, and half as much again."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Replayed:
-    """A step that reads the same tensors each time. Each call overwrites the result of the call before.
+    """A step that reads the same tensors each time, and is safe to repeat. Each call overwrites the last result.
 
     The first call runs the step, so that it compiles and allocates what it keeps. The second looks whether it ever
     waits for the GPU, as dynamic rotary scaling and some experts' kernels do. Such a step cannot be recorded, and goes
@@ -35,11 +35,12 @@ class Replayed:
 
     def _watched(self, step: Callable[[], Tensor]) -> Tensor:
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                result = step()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        self.waits = any("called a synchronizing" in str(warning.message) for warning in caught or ())
-        return result
+        with warnings.catch_warnings(action="ignore"):  # It says that it is a prototype.
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step()
+        except RuntimeError:  # An error of another kind comes again below.
+            self.waits = True
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        return step()

@@ -101,7 +101,7 @@ class Sampler:
         probabilities = logprobs.exp()
         tokens = draw(probabilities, streams)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        return tokens, chosen, -torch.linalg.vecdot(probabilities, logprobs.clamp_(min=-1e4))
+        return tokens, chosen, -probabilities.mul_(logprobs.clamp_(min=-1e4)).sum(-1)
 
 
 def draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -111,6 +112,19 @@ for width in [*range(8, 8 + {shapes}), 8]:
     environment["ONEDNN_VERBOSE"] = "profile_create"
     said = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert said.count("create:cache_miss,cpu,convolution") == shapes + built_again
+
+
+def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, monkeypatch):
+    graphs = []
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    monkeypatch.setattr(softmax, "_compiled", lambda: softmax._reductions)
+    values = six_steps("moe") | {"gradient_checkpointing": True}
+    fused = run("moe", tmp_path / "fused", use_kernels=True, **values)
+    assert graphs
+    assert_same_result(fused, run("moe", tmp_path / "plain", **values))
 
 
 @pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from kfp_rlhf.trainer.config.strategies import Sharding
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
@@ -39,6 +40,22 @@ def test_the_estimate_bounds_what_autograd_keeps_for_a_token(tiny_model, archite
     kept = (kept_bytes(model, 4) - kept_bytes(model, 2)) / 64
     depth = model.model.config.num_hidden_layers  # The estimate has one block more, for the backward pass.
     assert kept <= budget.activation_bytes(model) * depth / (depth + 1) <= 3 * kept
+
+
+@pytest.mark.parametrize(
+    ("sharding", "bytes_a_weight"), [(Sharding.NOTHING, 6), (Sharding.GRADIENTS, 3), (Sharding.WEIGHTS, 1)]
+)
+def test_room_is_kept_for_a_ranks_share_of_the_gradients_and_for_rounded_copies(tiny_model, sharding, bytes_a_weight):
+    engine, model = placed(tiny_model("llama"), precision="bf16")
+    assert budget.gradient_bytes(model, sharding, ranks=4) == bytes_a_weight * model.model.num_parameters()
+    frozen = engine.frozen(LanguageModel.load(opened(tiny_model("llama")))).requires_grad_()  # As Gemini's are.
+    assert budget.gradient_bytes(frozen, sharding, ranks=4) == 0
+
+
+def test_room_is_kept_for_weights_that_come_to_the_device_only_to_run(tiny_model):
+    model = strategy(offload_inference_models=True).frozen(LanguageModel.load(opened(tiny_model("llama"))))
+    assert budget.passing_bytes(model, Sharding.NOTHING) == 4 * model.model.num_parameters()
+    assert budget.passing_bytes(model, Sharding.WEIGHTS) == 8 * model.model.num_parameters()  # It has two blocks.
 
 
 def test_the_default_pass_grows_with_the_free_memory_between_its_limits(tiny_model, monkeypatch):

@@ -62,6 +62,13 @@ def test_rows_that_start_at_different_times_have_those_probabilities_too(tiny_mo
     assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies)
 
 
+def test_entropies_are_not_rounded_to_the_type_that_is_computed_in(tiny_model):
+    drawing = sampler(tiny_model("llama"), precision="bf16")
+    drawing.strategy.frozen(drawing.model)
+    entropies = torch.tensor([entropy for reply in drawing.sample(PROMPTS, (0,)) for entropy in reply.entropies])
+    assert (entropies != entropies.bfloat16()).float().mean() > 0.9
+
+
 @pytest.mark.gpu
 @pytest.mark.invariant(number=20)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.15)])
