@@ -135,18 +135,18 @@ def test_by_default_only_a_run_that_is_long_enough_is_fused(six_steps, tmp_path,
 
     def fuses(name, **values):
         compiled.clear()
-        return run(stage, tmp_path / name, **six_steps(stage) | values), len(compiled) >= len(model.blocks())
+        return run(stage, tmp_path / name, **six_steps(stage) | {"save_interval": 0} | values), len(compiled) >= len(model.blocks())
 
     short, fused = fuses("short")
     assert not fused
-    # Above what those two epochs take, and below what twenty do.
+    # Half as much again as those two epochs take. PPO has two models, and counts each token three times.
     flops = 6 * sum(weight.numel() for weight in model.parameters()) * sum(curve(short, "tokens"))
-    monkeypatch.setitem(kernels._FLOPS_TO_REPAY, "cpu", flops * (20 if stage == "ppo" else 3))
+    monkeypatch.setitem(kernels._FLOPS_TO_REPAY, "cpu", flops * (9 if stage == "ppo" else 1.5))
     assert not fuses("still short")[1]
-    assert fuses("long", epochs=20)[1]
-    assert not fuses("turned off", epochs=20, use_kernels=False)[1]
+    assert fuses("long", epochs=4)[1]
+    assert not fuses("turned off", epochs=4, use_kernels=False)[1]
     monkeypatch.setenv("CXX", "absent++")
-    assert not fuses("no compiler", epochs=20)[1]
+    assert not fuses("no compiler", epochs=4)[1]
 
 
 def test_use_kernels_without_a_compiler_is_refused_at_once(monkeypatch):
