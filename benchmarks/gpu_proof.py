@@ -1,7 +1,7 @@
 """The GPU tests, each stage at about 1B parameters beside TRL, and the sampler beside transformers'.
 
-It needs no network and no downloaded weights. Each part takes under ten minutes on an H100, and adds its figures to one
-JSON file. `make gpu-proof` runs this.
+It needs no network and no downloaded weights. Each part adds its figures to one JSON file.
+`make gpu-proof` runs this.
 """
 
 import argparse

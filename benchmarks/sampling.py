@@ -110,17 +110,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", default=str(assets / "data/hh-rlhf-helpful/helpful-base-test.jsonl.gz"))
-    parser.add_argument("--prompts", type=int, default=64, help="The first of up to 64 tokens.")
+    parser.add_argument("--prompts", type=int, default=48, help="The first of up to 64 tokens.")
     parser.add_argument("--at-once", type=int, default=16)
-    parser.add_argument("--max-new-tokens", type=int, default=384)
+    parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     options = parser.parse_args()
-    renderer = Pretrained(ModelSource.find(options.model), 2048).renderer
+    pretrained = Pretrained(ModelSource.find(options.model), 2048)
+    renderer = pretrained.renderer
     pairs = DataInput.find(options.data, ("preferences",), 0).records("preferences", "train")
     rendered = (renderer.prompt(pair["prompt"], options.max_new_tokens).ids for pair in pairs)
     prompts = list(islice((ids for ids in rendered if len(ids) <= 64), options.prompts))
-    task = Task(options.model, prompts, renderer.stop_ids, options.at_once, options.max_new_tokens)
-    print(json.dumps(measure(task, options.sides), indent=2))
+    # A small model runs on to the limit, which makes lengths even. So the end of a paragraph ends a reply too.
+    breaks = {id_ for text in ("\n", "\n\n") for id_ in pretrained.tokenizer(text, add_special_tokens=False).input_ids}
+    task = Task(options.model, prompts, [*renderer.stop_ids, *sorted(breaks)], options.at_once, options.max_new_tokens)
+    for side in options.sides:
+        print(json.dumps(measure(task, [side])), flush=True)
 
 
 if __name__ == "__main__":

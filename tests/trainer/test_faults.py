@@ -131,7 +131,7 @@ def test_rlhf_run_passes_sigterm_on_through_the_step_and_torchrun(tmp_path):
     [manifest] = tmp_path.glob("sft/*/checkpoints/*/manifest.json")
     checkpoint = Artifact.open(manifest.parent)
     assert (len(checkpoint.rows("steps.jsonl")), len(checkpoint.files("model/"))) == (int(step), 2)
-    assert not any(each.is_running() for each in family)
+    assert [each.as_dict(["status", "cmdline", "ppid"]) for each in family if each.is_running()] == []
 
 
 def test_workers_do_not_outlive_a_launcher_that_was_killed(six_steps, tmp_path):

@@ -135,7 +135,9 @@ def test_by_default_only_a_run_that_is_long_enough_is_fused(six_steps, tmp_path,
 
     def fuses(name, **values):
         compiled.clear()
-        return run(stage, tmp_path / name, **six_steps(stage) | {"save_interval": 0} | values), len(compiled) >= len(model.blocks())
+        return run(stage, tmp_path / name, **six_steps(stage) | {"save_interval": 0} | values), len(compiled) >= len(
+            model.blocks()
+        )
 
     short, fused = fuses("short")
     assert not fused
