@@ -44,9 +44,9 @@ class Contest:
 
     def ours(self) -> Run:
         work, folder = self.work, self.work.folder
-        settings = {"model": work.start(self.stage), "data": folder / f"{self.stage}.jsonl", "heldout_fraction": 0}
+        settings: dict[str, Any] = {"model": work.start(self.stage), "data": folder / f"{self.stage}.jsonl"}
         settings |= {"output": tempfile.mkdtemp(dir=folder), "precision": self.precision, "max_steps": _LONG_RUN}
-        settings |= {"batch_size": work.batch, "max_length": work.max_length}
+        settings |= {"batch_size": work.batch, "max_length": work.max_length, "heldout_fraction": 0}
         settings |= {"lr": LR, "lr_schedule": "constant", "warmup_fraction": 0}
         if self.stage == "ppo":
             settings |= {"reward_model": work.start("reward"), "rollout_size": work.batch, "ppo_epochs": 1}

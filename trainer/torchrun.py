@@ -19,6 +19,10 @@ from kfp_rlhf.trainer.signals import PARENT_VARIABLE, leave_with_parent
 
 def main(arguments: list[str]) -> None:
     *options, stage, settings = arguments
+    # torch 2.11 has no such flag, and always waits 30 seconds. Later releases also read it from this variable.
+    for option in [option for option in options if option.startswith("--shutdown-timeout=")]:
+        options.remove(option)
+        os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = option.partition("=")[2]
     logging.disable(logging.ERROR)
     # torchrun would read `$$` and `${local_rank}` in an argument as its own macros.
     settings = settings.replace("$", "\\u0024")
