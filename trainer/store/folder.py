@@ -87,7 +87,8 @@ def replacing(target: Path) -> Iterator[Path]:
         with _explained(target):
             try:
                 _create(draft)
-            except FileNotFoundError:  # Another process found the new folder empty, and removed it.
+            except (FileNotFoundError, FileExistsError):
+                # Another process found the folder empty, and removed it. If that was within `mkdir`, it says "exists".
                 _create(draft)
             yield draft
             with draft.open("rb") as file:

@@ -90,3 +90,19 @@ def test_the_scratch_folder_of_a_killed_process_is_cleared_and_a_live_ones_is_no
     assert first.is_dir()
     subprocess.run([sys.executable, "-c", program], capture_output=True)
     assert (first.exists(), ours.exists()) == (False, True)
+
+
+def test_a_write_outlasts_the_removal_of_its_empty_folder_within_mkdir(tmp_path, monkeypatch):
+    (tmp_path / "step").mkdir()
+    mkdir = os.mkdir
+
+    def exists_and_then_goes(path, mode):
+        try:
+            mkdir(path, mode)
+        except FileExistsError:
+            (tmp_path / "step").rmdir()
+            raise
+
+    monkeypatch.setattr(os, "mkdir", exists_and_then_goes)
+    locate(str(tmp_path)).write("step/weights", b"whole")
+    assert (tmp_path / "step" / "weights").read_bytes() == b"whole"
