@@ -31,7 +31,7 @@ class Cost(NamedTuple):
         )
         head = network.model.get_output_embeddings().weight.numel() if isinstance(network, LanguageModel) else 0
         heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        width = heads and heads * network.head_width
         return cls(sum(visited), head, 2 * width * config.num_hidden_layers)
 
     def forward(self, examples: Iterable[Example]) -> float:

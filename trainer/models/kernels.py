@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.models.network import Network
 
 # All blocks share one program. Each role, with gradients and without, needs a variant of it.
 _MOST_VARIANTS = 64
-# The arithmetic of a run on one device, from which fusing saves more time than compiling takes. It is half an hour
+# The arithmetic of a run on one device, from which fusing is expected to repay the compiler. It is half an hour
 # on two cores, and five minutes on a GPU that sustains 330 TFLOPS.
 _FLOPS_TO_REPAY = {"cuda": 1e17, "cpu": 2e14}
 

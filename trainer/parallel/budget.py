@@ -12,7 +12,7 @@ _HOST_BYTES = 1.8e9
 _ACTIVATION_SHARE = 0.75  # Of the free memory. The logits get the rest.
 _BYTES_IN_PASSING = 8  # A weight and its gradient in half precision, and that gradient in fp32.
 _TOKEN_STEP = 512
-_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # Matrix products get no faster beyond these.
+_MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # Larger passes are expected to gain little.
 
 
 def free_bytes(device: torch.device) -> float:

@@ -61,14 +61,6 @@ class World:
             dist.all_reduce(flags, group=self.channel)
         return bool(flags)
 
-    def to_leader(self, value: T) -> list[T]:
-        """Every rank's value on the leader, and none elsewhere."""
-        if self.size == 1:
-            return [value]
-        values: list[Any] = [None] * self.size if self.is_leader else []
-        dist.gather_object(value, values or None, group=self.channel, group_dst=0)
-        return values
-
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
