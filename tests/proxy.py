@@ -6,8 +6,15 @@ import http.server
 import socket
 import struct
 import threading
+from email.message import Message
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
+from tests.s3_server import WRITER
 
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
 
@@ -15,13 +22,19 @@ _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request r
 class Request(NamedTuple):
     method: str
     path: str  # With the query.
+    headers: Message
+
+
+def refusal(status, code, message=""):
+    return status, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
 
 
 class Proxy:
     """`fault` is asked about each request once its body has arrived, and may take its time. It answers with:
 
     None, to pass it on; `busy`, for a 503; `reset`, to break the connection; `unanswered`, to break it after the server
-    has acted; `cut`, to break it halfway through the answer; or a status and a body of its own.
+    has acted; `cut`, to break it halfway through the answer; a status and a body of its own; or a set of headers, to
+    pass the request on without them, as a server that ignores them would take it.
     """
 
     def __init__(self, upstream):
@@ -74,7 +87,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def relay(self):
         proxy, length = self.server.proxy, int(self.headers.get("Content-Length", 0))
         self.server.connections.add(self.connection)
-        body, request = self.rfile.read(length), Request(self.command, unquote(self.path))
+        body, request = self.rfile.read(length), Request(self.command, unquote(self.path), self.headers)
         proxy.requests.append(request)
         fault = proxy.fault(request) if len(body) == length else "reset"
         self.close_connection = fault in ("reset", "unanswered", "cut")
@@ -82,13 +95,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             status, content = (503, _SLOW_DOWN) if fault == "busy" else fault
             self.answer(status, [("Content-Length", len(content))], content)
         elif fault != "reset":
-            status, headers, content = self.ask(proxy.upstream, body)
+            status, headers, content = self.ask(proxy.upstream, body, fault if isinstance(fault, set) else set())
             if fault != "unanswered":
                 self.answer(status, headers, content[: len(content) // 2] if fault == "cut" else content)
 
-    def ask(self, upstream, body):
+    def ask(self, upstream, body, dropped):
         with contextlib.closing(http.client.HTTPConnection(upstream)) as connection:
-            headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+            headers = {name: value for name, value in self.headers.items() if name not in {"Expect", *dropped}}
+            if dropped:  # The client's signature covered them.
+                signed = AWSRequest(self.command, f"http://{headers['Host']}{self.path}", headers, body)
+                S3SigV4Auth(Credentials(*WRITER), "s3", "us-east-1").add_auth(signed)
+                headers = dict(signed.headers)
             connection.request(self.command, self.path, body, headers)  # With the Host that the client signed.
             answer = connection.getresponse()
             content = answer.read()

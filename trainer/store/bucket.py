@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
@@ -25,6 +25,7 @@ T = TypeVar("T")
 _ONE_PART = 8 * 2**20  # boto3 moves a larger file in parts of this size, ten at once.
 _COPYING = TransferConfig(multipart_chunksize=8 * _ONE_PART)  # The server does it, so parts can be large.
 _ABSENT = ("NoSuchKey", "404")
+_UNMET = "PreconditionFailed"
 
 
 class Bucket(Location):
@@ -70,20 +71,27 @@ class Bucket(Location):
         self._ask("write", name, lambda client, key: client.put_object(Bucket=self.bucket, Key=key, Body=content))
 
     def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
-        def put_if_unchanged(client: "S3Client", key: str) -> None:
-            if expected is None:
-                client.put_object(Bucket=self.bucket, Key=key, Body=content, IfNoneMatch="*")
-            elif (current := client.get_object(Bucket=self.bucket, Key=key))["Body"].read() == expected:
-                client.put_object(Bucket=self.bucket, Key=key, Body=content, IfMatch=current["ETag"])
-
-        self._ask("write", name, put_if_unchanged, also="PreconditionFailed")
+        if expected is None:
+            self._put_if(name, content, IfNoneMatch="*")
+            return
+        for etag in _spellings(self._etag(name, expected)):
+            # After a lost race there is no second try: a server that wants the quotes may ignore an ETag without them.
+            if self._put_if(name, content, IfMatch=etag) or self.read(name) != expected:
+                return
 
     def upload(self, name: str, path: Path) -> None:
         self._ask("write", name, lambda client, key: client.upload_file(str(path), self.bucket, key))
 
     def move(self, source: str, name: str) -> None:
         original: CopySourceTypeDef = {"Bucket": self.bucket, "Key": self.prefix + source}
-        self._ask("write", name, lambda client, key: client.copy(original, self.bucket, key, Config=_COPYING))
+
+        def copy(client: "S3Client", key: str) -> None:
+            # Not every server has UploadPartCopy. Without it, the bytes pass through this process's memory.
+            if not s3.succeeds(lambda: client.copy(original, self.bucket, key, Config=_COPYING)):
+                with contextlib.closing(client.get_object(Bucket=self.bucket, Key=original["Key"])["Body"]) as body:
+                    client.upload_fileobj(body, self.bucket, key)
+
+        self._ask("write", name, copy)
 
     def local(self, names: Sequence[str]) -> Path:
         versions = {name: version for name in names if (version := self._version(name))}
@@ -101,10 +109,12 @@ class Bucket(Location):
             # A managed download starts with a HEAD, whose refusal has no body to say why.
             answer = client.get_object(Bucket=self.bucket, Key=key)
             with contextlib.closing(answer["Body"]) as body, replacing(path) as draft, draft.open("wb") as file:
-                if answer["ContentLength"] <= _ONE_PART:
+                # Each part is asked for with If-Match, which fails if the file changes or the server dislikes quotes.
+                is_large = answer["ContentLength"] > _ONE_PART
+                if not (is_large and s3.succeeds(lambda: client.download_fileobj(self.bucket, key, file))):
+                    file.seek(0)
+                    file.truncate()
                     shutil.copyfileobj(body, file)
-                else:
-                    client.download_fileobj(self.bucket, key, file)
             return True
 
         return bool(self._ask("read", name, get))
@@ -112,6 +122,23 @@ class Bucket(Location):
     def delete(self, names: list[str]) -> None:
         for name in names:
             self._ask("delete", name, lambda client, key: client.delete_object(Bucket=self.bucket, Key=key))
+
+    def _etag(self, name: str, content: bytes) -> str | None:
+        """A file's ETag, if it holds this content."""
+
+        def get(client: "S3Client", key: str) -> str | None:
+            answer = client.get_object(Bucket=self.bucket, Key=key)
+            return answer["ETag"] if answer["Body"].read() == content else None
+
+        return self._ask("read", name, get)
+
+    def _put_if(self, name: str, content: bytes, **condition: Any) -> bool:
+        """False if the condition is not met, which it may not be when a write is repeated after a lost answer."""
+
+        def put(client: "S3Client", key: str) -> object:
+            return client.put_object(Bucket=self.bucket, Key=key, Body=content, **condition)
+
+        return self._ask("write", name, put, also=_UNMET) is not None
 
     def _version(self, name: str) -> tuple[int, str] | None:
         def look(client: "S3Client", key: str) -> tuple[int, str]:
@@ -136,3 +163,8 @@ class Bucket(Location):
                 raise
 
         return s3.server().ask(attempt, self.bucket, f"Cannot {action} {self.uri}/{name}")
+
+
+def _spellings(etag: str | None) -> list[str]:
+    """For If-Match: as the server gave it, then without the quotes that some releases of Ceph's gateway refuse."""
+    return [etag, etag.strip('"')] if etag else []

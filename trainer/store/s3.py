@@ -79,6 +79,17 @@ def _server(environment: object) -> Server:
 os.register_at_fork(after_in_child=_server.cache_clear)  # Two processes on one connection read each other's answers.
 
 
+def succeeds(transfer: Callable[[], object]) -> bool:
+    """Run a managed transfer for which there is a plainer way. Raises only an outage, or a fault of the local disk."""
+    try:
+        transfer()
+    except Exception as error:  # A server that lacks a feature causes anything from a 501 to a KeyError in the SDK.
+        if isinstance(error, OSError) or isinstance(_explained(error, "", ""), Outage):
+            raise
+        return False
+    return True
+
+
 def code_of(error: exceptions.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 

@@ -1,0 +1,145 @@
+"""Servers that differ from Amazon's, or are as strict. Each is a real one, behind a proxy that gives it the oddity."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.registry import Registry
+from tests.artifacts import evaluation, folder_with, model, output
+from tests.proxy import refusal
+
+BIG = os.urandom(17 * 2**20)  # Three parts.
+UNMET = refusal(412, "PreconditionFailed")
+NOT_IMPLEMENTED = refusal(501, "NotImplemented")
+
+
+def refuses_quotes(request):
+    """As some releases of Ceph's gateway do with a write. This one does it with reads and copies too."""
+    etags = (request.headers.get(name, "") for name in ("If-Match", "x-amz-copy-source-if-match"))
+    return UNMET if any('"' in etag for etag in etags) else None
+
+
+def wants_quotes(otherwise):
+    return lambda request: None if '"' in request.headers.get("If-Match", '"') else otherwise
+
+
+def is_part_copy(request):
+    return "partNumber" in request.path and "x-amz-copy-source" in request.headers
+
+
+def carries_bytes(request):
+    return request.method == "PUT" and "x-amz-copy-source" not in request.headers
+
+
+def checksums(request):
+    names = map(str.lower, request.headers)
+    return {name for name in names if name in ("content-md5", "x-amz-trailer") or name.startswith("x-amz-checksum-")}
+
+
+def publish_big(root):
+    folder = folder_with("model/small", "small")
+    (folder / "model" / "big").write_bytes(BIG)
+    made = output(root, "sft", "big")
+    with made.claimed():
+        made.publish(folder, {})
+    assert made.location.names() == ["manifest.json", "metrics.json", "model/big", "model/small"]
+    assert (made.location.read("model/big") == BIG, made.location.read("model/small")) == (True, b"small")
+    return made.location
+
+
+def promote(root, name):
+    return Registry(locate(root)).promote(evaluation(root, model(root, name)), str)
+
+
+ETAG_RULES = {
+    "refuses quotes": refuses_quotes,
+    "wants quotes": wants_quotes(UNMET),
+    "takes a bare one for a bad request": wants_quotes(refusal(400, "InvalidArgument")),
+    "ignores a bare one": wants_quotes({"If-Match"}),
+}
+
+
+@pytest.mark.parametrize("rule", ETAG_RULES)
+def test_racing_promotions_have_one_winner_however_the_server_wants_an_etag(proxy, s3, rule):
+    proxy.fault = ETAG_RULES[rule]
+    assert [promote(s3, name).version for name in ("first", "second")] == [1, 2]
+    racers = [(Registry(locate(s3)), evaluation(s3, model(s3, f"racer-{number}"))) for number in range(4)]
+    together, met = threading.Barrier(len(racers), timeout=60), threading.Event()
+
+    def all_read_before_any_writes(request):
+        fault = ETAG_RULES[rule](request)
+        if request.method == "PUT" and request.path.endswith("production.json") and not (fault or met.is_set()):
+            together.wait()
+            met.set()
+        return fault
+
+    proxy.fault = all_read_before_any_writes
+    with ThreadPoolExecutor(len(racers)) as pool:
+        [winner] = filter(None, pool.map(lambda racer: racer[0].promote(racer[1], str), racers))
+    # A write that a later one replaced would not show in the history.
+    writes = [each for each in proxy.requests if each.method == "PUT" and each.path.endswith("production.json")]
+    assert {"If-Match"} not in map(ETAG_RULES[rule], writes)
+    assert (met.is_set(), winner.version, Registry(locate(s3)).production) == (True, 3, winner)
+    assert Registry(locate(s3)).rollback().artifact.endswith("/second")
+
+
+def test_a_large_file_is_published_and_fetched_where_quotes_are_refused(proxy, s3):
+    proxy.fault = refuses_quotes
+    assert (publish_big(s3).local(["model/big"]) / "model/big").read_bytes() == BIG
+
+
+def test_a_large_file_that_changes_while_it_is_read_is_named(proxy, s3, s3_server):
+    locate(s3).write("big", BIG)
+
+    def replace_it(request):
+        if not request.headers.get("Range", "bytes=0-").startswith("bytes=0-"):
+            s3_server.client().put_object(Bucket="tests", Key=f"{locate(s3).prefix}big", Body=BIG[::-1])
+
+    proxy.fault = replace_it
+    with pytest.raises(RlhfError, match="big changed while it was read"):
+        locate(s3).local(["big"])
+
+
+NO_PART_COPY = {"501": NOT_IMPLEMENTED, "400": refusal(400, "InvalidArgument"), "an empty part": (200, b"")}
+
+
+@pytest.mark.parametrize("answer", NO_PART_COPY)
+def test_a_large_file_is_published_without_upload_part_copy(proxy, s3, s3_server, answer):
+    proxy.fault = lambda request: NO_PART_COPY[answer] if is_part_copy(request) else None
+    prefix = publish_big(s3).prefix
+    assert any(map(is_part_copy, proxy.requests))
+    unfinished = s3_server.client().list_multipart_uploads(Bucket="tests").get("Uploads", [])
+    assert not [upload for upload in unfinished if prefix in upload["Key"]]
+
+
+@pytest.mark.parametrize("size", [5, len(BIG)])
+def test_a_move_where_the_server_copies_nothing_is_whole_though_its_read_breaks(proxy, s3, monkeypatch, size):
+    monkeypatch.setenv("RLHF_OUTAGE_SECONDS", "60")
+    locate(s3).write("source", BIG[:size])
+    reads = ["cut"]
+
+    def fault(request):
+        if "x-amz-copy-source" in request.headers:
+            return NOT_IMPLEMENTED
+        return reads.pop() if request.method == "GET" and reads else None
+
+    proxy.fault = fault
+    locate(s3).move("source", "target")
+    locate(s3).move("absent", "target")
+    assert (reads, locate(s3).read("target") == BIG[:size]) == ([], True)
+
+
+def test_a_server_that_can_copy_does_so_even_after_it_was_busy(proxy, s3, monkeypatch):
+    monkeypatch.setenv("RLHF_OUTAGE_SECONDS", "60")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    locate(s3).write("source", BIG)
+    proxy.requests.clear()
+    faults = ["busy"]
+    proxy.fault = lambda request: faults.pop() if is_part_copy(request) and faults else None
+    locate(s3).move("source", "target")
+    assert (faults, any(map(carries_bytes, proxy.requests))) == ([], False)
+    assert locate(s3).read("target") == BIG
