@@ -31,6 +31,7 @@ def preflight(recipe: Recipe, root: str) -> Found:
     location, probe = locate(root), f"probe-{uuid.uuid4().hex}"
     location.write(probe, b"")
     location.delete([probe])
+    location.require_atomic_swap()
 
     requests = recipe.requests(root)
     prepare = requests["prepare"].settings.model_dump() if "prepare" in requests else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,6 +27,7 @@ _ONE_PART = 8 * 2**20  # boto3 moves a larger file in parts of this size, ten at
 _COPYING = TransferConfig(multipart_chunksize=8 * _ONE_PART)  # The server does it, so parts can be large.
 _ABSENT = ("NoSuchKey", "404")
 _UNMET = "PreconditionFailed"
+_UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on another store."
 
 
 class Bucket(Location):
@@ -79,6 +81,17 @@ class Bucket(Location):
             if self._put_if(name, content, IfMatch=etag) or self.read(name) != expected:
                 return
 
+    def require_atomic_swap(self) -> None:
+        probe = f"probe-{uuid.uuid4().hex}"
+        try:
+            self._require_condition(probe, "If-None-Match", ["*"], b"created")
+            self._require_condition(probe, "If-Match", _spellings(self._etag(probe, b"created")), b"replaced")
+        except BaseException:
+            with contextlib.suppress(RlhfError):  # The store may be what failed, and the first error says how.
+                self.delete([probe])
+            raise
+        self.delete([probe])
+
     def upload(self, name: str, path: Path) -> None:
         self._ask("write", name, lambda client, key: client.upload_file(str(path), self.bucket, key))
 
@@ -122,6 +135,20 @@ class Bucket(Location):
     def delete(self, names: list[str]) -> None:
         for name in names:
             self._ask("delete", name, lambda client, key: client.delete_object(Bucket=self.bucket, Key=key))
+
+    def _require_condition(self, name: str, header: str, values: list[str], first: bytes) -> None:
+        """Of two writes on a condition that holds, only the first may take effect, for one of the header's values."""
+        for value in values:
+            for content in (first, b"too late"):
+                self._put_if(name, content, **{header.replace("-", ""): value})
+            # An answer can be lost and the retry refused, so the file tells what happened.
+            if (found := self.read(name)) == first:
+                return
+            if found == b"too late":
+                raise InputError(
+                    f"The server of {self.uri} ignores {header}, so racing runs could both win. {_UPGRADE}"
+                )
+        raise InputError(f"The server of {self.uri} refuses every {header}, so promotion cannot work. {_UPGRADE}")
 
     def _etag(self, name: str, content: bytes) -> str | None:
         """A file's ETag, if it holds this content."""

@@ -58,6 +58,9 @@ class Folder(Location):
             if self.read(name) == expected:
                 self.write(name, content)
 
+    def require_atomic_swap(self) -> None:
+        """One machine cannot tell whether its file locks hold on another."""
+
     def upload(self, name: str, path: Path) -> None:
         with replacing(self.path / name) as draft:
             shutil.move(path, draft)

@@ -54,6 +54,10 @@ class Location(ABC):
         """Write a file only if it still holds `expected`, or for None is still absent. Of racing writers, one does."""
 
     @abstractmethod
+    def require_atomic_swap(self) -> None:
+        """Refuse a store on which racing writers could all win `swap`, or none could. Leaves no file behind."""
+
+    @abstractmethod
     def upload(self, name: str, path: Path) -> None:
         """Store a local file, which may be moved away in the process."""
 

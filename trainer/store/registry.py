@@ -77,6 +77,7 @@ class Registry:
 
     def promote(self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None) -> Entry | None:
         """Put an evaluation's candidate into production, unless production has changed since `reload`."""
+        self.location.require_atomic_swap()
         candidate = evaluation.input("model")
         name = self._next_name()
         self.location.write(f"cards/{name}.md", card(self._next_version()).encode())
@@ -104,6 +105,7 @@ class Registry:
             raise InputError(f"{self.location.uri} does not hold {which}. `rlhf history` shows what it holds.")
         if target.model != target.artifact and Artifact.at(target.artifact) is None:
             raise InputError(f"The model of version {target.version} is no longer at {target.artifact}.")
+        self.location.require_atomic_swap()
         kept = target.model_dump(include={"model", "artifact", "content", "evaluation", "win_rate", "card"})
         entry = self._advance(self._next_name(), action="rollback", **kept)
         if entry is None:

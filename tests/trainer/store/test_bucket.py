@@ -6,11 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
 from tests.artifacts import evaluation, folder_with, model, output
 from tests.proxy import refusal
+from tests.s3_server import READER
 
 BIG = os.urandom(17 * 2**20)  # Three parts.
 UNMET = refusal(412, "PreconditionFailed")
@@ -143,3 +144,63 @@ def test_a_server_that_can_copy_does_so_even_after_it_was_busy(proxy, s3, monkey
     locate(s3).move("source", "target")
     assert (faults, any(map(carries_bytes, proxy.requests))) == ([], False)
     assert locate(s3).read("target") == BIG
+
+
+UNSAFE = {
+    "ignores both": (lambda request: {"If-Match", "If-None-Match"}, "ignores If-None-Match"),
+    "ignores If-None-Match": (lambda request: {"If-None-Match"}, "ignores If-None-Match"),
+    "ignores If-Match": (lambda request: {"If-Match"}, "ignores If-Match"),
+    "refuses quotes and ignores the rest": (
+        lambda request: refuses_quotes(request) or {"If-Match"},
+        "ignores If-Match",
+    ),
+    "refuses If-Match": (lambda request: UNMET if "If-Match" in request.headers else None, "refuses every If-Match"),
+    "refuses If-None-Match": (
+        lambda request: UNMET if "If-None-Match" in request.headers else None,
+        "refuses every If-None-Match",
+    ),
+    "lacks If-Match": (lambda request: NOT_IMPLEMENTED if "If-Match" in request.headers else None, "lacks a feature"),
+}
+
+
+@pytest.mark.parametrize("oddity", UNSAFE)
+def test_a_check_refuses_a_store_without_conditional_writes(proxy, s3, rlhf, oddity):
+    proxy.fault, words = UNSAFE[oddity]
+    ended = rlhf("check", "smoke", "--root", s3)
+    assert ended.code == 2
+    assert all(each in ended.err for each in (s3, words, "conditional writes"))
+    assert locate(s3).names() == []
+
+
+@pytest.mark.parametrize("rule", ETAG_RULES)
+def test_a_check_passes_a_store_with_conditional_writes_and_leaves_nothing(proxy, s3, rlhf, rule):
+    proxy.fault = ETAG_RULES[rule]
+    assert (rlhf("check", "smoke", "--root", s3).code, locate(s3).names()) == (0, [])
+
+
+def test_a_run_on_a_store_without_conditional_writes_ends_before_its_first_stage(proxy, s3, rlhf):
+    proxy.fault, words = UNSAFE["ignores If-Match"]
+    ended = rlhf("run", "smoke", "--root", s3)
+    assert (ended.code, words in ended.err) == (2, True)
+    assert {name.partition("/")[0] for name in locate(s3).names()} <= {"runs"}
+
+
+@pytest.mark.parametrize("oddity", ["ignores both", "ignores If-Match", "refuses If-Match"])
+def test_production_does_not_change_on_a_store_without_conditional_writes(proxy, s3, rlhf, oddity):
+    promote(s3, "first")
+    promote(s3, "second")
+    third = evaluation(s3, model(s3, "third"), baseline=model(s3, "second"))
+    before = locate(s3).files()
+    proxy.fault, words = UNSAFE[oddity]
+    for command in (["promote", "--evaluation", third.uri], ["rollback"]):
+        ended = rlhf(*command, "--root", s3)
+        assert (ended.code, words in ended.err) == (2, True)
+    assert locate(s3).files() == before
+
+
+def test_keys_that_only_read_are_told_that_they_cannot_write(s3, s3_server, monkeypatch):
+    judged = evaluation(s3, model(s3, "first"))
+    for name, value in s3_server.environment(READER).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=r"Cannot write .*AccessDenied"):
+        Registry(locate(s3)).promote(judged, str)
