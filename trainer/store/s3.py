@@ -1,11 +1,15 @@
 """Requests to an S3 server. The endpoint and the keys come from boto3's usual environment and files."""
 
+import base64
 import functools
+import hashlib
+import io
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import boto3
+import botocore.session
 from boto3.exceptions import Boto3Error, RetriesExceededError
 from botocore import exceptions
 from botocore.config import Config
@@ -22,6 +26,10 @@ T = TypeVar("T")
 _KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and what they are allowed to do."
 _FULL = "the bucket is full. Free some room, as with `rlhf gc`. The same command then resumes."
 _REGION = "the bucket is in another region. Set AWS_DEFAULT_REGION."
+_NO_CHECKSUM = (
+    "the server wants a checksum, as it does under Object Lock. "
+    "Unset AWS_REQUEST_CHECKSUM_CALCULATION, and request_checksum_calculation in your AWS profile."
+)
 _REFUSALS = {
     "NoSuchBucket": "there is no bucket '{bucket}'. Create it first.",
     "ExpiredToken": "the session has expired. Renew AWS_SESSION_TOKEN.",
@@ -33,23 +41,16 @@ _REFUSALS = {
     "XMinioAdminBucketQuotaExceeded": _FULL,
     "XMinioStorageFull": _FULL,
 }
-# NoSuchUpload: the answer to the last request of a multipart upload was lost.
-_PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "NoSuchUpload", "ConditionalRequestConflict")
+# NoSuchUpload: the answer to the last request of a multipart upload was lost. BadDigest: bytes changed on the way.
+_PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "NoSuchUpload", "ConditionalRequestConflict", "BadDigest")
 _BROKEN = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, RetriesExceededError)
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # Amazon's, and their access points. They take no Content-MD5.
 
 
 class Server:
     def __init__(self) -> None:
-        # Not every S3 server takes the SDK's own checksums. Manifests hold SHA-256 values instead.
-        config = Config(
-            retries={"mode": "standard"},  # These quick retries repeat one part of a file, and ours all of it.
-            connect_timeout=10,
-            max_pool_connections=100,
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        )
         try:
-            self.client: S3Client = boto3.Session().client("s3", config=config)
+            self.client = _client()
         except (ValueError, exceptions.BotoCoreError) as error:
             raise InputError(f"Cannot reach S3: {first_line(error)}. Check the AWS_* variables.") from None
         self.patience = Patience("Check the server and AWS_ENDPOINT_URL.")
@@ -64,6 +65,40 @@ class Server:
                 raise _explained(error, bucket, failed) from None
 
         return self.patience.outlast(attempt)
+
+
+def _client() -> "S3Client":
+    session = botocore.session.get_session()
+
+    def users_choice(setting: str) -> Any:
+        return os.environ.get(f"AWS_{setting.upper()}") or session.get_scoped_config().get(setting)
+
+    # Not every server takes the SDK's own CRC checksums, so they are off unless the user turns them on.
+    checksums = users_choice("request_checksum_calculation")
+    config = Config(
+        retries={"mode": "standard"},  # These quick retries repeat one part of a file, and ours all of it.
+        connect_timeout=10,
+        max_pool_connections=100,
+        request_checksum_calculation=checksums or "when_required",
+        response_checksum_validation=users_choice("response_checksum_validation") or "when_required",
+    )
+    client = boto3.Session(botocore_session=session).client("s3", config=config)
+    if not checksums:
+        for operation in ("PutObject", "UploadPart"):
+            client.meta.events.register(f"before-parameter-build.s3.{operation}", _add_md5)
+    return client
+
+
+def _add_md5(params: dict[str, Any], **_: Any) -> None:
+    """Amazon wants a checksum on each write under Object Lock, and Content-MD5 is the one that old servers know."""
+    if params["Bucket"].endswith(_DIRECTORY_BUCKETS):
+        return
+    body = io.BytesIO(params["Body"]) if isinstance(params["Body"], bytes) else params["Body"]
+    start, md5 = body.tell(), hashlib.md5(usedforsecurity=False)
+    while block := body.read(2**20):
+        md5.update(block)
+    body.seek(start)
+    params["ContentMD5"] = base64.b64encode(md5.digest()).decode()
 
 
 def server() -> Server:
@@ -101,6 +136,8 @@ def _explained(error: Exception, bucket: str, failed: str) -> Exception:
         code, status = code_of(answer), answer.response["ResponseMetadata"]["HTTPStatusCode"]
         if code in _REFUSALS:
             return InputError(f"{failed}: {_REFUSALS[code].format(bucket=bucket)}")
+        if code == "InvalidRequest" and "Content-MD5" in str(answer):
+            return InputError(f"{failed}: {_NO_CHECKSUM}")
         if status in (401, 403):
             return InputError(f"{failed}: the server refused ({code}). {_KEYS}")
         if is_outage(status) or code in _PASSING:

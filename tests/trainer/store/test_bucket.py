@@ -1,7 +1,10 @@
 """Servers that differ from Amazon's, or are as strict. Each is a real one, behind a proxy that gives it the oddity."""
 
+import base64
+import hashlib
 import os
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +13,8 @@ from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
 from tests.artifacts import evaluation, folder_with, model, output
-from tests.proxy import refusal
-from tests.s3_server import READER
+from tests.proxy import Proxy, refusal
+from tests.s3_server import READER, minio
 
 BIG = os.urandom(17 * 2**20)  # Three parts.
 UNMET = refusal(412, "PreconditionFailed")
@@ -204,3 +207,105 @@ def test_keys_that_only_read_are_told_that_they_cannot_write(s3, s3_server, monk
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=r"Cannot write .*AccessDenied"):
         Registry(locate(s3)).promote(judged, str)
+
+
+@pytest.fixture(scope="module")
+def locking_server(tmp_path_factory):
+    with minio(tmp_path_factory.mktemp("minio")) as server:
+        rule = {"DefaultRetention": {"Mode": "COMPLIANCE", "Days": 1}}
+        server.client().create_bucket(Bucket="locked", ObjectLockEnabledForBucket=True)
+        server.client().put_object_lock_configuration(
+            Bucket="locked", ObjectLockConfiguration={"ObjectLockEnabled": "Enabled", "Rule": rule}
+        )
+        yield server
+
+
+@pytest.fixture
+def locked(locking_server, monkeypatch):
+    """A prefix under MinIO's Object Lock, with Amazon's demand for a checksum on top."""
+    demand = "Content-MD5 OR x-amz-checksum- HTTP header is required for Put requests with Object Lock parameters"
+    proxy = Proxy(locking_server.endpoint)
+    proxy.fault = lambda request: (
+        refusal(400, "InvalidRequest", demand) if carries_bytes(request) and not checksums(request) else None
+    )
+    for name, value in {**locking_server.environment(), "AWS_ENDPOINT_URL": proxy.endpoint}.items():
+        monkeypatch.setenv(name, value)
+    yield f"s3://locked/{uuid.uuid4().hex}"
+    proxy.go_away()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", [None, "when_supported"])
+def test_a_bucket_with_object_lock_takes_artifacts_and_promotions(locked, monkeypatch, setting):
+    if setting:
+        monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", setting)
+    location = publish_big(locked)
+    location.delete(location.names())
+    publish_big(locked)  # Over the markers of deleted files.
+    assert [promote(locked, name).version for name in ("first", "second")] == [1, 2]
+    assert Registry(locate(locked)).rollback().version == 3
+
+
+@pytest.mark.slow
+def test_a_bucket_with_object_lock_names_the_setting_that_turned_checksums_off(locked, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "when_required")
+    (tmp_path / "big").write_bytes(BIG)
+    for attempt in (lambda place: place.write("a", b""), lambda place: place.upload("a", tmp_path / "big")):
+        with pytest.raises(InputError, match=r"Object Lock.*AWS_REQUEST_CHECKSUM_CALCULATION"):
+            attempt(locate(locked))
+
+
+@pytest.mark.parametrize(
+    ("variable", "profile", "sent"),
+    [
+        (None, None, {"content-md5"}),
+        ("", None, {"content-md5"}),
+        ("when_supported", None, {"x-amz-checksum-crc32"}),
+        (None, "when_supported", {"x-amz-checksum-crc32"}),
+        ("WHEN_REQUIRED", "when_supported", set()),
+    ],
+)
+def test_every_write_carries_an_md5_and_no_crc_unless_the_user_chose(
+    proxy, s3, monkeypatch, tmp_path, variable, profile, sent
+):
+    if variable is not None:
+        monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", variable)
+    if profile:
+        (tmp_path / "config").write_text(f"[default]\nrequest_checksum_calculation = {profile}\n")
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    proxy.fault = lambda request: NOT_IMPLEMENTED if is_part_copy(request) else None
+    publish_big(s3)
+    assert {frozenset(checksums(each)) for each in proxy.requests if carries_bytes(each)} == {frozenset(sent)}
+
+
+def test_the_users_choice_to_validate_reads_is_honoured(proxy, s3, monkeypatch):
+    locate(s3).read("a")
+    monkeypatch.setenv("AWS_RESPONSE_CHECKSUM_VALIDATION", "when_supported")
+    locate(s3).read("a")
+    assert [each.headers["x-amz-checksum-mode"] for each in proxy.requests] == [None, "ENABLED"]
+
+
+def test_a_misspelt_choice_of_checksums_is_refused(s3, monkeypatch):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "always")
+    with pytest.raises(InputError, match=r"request_checksum_calculation.*always"):
+        locate(s3).write("a", b"")
+
+
+def test_a_write_that_arrived_damaged_is_sent_again(proxy, s3, monkeypatch):
+    monkeypatch.setenv("RLHF_OUTAGE_SECONDS", "60")
+    faults = [refusal(400, "BadDigest")]
+    proxy.fault = lambda request: faults.pop() if faults else None
+    locate(s3).write("a", b"whole")
+    md5 = base64.b64encode(hashlib.md5(b"whole").digest()).decode()
+    assert [each.headers["Content-MD5"] for each in proxy.requests] == [md5, md5]
+    assert locate(s3).read("a") == b"whole"
+
+
+def test_a_directory_bucket_gets_no_md5(proxy):
+    session = (
+        b"<CreateSessionResult><Credentials><AccessKeyId>a</AccessKeyId><SecretAccessKey>b</SecretAccessKey>"
+        b"<SessionToken>c</SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration></Credentials></CreateSessionResult>"
+    )
+    proxy.fault = lambda request: (200, session if request.method == "GET" else b"")
+    locate("s3://fast--use1-az4--x-s3/root").write("a", b"")
+    assert ["content-md5" in checksums(each) for each in proxy.requests if each.method == "PUT"] == [False]
