@@ -3,6 +3,9 @@ BIN := .venv/bin
 CONDA := $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program) 2>/dev/null)))
 # The real servers that the tests run against, from conda-forge.
 TOOLS := seaweedfs minio-server etcd kubernetes-server kustomize
+# And those that only `make cluster` needs.
+CLUSTER_TOOLS := kubernetes-node kubernetes-client coredns
+CLUSTER ?= .cluster
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 ENGINE ?= $(if $(shell command -v docker 2>/dev/null),docker,buildah)
@@ -12,6 +15,7 @@ TRAINER_IMAGE ?= kfp-rlhf-trainer:$(VERSION)
 LAUNCHER_IMAGE ?= kfp-rlhf-launcher:$(VERSION)
 
 .PHONY: setup quickstart test test-fast test-oldest chaos test-gpu lint format generated bench gpu-proof peers tools images check-images
+.PHONY: cluster cluster-down test-cluster
 
 setup: .venv/installed
 
@@ -75,6 +79,7 @@ peers: .bench/trl-1.20.0/trl .bench/trl-1.12.0/trl
 	$(PYTHON) -m pip install --quiet --no-deps --target $(@D) trl==$*
 
 # BUILD_FLAGS goes to the engine, as in BUILD_FLAGS='--build-arg PIP_INDEX_URL=...'.
+images: export BUILDAH_LAYERS := true
 images:
 	$(ENGINE) build $(BUILD_FLAGS) --file images/launcher.Dockerfile --tag $(LAUNCHER_IMAGE) .
 	$(ENGINE) build $(BUILD_FLAGS) --file Dockerfile --build-arg DEVICE=$(DEVICE) --tag $(TRAINER_IMAGE) .
@@ -83,7 +88,25 @@ images:
 check-images:
 	images/check.sh $(ENGINE) $(TRAINER_IMAGE) $(LAUNCHER_IMAGE)
 
+# Starts a cluster unless it runs, and loads the images that `make images` built. See docs/test-cluster.md.
+cluster: setup .tools/cluster-installed
+	$(BIN)/python -m tests.local_cluster up $(CLUSTER) --engine $(ENGINE) $(LAUNCHER_IMAGE) $(TRAINER_IMAGE)
+
+cluster-down: setup
+	$(BIN)/python -m tests.local_cluster down $(CLUSTER)
+
+# On the cluster that the E2E_* variables name, or else on that of `make cluster`. E2E_FLAGS goes to pytest.
+test-cluster: setup
+	$(if $(E2E_KUBECONFIG),,. $(abspath $(CLUSTER))/env &&) \
+		E2E_TRAINER_IMAGE=$(TRAINER_IMAGE) E2E_LAUNCHER_IMAGE=$(LAUNCHER_IMAGE) \
+		$(BIN)/pytest --verbose --confcutdir tests/e2e tests/e2e $(E2E_FLAGS)
+
 tools: .tools/installed
+
+.tools/cluster-installed: .tools/installed
+	$(or $(CONDA),$(error The cluster needs micromamba or conda)) install --quiet --yes --prefix $(CURDIR)/.tools \
+		--override-channels --channel conda-forge $(CLUSTER_TOOLS)
+	touch $@
 
 .tools/installed: Makefile
 ifeq ($(CONDA),)

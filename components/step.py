@@ -11,7 +11,7 @@ from typing import Any
 
 from kfp import dsl
 
-from kfp_rlhf.components import promotion
+from kfp_rlhf.components import kfp_variables, promotion
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.components.summary import markdown, stage_summary
 from kfp_rlhf.trainer.config import RewardGateSettings
@@ -41,7 +41,7 @@ def run_step(
         request = Request.parse(stage, parse_json(settings, f"The settings of {stage}") | given, where=stage)
         if request.launch.launcher == "local" and find_spec("torch") is None:
             raise InputError(
-                f"{stage}: this image has no trainer. In the settings, give `launcher` (pytorchjob or trainjob) and "
+                f"{stage}: this image has no trainer. In the settings, give `launcher` (such as auto) and "
                 "`image`, or run this step on the trainer's image."
             )
         job = Job.plan(request.settings, under_root=True)
@@ -98,6 +98,7 @@ class Note:
 @contextlib.contextmanager
 def recorded(run: str = "", step: str = "") -> Iterator[Note]:
     """A failure goes into the record too, for the run's last step to tell."""
+    kfp_variables.reveal()
     note = Note(as_typed(run), step)
     try:
         yield note

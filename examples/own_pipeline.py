@@ -15,7 +15,7 @@ from kfp_rlhf.components import prepare, sft
 
 LAUNCHER_IMAGE = "REGISTRY/kfp-rlhf-launcher:0.1.0"
 # A step starts its stage as a job, and follows it. With no `launcher`, the stage would train in the step's own pod.
-JOB = {"launcher": "pytorchjob", "image": "REGISTRY/kfp-rlhf-trainer:0.1.0", "s3_secret": "s3"}
+JOB = {"launcher": "auto", "image": "REGISTRY/kfp-rlhf-trainer:0.1.0", "s3_secret": "s3"}
 # Settings travel as JSON text, since KFP turns the integers in a dictionary into floats.
 PREPARE_SETTINGS = json.dumps(JOB | {"heldout_fraction": 0.05})
 SFT_SETTINGS = json.dumps(JOB | {"gpus": 1, "lora_rank": 16, "lr": 2e-4})

@@ -3,11 +3,15 @@
 import json
 from typing import Any
 
+from kfp_rlhf.components.launch.manifest import secret_variable
 from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE, STEP_ACCOUNT
+from kfp_rlhf.components.launch.shapes import MOUNT_KEYS
 from kfp_rlhf.components.step import YES
 from kfp_rlhf.pipelines.argo_step import INPUTS, OUTPUTS
 from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Graph, Parameter, RunId, Task, build_graph
+from kfp_rlhf.pipelines.lost_steps import RETRY_STRATEGY
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.step_pods import STEP_REQUESTS
 from kfp_rlhf.trainer.errors import InputError
 
 try:
@@ -33,20 +37,29 @@ def cron_workflow(recipe: Recipe, root: str, schedule: str) -> str:
 
 def _workflow(recipe: Recipe, root: str | None) -> dict[str, Any]:
     graph = build_graph(recipe.on(None), root)
+    cluster = graph.pods.cluster
+    executor = (
+        {"containers": ["supervisor"]}
+        if cluster.argo_initless
+        else {"initContainers": ["init"], "containers": ["wait"]}
+    )
     chain = zip([None, *graph.tasks], graph.tasks, strict=False)
     return {
         "name": graph.name,
-        "namespace": graph.cluster.namespace,
+        "namespace": cluster.namespace,
         "entrypoint": "run",
         "on_exit": "exit",
         "service_account_name": STEP_ACCOUNT,
         "arguments": argo.Arguments(parameters=list(map(_declared, graph.parameters.values()))),
-        "image_pull_secrets": graph.cluster.image_pull_secrets or None,
+        "image_pull_secrets": cluster.image_pull_secrets or None,
+        "node_selector": cluster.node_selector or None,
+        "tolerations": list(map(argo.Toleration.model_validate, cluster.tolerations)) or None,
+        "pod_priority_class_name": cluster.priority_class,
         "security_context": argo.PodSecurityContext.model_validate(_POD_SECURITY),
         "pod_spec_patch": json.dumps(
             {
-                "initContainers": [{"name": "init", "securityContext": _LOCKED_DOWN}],
-                "containers": [{"name": "wait", "securityContext": _LOCKED_DOWN}],
+                key: [{"name": name, "securityContext": _LOCKED_DOWN} for name in names]
+                for key, names in executor.items()
             }
         ),
         "pod_metadata": argo.Metadata(annotations={"sidecar.istio.io/inject": "false"}),
@@ -99,15 +112,14 @@ def _container(task: Task, graph: Graph) -> argo.Template:
                 if output.type == "String"
             ]
         ),
-        # Only a lost pod is an error to Argo. The launcher that starts again finds its job.
-        retry_strategy=argo.RetryStrategy(limit=argo.IntOrString(2), retry_policy="OnError"),
+        retry_strategy=argo.RetryStrategy.model_validate(RETRY_STRATEGY),
         container=argo.Container.model_validate(
             {
                 "image": "{{workflow.parameters.launcher_image}}",
                 "command": ["python3", "-m", "kfp_rlhf.pipelines.argo_step", task.component, INPUTS, OUTPUTS],
                 "env": _environment(task, graph),
                 "securityContext": _LOCKED_DOWN,
-                "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+                "resources": {"requests": STEP_REQUESTS},
                 "volumeMounts": [mount for _, mount in _shared_volumes(graph)] or None,
             }
         ),
@@ -117,23 +129,19 @@ def _container(task: Task, graph: Graph) -> argo.Template:
 def _environment(task: Task, graph: Graph) -> list[dict[str, Any]]:
     return [
         {"name": POD_NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-        *({"name": name, "value": text} for name, text in graph.variables().items()),
-        *(
-            {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
-            for secret, keys in task.secrets.items()
-            for key, name in keys.items()
-        ),
+        *({"name": name, "value": text} for name, text in graph.pods.variables().items()),
+        *(secret_variable(name, secret, key) for secret, keys in task.secrets.items() for key, name in keys.items()),
     ]
 
 
 def _shared_volumes(graph: Graph) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each claim as a volume and its mount."""
+    """Each as a volume and its mount."""
     return [
         (
-            {"name": f"shared-{number}", "persistentVolumeClaim": volume["persistentVolumeClaim"]},
-            {"name": f"shared-{number}", "mountPath": volume["mountPath"], "subPath": volume.get("subPath")},
+            {key: value for key, value in volume.items() if key not in MOUNT_KEYS} | {"name": f"shared-{number}"},
+            {key: value for key, value in volume.items() if key in MOUNT_KEYS} | {"name": f"shared-{number}"},
         )
-        for number, volume in enumerate(graph.claims())
+        for number, volume in enumerate(graph.pods.volumes)
     ]
 
 

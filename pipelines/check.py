@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Iterator
 
 from kfp_rlhf.components.launch.checks import check_cluster
-from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
+from kfp_rlhf.components.launch.reach import for_pods
 from kfp_rlhf.pipelines.memory import memory_report
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.trainer.config import PrepareSettings, Use
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.columns import Layout
@@ -68,10 +69,10 @@ def _shape(source: Source, kind: str, layout: Layout | None = None) -> str:
 
 
 def _cluster(recipe: Recipe, root: str) -> Iterator[str]:
-    launches = [request.launch for request in recipe.on(None).requests(root).values()]
-    # Stages differ mostly in their sizes, which the checks do not look at.
-    sizes = {"nodes", "nproc", "gpus", "gpu_memory", "cpu", "memory"}
-    distinct = {launch.model_dump_json(exclude=sizes): launch for launch in launches}.values()
-    if problems := dict.fromkeys(each for launch in distinct for each in check_cluster(launch, STEP_ACCOUNT)):
+    recipe = recipe.on(None)
+    volumes = StepPods.of(recipe, root).volumes
+    # Stages that are placed alike have jobs that differ only in their arguments.
+    distinct = {request.launch.model_dump_json(): request for request in recipe.requests(root).values()}.values()
+    if problems := dict.fromkeys(each for request in distinct for each in check_cluster(for_pods(request), volumes)):
         raise InputError(" ".join(problems))
-    yield "The cluster has the CRD, the permissions and the Secrets."
+    yield "The cluster takes each job in a dry run, and has the permissions and the Secrets."

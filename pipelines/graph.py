@@ -1,7 +1,6 @@
 """A recipe as a graph of tasks. The KFP and the Argo back end each translate it, and decide nothing."""
 
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from kfp_rlhf.components.stages import COMPONENTS
@@ -9,6 +8,7 @@ from kfp_rlhf.pipelines.notify import WEBHOOK_VARIABLE
 from kfp_rlhf.pipelines.recipe import ClusterSettings, Recipe
 from kfp_rlhf.pipelines.run_components import finish, start
 from kfp_rlhf.pipelines.run_start import to_safe_json
+from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
 from kfp_rlhf.trainer.config import STAGES
 
@@ -45,25 +45,12 @@ class Graph:
     parameters: dict[str, Parameter]
     tasks: list[Task]  # They run one after another.
     last: Task  # It runs however the others ended.
-    cluster: ClusterSettings
-
-    def claims(self) -> list[dict[str, Any]]:
-        """The jobs' volumes that the steps mount too, since they read the same inputs and write the same root."""
-        return [volume for volume in self.cluster.volumes if "persistentVolumeClaim" in volume]
-
-    def variables(self) -> dict[str, str]:
-        """The jobs' environment, escaped for Kubernetes, less the paths into volumes that the steps do not have."""
-        theirs = [volume["mountPath"] for volume in self.cluster.volumes if volume not in self.claims()]
-        return {
-            name: text.replace("$", "$$")
-            for name, text in self.cluster.variables().items()
-            if not any(map(PurePosixPath(text).is_relative_to, theirs))
-        }
+    pods: StepPods
 
 
 def build_graph(recipe: Recipe, root: str | None) -> Graph:
-    cluster = ClusterSettings.parse(recipe.cluster, "cluster")
-    parameters, secrets = {each.name: each for each in _parameters(recipe, root, cluster)}, cluster.secrets()
+    pods = StepPods.of(recipe, root)
+    parameters, secrets = {each.name: each for each in _parameters(recipe, root, pods.cluster)}, pods.cluster.secrets()
     run = {"root": parameters["root"], "run_id": RunId()}
     # The parameters carry the model and the data, so the recipe's own copy of them is left out.
     values: dict[str, Any] = recipe.to_dict() | {
@@ -90,8 +77,10 @@ def build_graph(recipe: Recipe, root: str | None) -> Graph:
 
     if secret := recipe.notify.get("secret"):
         secrets = secrets | {secret: secrets.get(secret, {}) | {WEBHOOK_VARIABLE: WEBHOOK_VARIABLE}}
-    last = Task("finish", "finish", run | {"name": recipe.name, "settings": to_safe_json(recipe.notify)}, secrets)
-    return Graph(recipe.name, parameters, tasks, last, cluster)
+    ending = run | {"name": recipe.name, "settings": to_safe_json(recipe.notify)}
+    if namespaces := {recipe.section(kind).get("namespace") for kind in recipe.settings} - {None}:
+        ending["namespaces"] = " ".join(sorted(map(str, namespaces)))
+    return Graph(recipe.name, parameters, tasks, Task("finish", "finish", ending, secrets), pods)
 
 
 def _parameters(recipe: Recipe, root: str | None, cluster: ClusterSettings) -> list[Parameter]:

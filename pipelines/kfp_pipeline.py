@@ -2,22 +2,31 @@
 
 import contextlib
 import inspect
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kfp import compiler, dsl, kubernetes
 
+from kfp_rlhf.components.kfp_variables import hidden
+from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS
+from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.components.step import YES
 from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Graph, Parameter, RunId, Task, build_graph
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.step_pods import STEP_REQUESTS, StepPods, source
+from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.errors import InputError
 
 
 def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None, in_pods: bool = True) -> None:
-    """The stages run as PyTorchJobs, unless the recipe's `cluster` names another launcher.
+    """The stages run as the kind of job that the cluster has, unless the recipe's `cluster` names a launcher.
 
     Steps that are not `in_pods` keep the environment of whoever runs them.
     """
     graph = build_graph(recipe.on(None), root)
+    if in_pods:
+        graph = replace(graph, pods=_as_kfp_can(graph.pods))
 
     def pipeline(*values: Any) -> None:
         builder = _Builder(graph, dict(zip(graph.parameters, values, strict=True)), in_pods)
@@ -34,6 +43,21 @@ def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None, in_pod
     described = "".join(f"    {each.name}: {each.description}\n" for each in graph.parameters.values())
     pipeline.__doc__ = f"kfp-rlhf: {', '.join(recipe.steps)}.\n\nArgs:\n{described}"
     compiler.Compiler().compile(dsl.pipeline(pipeline, name=graph.name), str(path))
+
+
+def _as_kfp_can(pods: StepPods) -> StepPods:
+    """KFP mounts a claim, or a whole Secret or ConfigMap, and nothing else that pods can share."""
+
+    def can_mount(volume: Object) -> bool:
+        is_whole = "subPath" not in volume and "items" not in volume[source(volume)]
+        return source(volume) == "persistentVolumeClaim" or (source(volume) in ("secret", "configMap") and is_whole)
+
+    for volume in (volume for volume in pods.volumes if not can_mount(volume)):
+        problem = f"KFP cannot give its steps the {source(volume)} volume at {volume['mountPath']}"
+        if volume in pods.required:
+            raise InputError(f"{problem}, which holds the root or an input. Mount it through a persistentVolumeClaim.")
+        say(f"{problem}, so they do without the variables that point into it.")
+    return replace(pods, volumes=list(filter(can_mount, pods.volumes)))
 
 
 def _declared(parameter: Parameter) -> inspect.Parameter:
@@ -71,12 +95,32 @@ class _Builder:
     def _configure_pod(self, added: dsl.PipelineTask, task: Task) -> None:
         # KFP sets the rest of what the `restricted` Pod Security level asks for.
         kubernetes.set_security_context(added, run_as_non_root=True)
-        for name, value in self.graph.variables().items():
-            added.set_env_variable(name, value)
+        added.set_cpu_request(STEP_REQUESTS["cpu"]).set_memory_request(STEP_REQUESTS["memory"])
+        pods, cluster = self.graph.pods, self.graph.pods.cluster
+        for name, value in pods.variables().items():
+            added.set_env_variable(hidden(name), value)
         for secret, keys in task.secrets.items():
-            kubernetes.use_secret_as_env(added, secret, keys)
-        if self.graph.cluster.image_pull_secrets:
-            kubernetes.set_image_pull_secrets(added, self.graph.cluster.image_pull_secrets)
-        for volume in self.graph.claims():
-            claim = volume["persistentVolumeClaim"]["claimName"]
-            kubernetes.mount_pvc(added, claim, volume["mountPath"], volume.get("subPath", ""))
+            for optional in sorted({key in OPTIONAL_KEYS for key in keys}):
+                chosen = {key: hidden(name) for key, name in keys.items() if (key in OPTIONAL_KEYS) == optional}
+                kubernetes.use_secret_as_env(added, secret, chosen, optional)
+        if cluster.image_pull_secrets:
+            kubernetes.set_image_pull_secrets(added, cluster.image_pull_secrets)
+        for label, value in cluster.node_selector.items():
+            kubernetes.add_node_selector(added, label, value)
+        for toleration in cluster.tolerations:
+            fields = ("key", "operator", "value", "effect", "tolerationSeconds")
+            kubernetes.add_toleration(added, *map(toleration.get, fields))
+        for volume in pods.volumes:
+            _mount(added, volume)
+
+
+def _mount(task: dsl.PipelineTask, volume: Object) -> None:
+    match volume:
+        case {"persistentVolumeClaim": {"claimName": name}}:
+            kubernetes.mount_pvc(task, name, volume["mountPath"], volume.get("subPath", ""))
+        case {"secret": {"secretName": name} as secret}:
+            kubernetes.use_secret_as_volume(task, name, volume["mountPath"], secret.get("optional", False))
+        case {"configMap": {"name": name} as config_map}:
+            kubernetes.use_config_map_as_volume(task, name, volume["mountPath"], config_map.get("optional", False))
+        case _:
+            raise InputError(f"The {source(volume)} volume at {volume['mountPath']} does not name what to mount.")

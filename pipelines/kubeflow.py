@@ -51,12 +51,13 @@ def upload(server: Server, recipe: Recipe, root: str | None) -> Version:
     return Version(recipe.name, pipeline_id, name, version_id, created, url)
 
 
-def run_fields(server: Server, version: Version, experiment: str | None, service_account: str) -> Record:
+def run_fields(server: Server, version: Version, experiment: str | None, service_account: str | None) -> Record:
     """What a run and a recurring run both say. They need no parameters: the version's defaults are the recipe."""
     return {
         "experiment_id": _experiment_id(server, experiment or version.pipeline),
         "pipeline_version_reference": {"pipeline_id": version.pipeline_id, "pipeline_version_id": version.version_id},
-        "service_account": service_account,
+        # From 2.18, KFP refuses any account but its own unless its administrator has allowed that one.
+        **({"service_account": service_account} if service_account else {}),
     }
 
 

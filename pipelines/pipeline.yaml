@@ -588,7 +588,7 @@ components:
                     "linear", "max_steps": 10, "rollout_size": 32, "ppo_epochs": 1,
                     "max_new_tokens": 32, "temperature": 1.0}, "moe": {"num_experts":
                     3, "top_k": 2, "lr": "5e-6", "max_steps": 4}, "evaluate": {"max_new_tokens":
-                    32}}, "cluster": {"launcher": "pytorchjob"}, "notify": {}}'
+                    32}}, "cluster": {"launcher": "auto"}, "notify": {}}'
               reward_gate_settings:
                 componentInputParameter: pipelinechannel--reward_gate_settings
               reward_settings:
@@ -643,6 +643,10 @@ components:
     inputDefinitions:
       parameters:
         name:
+          parameterType: STRING
+        namespaces:
+          defaultValue: ''
+          isOptional: true
           parameterType: STRING
         root:
           parameterType: STRING
@@ -1021,6 +1025,11 @@ deploymentSpec:
           evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
           \n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-evaluate-2:
       container:
         args:
@@ -1050,6 +1059,11 @@ deploymentSpec:
           evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
           \n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-finish:
       container:
         args:
@@ -1069,12 +1083,18 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef finish(root: str, run_id: str, name: str, settings: str, summary:\
-          \ Output[Markdown], report: Output[HTML]) -> str:\n    \"\"\"Work out the\
-          \ run's outcome, write its report, and tell the webhook.\"\"\"\n    from\
-          \ kfp_rlhf.pipelines.run_finish import finish_step\n\n    return finish_step(root,\
-          \ run_id, name, settings, summary, report)\n\n"
+          \ *\n\ndef finish(\n    root: str,\n    run_id: str,\n    name: str,\n \
+          \   settings: str,\n    summary: Output[Markdown],\n    report: Output[HTML],\n\
+          \    namespaces: str = \"\",\n) -> str:\n    \"\"\"Work out the run's outcome,\
+          \ write its report, and tell the webhook.\"\"\"\n    from kfp_rlhf.pipelines.run_finish\
+          \ import finish_step\n\n    return finish_step(root, run_id, name, settings,\
+          \ summary, report, namespaces.split())\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-moe:
       container:
         args:
@@ -1102,6 +1122,11 @@ deploymentSpec:
           \    return run_step(\"moe\", root, settings, (run, step), metrics, summary,\
           \ model=model, data=data)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-ppo:
       container:
         args:
@@ -1130,6 +1155,11 @@ deploymentSpec:
           \ \"critic_model\": critic_model}\n    return run_step(\"ppo\", root, settings,\
           \ (run, step), metrics, summary, data=data, **models)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-prepare:
       container:
         args:
@@ -1159,6 +1189,11 @@ deploymentSpec:
           : preferences, \"prompts\": prompts}\n    return run_step(\"prepare\", root,\
           \ settings, (run, step), metrics, summary, **sources)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-promote:
       container:
         args:
@@ -1185,6 +1220,11 @@ deploymentSpec:
           \ import promote_step\n\n    return promote_step(root, [evaluation, other_evaluation],\
           \ (run, step), summary)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-reward:
       container:
         args:
@@ -1212,6 +1252,11 @@ deploymentSpec:
           \  return run_step(\"reward\", root, settings, (run, step), metrics, summary,\
           \ model=model, data=data)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-reward-gate:
       container:
         args:
@@ -1237,6 +1282,11 @@ deploymentSpec:
           yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step import gate_step\n\
           \n    return gate_step(reward_model, settings, (run, step), summary)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-sft:
       container:
         args:
@@ -1263,6 +1313,11 @@ deploymentSpec:
           \ import run_step\n\n    return run_step(\"sft\", root, settings, (run,\
           \ step), metrics, summary, model=model, data=data)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
     exec-start:
       container:
         args:
@@ -1298,6 +1353,11 @@ deploymentSpec:
           \ settings.\"\"\"\n    parameters = dict(locals())\n    from kfp_rlhf.pipelines.run_start\
           \ import start_step\n\n    return start_step(parameters)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
+        resources:
+          cpuRequest: 0.1
+          memoryRequest: 0.268435456
+          resourceCpuRequest: 100m
+          resourceMemoryRequest: 256Mi
 pipelineInfo:
   description: 'kfp-rlhf: prepare, sft, reward, reward_gate, ppo, moe, evaluate, evaluate_ppo,
     promote.'

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from kfp_rlhf.components.launch import LaunchSettings, Request, all_settings
-from kfp_rlhf.components.launch.reach import for_pods, require_reachable
-from kfp_rlhf.components.launch.settings import LAUNCHER_IMAGE
+from kfp_rlhf.components.launch.reach import for_pods, local_paths, require_reachable
+from kfp_rlhf.components.launch.settings import AUTO, LAUNCHER_IMAGE
 from kfp_rlhf.components.launch.shapes import Image, matching
 from kfp_rlhf.pipelines import wiring
 from kfp_rlhf.pipelines.notify import NotifySettings, holds_a_key
@@ -30,10 +31,12 @@ class Head(Settings):
 
 
 class ClusterSettings(LaunchSettings):
-    """Where the stages run. All but `launcher_image` are also flags, and keys of a stage's own section."""
+    """Where the stages run. All but the last two are also flags, and keys of a stage's own section."""
 
     launcher_image: Image = LAUNCHER_IMAGE
     """The image of the pipeline's own steps."""
+    argo_initless: bool = False
+    """Whether Argo's controller has `initlessPod` enabled, which gives its own containers other names."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +115,9 @@ class Recipe:
         return {name: value for name, value in self.cluster.items() if name in taken} | self.settings[kind]
 
     def on(self, launcher: str | None) -> Self:
-        """The recipe for a launcher: by default its own, or else a PyTorchJob. `local` drops what is for a cluster."""
+        """The recipe for a launcher: by default its own, or else `auto`. `local` drops what is for a cluster."""
         if launcher != "local":
-            chosen = launcher or self.cluster.get("launcher", "pytorchjob")
+            chosen = launcher or self.cluster.get("launcher", AUTO)
             return replace(self, cluster=self.cluster | {"launcher": chosen})
         placement = LaunchSettings.model_fields.keys() - {"nproc"}
         settings = {kind: {k: v for k, v in own.items() if k not in placement} for kind, own in self.settings.items()}
@@ -138,6 +141,11 @@ class Recipe:
         self.require_no_credentials()
         for request in self.on(None).requests(root or "s3://given/later").values():
             require_reachable(_without_step_names(request, self.steps))
+
+    def local_paths(self, root: str | None) -> list[Path]:
+        """Those of the root and the inputs that are not in a bucket or on the hub."""
+        requests = self.requests(root or "s3://given/later").values()
+        return [path for request in requests for path in local_paths(_without_step_names(request, self.steps))]
 
     def require_no_credentials(self) -> None:
         """Compiled YAML is there for all to read."""

@@ -47,8 +47,16 @@ def start(
 
 
 @component
-def finish(root: str, run_id: str, name: str, settings: str, summary: Output[Markdown], report: Output[HTML]) -> str:
+def finish(
+    root: str,
+    run_id: str,
+    name: str,
+    settings: str,
+    summary: Output[Markdown],
+    report: Output[HTML],
+    namespaces: str = "",
+) -> str:
     """Work out the run's outcome, write its report, and tell the webhook."""
     from kfp_rlhf.pipelines.run_finish import finish_step
 
-    return finish_step(root, run_id, name, settings, summary, report)
+    return finish_step(root, run_id, name, settings, summary, report, namespaces.split())

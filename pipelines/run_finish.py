@@ -1,12 +1,17 @@
 """A run's last step, however the others ended: work out the outcome, write the report, and tell the webhook."""
 
+import os
 import sys
+from collections.abc import Sequence
 from html import escape
 
 from kfp import dsl
 
+from kfp_rlhf.components import kfp_variables
+from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
 from kfp_rlhf.components.step import as_typed, parse_json, show
 from kfp_rlhf.components.summary import markdown
+from kfp_rlhf.pipelines import lost_steps
 from kfp_rlhf.pipelines.notify import notify
 from kfp_rlhf.pipelines.report import render_report
 from kfp_rlhf.pipelines.wiring import POLICIES
@@ -18,7 +23,19 @@ from kfp_rlhf.trainer.store.registry import Registry
 from kfp_rlhf.trainer.store.runs import REPORT, Result, Run, StageResult, StepRecord
 
 
-def finish_step(root: str, run_id: str, name: str, settings: str, summary: dsl.Markdown, report: dsl.HTML) -> str:
+def finish_step(
+    root: str,
+    run_id: str,
+    name: str,
+    settings: str,
+    summary: dsl.Markdown,
+    report: dsl.HTML,
+    namespaces: Sequence[str] = (),
+) -> str:
+    """`namespaces` are those, beside the step's own, in which the recipe runs jobs."""
+    kfp_variables.reveal()
+    if in_a_pod := POD_NAME_VARIABLE in os.environ:
+        lost_steps.delete_jobs(namespaces)
     result, page, stored = Result(name=name, run=run_id, outcome="failed"), "", False
     try:
         location, run = locate(as_typed(root)), Run.of(as_typed(root), run_id)
@@ -36,7 +53,14 @@ def finish_step(root: str, run_id: str, name: str, settings: str, summary: dsl.M
     show(report, page or "".join(f"<p>{escape(line)}</p>" for line in [result.outcome, *lines]))
     show(summary, "\n\n".join([f"# {result.outcome}", *map(markdown, lines)]))
     emit({"event": "ended", "result": result.model_dump(mode="json")})
-    if result.outcome == "failed" and not stored:  # Every other step may have succeeded.
+    if in_a_pod:
+        say(
+            " ".join(
+                [f"Outcome: {result.outcome}.", *result.reasons, f"Report: {result.report}" if result.report else ""]
+            )
+        )
+    # Without a stored result, every other step may have succeeded. And KFP's Retry repeats only steps that failed.
+    if result.outcome == "failed" and (not stored or lost_steps.is_under_kfp()):
         sys.exit(result.exit_code)
     return result.outcome
 

@@ -2,12 +2,16 @@
 
 import collections
 import json
+import os
 import re
 from typing import Any
 
+from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
 from kfp_rlhf.components.step import NO, YES, as_typed, parse_json, recorded
+from kfp_rlhf.pipelines import lost_steps
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.snapshot import freeze
@@ -20,11 +24,15 @@ SECTIONS = (*STAGES, "reward_gate")
 
 
 def start_step(parameters: dict[str, Any]) -> tuple[str, ...]:
+    if lost_steps.is_under_kfp():
+        lost_steps.have_kfp_retry()
     given = {name: as_typed(value) for name, value in parameters.items()}
     with recorded():
         root, run = locate(given["root"]), Run.of(given["root"], given["run_id"])
     with recorded(run.location.uri, "start") as note:
         recipe = _with_parameters(given)
+        if POD_NAME_VARIABLE in os.environ:
+            StepPods.of(recipe, root.uri).require_mounted()
         found = preflight(recipe, root.uri)
         repeats = _repeated(root, found.key)
         # Only now is production looked up, or each promotion would be a change that causes another run.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from kfp_rlhf.components.launch.settings import KFP_ACCOUNTS
 from kfp_rlhf.pipelines.cron import Cron
 from kfp_rlhf.pipelines.kfp_api import NotFoundError, Record, Server
 from kfp_rlhf.pipelines.kubeflow import FINAL_STATES, run_link
@@ -44,7 +45,7 @@ class Schedules:
     def apply(
         self, name: str, cron: Cron, fields: Record
     ) -> tuple[Schedule, Literal["created", "updated", "unchanged"]]:
-        definition = fields | {"trigger": {"cron_schedule": {"cron": cron.for_kfp()}}}
+        definition = _definition(fields | {"trigger": {"cron_schedule": {"cron": cron.for_kfp()}}})
         old = self.all(name)
         enabled = not old or any(schedule.enabled for schedule in old)
         if same := [schedule for schedule in old if (schedule.definition, schedule.enabled) == (definition, enabled)]:
@@ -141,5 +142,10 @@ def _schedule(record: Record) -> Schedule:
         id=record["recurring_run_id"],
         enabled=record.get("status") == "ENABLED",
         created_at=record["created_at"],
-        definition={key: record[key] for key in _DEFINING if key in record},
+        definition=_definition(record),
     )
+
+
+def _definition(record: Record) -> Record:
+    """The server fills in its own account where none was named."""
+    return {key: record[key] for key in _DEFINING if key in record and record[key] not in KFP_ACCOUNTS}

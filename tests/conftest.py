@@ -10,6 +10,8 @@ import pytest
 from tests.proxy import Proxy
 from tests.s3_server import seaweedfs
 
+collect_ignore = ["e2e"]  # `make test-cluster` runs it, without this file.
+
 # No test may reach a cloud, the hub, or the settings of whoever runs it.
 for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "RLHF_WEBHOOK"))]:
     del os.environ[name]

@@ -102,6 +102,7 @@ class Backend:
         self.before = defaultdict(list)  # For an operation: functions, of which each request first calls the next.
         self.pipelines, self.versions, self.experiments, self.runs, self.recurring = [], [], [], [], []
         self.operations, self.headers, self.violations = [], [], []
+        self.allowed_accounts = ["editor"]
         self.most_enabled = 0
         self._numbers, self._lock = itertools.count(), threading.Lock()
 
@@ -167,7 +168,7 @@ class Backend:
 
     def create_run(self, run):
         self._check_runnable(run)
-        return self._add(self.runs, "run_id", run | {"state": "PENDING"})
+        return self._add(self.runs, "run_id", self._with_account(run) | {"state": "PENDING"})
 
     def get_run(self, run_id):
         return self._one(self.runs, run_id=run_id)
@@ -180,7 +181,11 @@ class Backend:
         self._check_runnable(recurring_run)
         if not 1 <= int(recurring_run.get("max_concurrency", 0)) <= 10:
             raise Refusal(400, "max_concurrency is out of range")
-        return self._add(self.recurring, "recurring_run_id", recurring_run | {"status": f"{recurring_run['mode']}D"})
+        return self._add(
+            self.recurring,
+            "recurring_run_id",
+            self._with_account(recurring_run) | {"status": f"{recurring_run['mode']}D"},
+        )
 
     def list_recurring_runs(self, namespace=None, **query):
         self._admit(namespace)
@@ -204,6 +209,13 @@ class Backend:
     def _admit(self, namespace):
         if self.profile and namespace != self.profile:
             raise Refusal(403, f"no rights in namespace {namespace}") if namespace else Refusal(400, "no namespace")
+
+    def _with_account(self, run):
+        """From 2.18, another than the server's own must be on a list."""
+        own = "default-editor" if self.profile else "pipeline-runner"
+        if run.get("service_account", own) not in (own, *self.allowed_accounts):
+            raise Refusal(400, "the service account is not allowed")
+        return {"service_account": own} | run
 
     def _check_runnable(self, run):
         self._one(self.experiments, experiment_id=run["experiment_id"])

@@ -5,6 +5,7 @@ The `kubernetes` package is slow to load, so it is imported only once a cluster 
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,12 +40,12 @@ class Refused(InputError):
     """The server understood a request, and said no."""
 
     def __init__(self, status: int, reason: str) -> None:
-        remedies = {
-            401: " Log in to the cluster again.",
-            403: " Apply images/manifests in the namespace, and run as its service account.",
-        }
-        super().__init__(f"Kubernetes refused: {reason.rstrip('.')}.{remedies.get(status, '')}")
         self.status, self.reason = status, reason
+        # Webhooks, quotas and Pod Security answer 403 too.
+        self.lacks_a_right = status == 403 and bool(re.search(r'User ".*" cannot \w+ resource', reason))
+        remedy = " Apply images/manifests in the namespace." if self.lacks_a_right else ""
+        remedy += " Log in to the cluster again." if status == 401 else ""
+        super().__init__(f"Kubernetes refused: {reason.rstrip('.')}.{remedy}")
 
 
 class Api:
@@ -67,9 +68,12 @@ class Api:
     def find(self, resource: Resource, **selectors: str) -> list[Object]:
         return list(json.loads(self.call("GET", self._path(resource), None, **selectors))["items"])
 
-    def create(self, resource: Resource, body: Object) -> Object:
+    def create(self, resource: Resource, body: Object, **options: str) -> Object:
         # Without strict validation, the server drops a misspelt field in silence.
-        return dict(json.loads(self.call("POST", self._path(resource), body, fieldValidation="Strict")))
+        return dict(json.loads(self.call("POST", self._path(resource), body, fieldValidation="Strict", **options)))
+
+    def patch(self, resource: Resource, name: str, changes: list[Object]) -> None:
+        self.call("PATCH", f"{self._path(resource)}/{name}", changes)
 
     def delete(self, resource: Resource, name: str) -> None:
         try:
@@ -85,7 +89,7 @@ class Api:
         except (Refused, ConnectionError):
             return None
 
-    def call(self, method: str, path: str, body: Object | None = None, **query: str) -> bytes:
+    def call(self, method: str, path: str, body: object = None, **query: str) -> bytes:
         began, last_down = time.monotonic(), None
         while True:
             try:
@@ -105,7 +109,7 @@ class Api:
                 last_down = time.monotonic()
             time.sleep(min(5, 0.5 + (time.monotonic() - began) / 4))
 
-    def _send(self, method: str, path: str, body: Object | None, query: dict[str, str]) -> bytes:
+    def _send(self, method: str, path: str, body: object, query: dict[str, str]) -> bytes:
         from kubernetes.client import ApiException  # type: ignore[import-untyped]
         from urllib3.exceptions import HTTPError
 
@@ -114,7 +118,9 @@ class Api:
                 path,
                 method,
                 query_params=list(query.items()),
-                header_params={"Content-Type": "application/json"},
+                header_params={
+                    "Content-Type": "application/json-patch+json" if method == "PATCH" else "application/json"
+                },
                 body=body,
                 auth_settings=["BearerToken"],
                 _return_http_data_only=True,

@@ -1,71 +1,81 @@
 """Finds what would stop a job, before one is created. What the caller may not look at is not held against it."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from kfp_rlhf.components.launch import discovery, manifest
 from kfp_rlhf.components.launch.api import EVENTS, PODS, WORKFLOWS, Api, Refused, Resource
 from kfp_rlhf.components.launch.kind import JobKind
-from kfp_rlhf.components.launch.manifest import KINDS
-from kfp_rlhf.components.launch.settings import LaunchSettings
+from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS, STEP_ACCOUNT, STEP_ACCOUNTS, LaunchSettings, Request
+from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.components.launch.trainjob import RUNTIMES, named_runtimes
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import RlhfError
 
 _SECRETS = Resource("v1", "secrets")
 _ACCOUNTS = Resource("v1", "serviceaccounts")
+_CLAIMS = Resource("v1", "persistentvolumeclaims")
 _LOGS = Resource("v1", "pods/log")
-_OWN_REVIEW = Resource("authorization.k8s.io/v1", "selfsubjectaccessreviews", namespaced=False)
 _REVIEW = Resource("authorization.k8s.io/v1", "localsubjectaccessreviews")
 
 
-def check_cluster(launch: LaunchSettings, account: str | None = None) -> list[str]:
-    """A sentence for each problem. The permissions are the caller's, or those of the steps' service `account`."""
-    if launch.launcher == "local":
+def check_cluster(request: Request, step_volumes: Sequence[Object] = ()) -> list[str]:
+    """A sentence for each problem. `step_volumes` are those of the job's that the pipeline's steps mount too."""
+    if request.launch.launcher == "local":
         return []
-    kind = KINDS[launch.launcher]
     try:
-        api = Api(launch.namespace)
+        api = Api(request.launch.namespace)
         api.patient = False
-        if not _is_installed(api, kind):
-            return [not_installed(kind), *_objects(api, launch, [])]
-        return [*_permissions(api, kind, account), *_objects(api, launch, kind.needs(launch))]
+        request = discovery.with_launcher(api, request)
+        kind = manifest.KINDS[request.launch.launcher]
+        built = manifest.build(request, schema=discovery.schema_of(api, kind))
+        problems = [*_permissions(api, kind, built), *_objects(api, request.launch, built, step_volumes)]
+        return problems or list(_dry_runs(api, kind, built))
     except RlhfError as error:
         return [str(error)]
 
 
-def not_installed(kind: JobKind) -> str:
-    return f"The cluster has no {kind.name} CRD. Install {kind.operator}, or choose another launcher."
+def _dry_runs(api: Api, kind: JobKind, built: manifest.Built) -> Iterator[str]:
+    """The job meets its schema and its operator's webhook. A pod like its own meets Pod Security and the policies."""
+    # Under a name of its own, or a job that runs now would be in the way.
+    fresh = {"metadata": built.job["metadata"] | {"name": f"{built.job['metadata']['name']}-check"}}
+    pod = built.template | {"metadata": built.template.get("metadata", {}) | {"name": fresh["metadata"]["name"]}}
+    own = [(RUNTIMES, built.runtime, "the job's runtime")] if built.runtime else []
+    for resource, body, title in [*own, (kind.resource, built.job | fresh, "the job"), (PODS, pod, "the job's pod")]:
+        try:
+            api.create(resource, body, dryRun="All")
+        except Refused as error:
+            if error.lacks_a_right:
+                say(f"Not checked, for lack of the right to create it: {title}.")
+            # Our runtime may be there from an earlier job, and if it is not, the webhook misses it.
+            elif not (error.status == 409 or (resource == kind.resource and built.is_missed_in(error.reason))):
+                yield f"Kubernetes would refuse {title}: {error.reason.rstrip('.')}."
+                return
 
 
-def _is_installed(api: Api, kind: JobKind) -> bool:
-    """By discovery, which is open to all, as the CRDs themselves are not."""
+def _permissions(api: Api, kind: JobKind, built: manifest.Built) -> Iterator[str]:
+    """Of each account in the namespace that a pipeline's steps may run as."""
+    needed = {kind.resource: ["create", "list", "delete"], PODS: ["get", "list"], _LOGS: ["get"], EVENTS: ["list"]}
+    needed |= {WORKFLOWS: ["get"]} | ({RUNTIMES: ["create"]} if built.runtime else {})
     try:
-        served = json.loads(api.call("GET", f"/apis/{kind.resource.api_version}"))["resources"]
-    except Refused as error:
-        if error.status != 404:
-            raise
-        return False
-    return any(resource["name"] == kind.resource.plural for resource in served)
-
-
-def _permissions(api: Api, kind: JobKind, account: str | None) -> Iterator[str]:
-    needed = {kind.resource: ["create", "list", "delete"], PODS: ["list"], _LOGS: ["get"], EVENTS: ["list"]}
-    if account:
-        needed |= {PODS: ["get", "list"], WORKFLOWS: ["get"]}
-    who = f"The service account {account}" if account else "You"
-    try:
-        for resource, verbs in needed.items():
-            if denied := [verb for verb in verbs if not _is_allowed(api, verb, resource, account)]:
+        for account in [name for name in STEP_ACCOUNTS if api.get(_ACCOUNTS, name)] or [STEP_ACCOUNT]:
+            denied = [
+                f"{verb} {resource.plural}"
+                for resource, verbs in needed.items()
+                for verb in verbs
+                if not _is_allowed(api, verb, resource, account)
+            ]
+            if denied:
                 yield (
-                    f"{who} may not {', '.join(denied)} {resource.plural} in the namespace {api.namespace}. "
-                    "The Role in images/manifests allows it."
+                    f"The service account {account} may not {', '.join(denied)} in the namespace {api.namespace}. "
+                    "Apply images/manifests there."
                 )
     except Refused as error:
-        if error.status != 403:
+        if not error.lacks_a_right:
             raise
-        say(f"Not checked, for lack of the right to ask: the permissions of {account or 'this user'}.")
+        say("Not checked, for lack of the right to ask: the permissions of the steps' service account.")
 
 
-def _is_allowed(api: Api, verb: str, resource: Resource, account: str | None) -> bool:
+def _is_allowed(api: Api, verb: str, resource: Resource, account: str) -> bool:
     plural, _, part = resource.plural.partition("/")
     action = {
         "namespace": api.namespace,
@@ -75,21 +85,22 @@ def _is_allowed(api: Api, verb: str, resource: Resource, account: str | None) ->
         "subresource": part,
     }
     groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{api.namespace}"]
-    subject = {"user": f"system:serviceaccount:{api.namespace}:{account}", "groups": groups} if account else {}
-    review = api.create(_REVIEW if account else _OWN_REVIEW, {"spec": {"resourceAttributes": action, **subject}})
-    return bool(review["status"]["allowed"])
+    subject = {"user": f"system:serviceaccount:{api.namespace}:{account}", "groups": groups}
+    return bool(api.create(_REVIEW, {"spec": {"resourceAttributes": action, **subject}})["status"]["allowed"])
 
 
-def _objects(api: Api, launch: LaunchSettings, others: list[tuple[Resource, str]]) -> Iterator[str]:
+def _objects(api: Api, launch: LaunchSettings, built: manifest.Built, step_volumes: Sequence[Object]) -> Iterator[str]:
     keys: dict[str, dict[str, str]] = {name: {} for name in launch.image_pull_secrets}
     keys |= launch.secrets()
     accounts = [(_ACCOUNTS, launch.service_account)] if launch.service_account else []
-    for resource, name in [*others, *accounts, *((_SECRETS, name) for name in keys)]:
+    claims = [(_CLAIMS, name) for name in _claims(launch.volumes)]
+    runtimes = [] if built.runtime else named_runtimes(built.job)
+    for resource, name in [*runtimes, *accounts, *claims, *((_SECRETS, name) for name in keys)]:
         title = f"{resource.plural.removesuffix('s')} {name}"
         try:
             found = api.get(resource, name)
         except Refused as error:
-            if error.status != 403:
+            if not error.lacks_a_right:
                 raise
             say(f"Not checked, for lack of the right to read it: the {title}.")
             continue
@@ -97,6 +108,14 @@ def _objects(api: Api, launch: LaunchSettings, others: list[tuple[Resource, str]
             where = f"the namespace {api.namespace}" if resource.namespaced else "the cluster"
             yield f"There is no {title} in {where}. Create it, or name another."
         elif resource == _SECRETS:
-            yield from (
-                f"The {title} has no key {key}. Add it." for key in keys[name] if key not in found.get("data", {})
-            )
+            absent = keys[name].keys() - OPTIONAL_KEYS - found.get("data", {}).keys()
+            yield from (f"The {title} has no key {key}. Add it." for key in sorted(absent))
+        elif resource == _CLAIMS and (launch.nodes > 1 or name in _claims(step_volumes)):
+            users = "the job's pods" if launch.nodes > 1 else "a step and its job"
+            # It is no refusal, since a selector or the volume itself may keep them all on one node.
+            if not any(mode.endswith("Many") for mode in found["spec"]["accessModes"]):
+                say(f"Warning: the {title} serves one node at a time, and {users} mount it. Make it ReadWriteMany.")
+
+
+def _claims(volumes: Sequence[Object]) -> list[str]:
+    return [each["persistentVolumeClaim"].get("claimName") for each in volumes if "persistentVolumeClaim" in each]

@@ -4,16 +4,17 @@ import contextlib
 import json
 import signal
 import sys
+from math import ceil
 
 import yaml
 
-from kfp_rlhf.components.launch import manifest
+from kfp_rlhf.components.launch import discovery, manifest
 from kfp_rlhf.components.launch.api import Api
-from kfp_rlhf.components.launch.follow import End, Follower, Start
+from kfp_rlhf.components.launch.follow import End, Follower
 from kfp_rlhf.components.launch.jobs import Jobs
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
-from kfp_rlhf.components.launch.settings import LaunchSettings, Request
+from kfp_rlhf.components.launch.settings import AUTO, CACHE_VARIABLE, LaunchSettings, Request
 from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError
@@ -28,15 +29,21 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
         require_reachable(request)
     except InputError as error:
         say(f"Warning: {error}")
-    unshared = json.loads(json.dumps(manifest.build(request)))  # YAML would write a shared part as an alias.
-    return yaml.safe_dump(unshared, sort_keys=False, allow_unicode=True, width=sys.maxsize).rstrip("\n")
+    schema = None
+    if launch.launcher == AUTO:
+        request = discovery.with_launcher(api := Api(launch.namespace), request)
+        schema = discovery.schema_of(api, manifest.KINDS[request.launch.launcher])
+    built = manifest.build(request, schema=schema)
+    objects = [built.runtime, built.job] if built.runtime else [built.job]
+    unshared = json.loads(json.dumps(objects))  # YAML would write a shared part as an alias.
+    return yaml.safe_dump_all(unshared, sort_keys=False, allow_unicode=True, width=sys.maxsize).rstrip("\n")
 
 
 def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
-    request = for_pods(Request(job.settings, launch))
+    request = for_pods(Request(job.settings, _with_room_for(job, launch)))
     require_reachable(request)
     api = Api(launch.namespace)
-    jobs = Jobs(api, Owner.find(api), request, job.output.manifest.fingerprint)
+    jobs = Jobs(api, Owner.find(api), discovery.with_launcher(api, request), job.output.manifest.fingerprint)
     with on_sigterm(lambda *_: sys.exit(128 + signal.SIGTERM)):
         try:
             _see_through(jobs, job.output, launch)
@@ -46,12 +53,18 @@ def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
             raise
 
 
+def _with_room_for(job: Job[StageSettings], launch: LaunchSettings) -> LaunchSettings:
+    """The downloads are the least that the cache will hold, so asking for them keeps out no node that would do."""
+    size = sum({model.content: model.download_bytes for model in job.models.values()}.values())
+    if launch.ephemeral_storage or CACHE_VARIABLE in launch.env or not size:
+        return launch
+    return launch.model_copy(update={"ephemeral_storage": f"{ceil(size / 2**20)}Mi"})
+
+
 def _see_through(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
-    start = None
     while True:
         job = jobs.next()
-        start = start or Start()
-        outcome = Follower(jobs.api, jobs.kind, launch, jobs.owner, job).follow(start)
+        outcome = Follower(jobs.api, jobs.kind, launch, jobs.owner, job).follow()
         is_own = bool(jobs.own)
         jobs.delete_own()
         if outcome.end is End.CANCELLED:
@@ -61,9 +74,6 @@ def _see_through(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
         if not is_own:
             if not jobs.await_removal(job):
                 raise RlhfError(f"{outcome.text} The job is another run's, so it was not deleted.")
-        elif outcome.end is End.NOT_STARTED:
-            say(outcome.text)
-            continue  # No restart is spent, and the time to start runs on.
         elif outcome.end is End.SUCCEEDED:
             raise RlhfError(
                 f"The job succeeded, but there is no artifact at {output.location.uri}. "
@@ -77,7 +87,6 @@ def _see_through(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
             jobs.restarts += 1
             say(outcome.text)
             say(f"Restart {jobs.restarts} of {launch.max_restarts}, from the last checkpoint.")
-        start = None
 
 
 def _leave(jobs: Jobs, interrupted: bool) -> None:

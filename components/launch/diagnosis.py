@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
-from kfp_rlhf.components.launch.pytorchjob import WAIT_FOR_MASTER
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.failure import read_failure
@@ -21,7 +20,6 @@ class Cause(IntEnum):
     KILLED = auto()
     ERROR = auto()
     PEER = auto()  # An error that tells only of a broken connection to another process.
-    IMPATIENCE = auto()  # A worker stopped waiting for a master that has not started.
     CLEARED = auto()  # The pod was deleted when the job had failed already, as the operator does to survivors.
 
 
@@ -78,7 +76,7 @@ def _crash(pod: str, container: Object) -> Fault | None:
         cause = Cause.PEER if _PEER_ERROR.search(str(recorded)) else Cause.ERROR
         text = f"Pod {pod} failed: {str(recorded).rstrip('.')}."
     else:
-        cause = Cause.IMPATIENCE if container["name"] == WAIT_FOR_MASTER else Cause.ERROR
+        cause = Cause.ERROR
         text = f"Pod {pod} failed: {container['name']} exited with {ended['exitCode']} ({explain(ended)})."
     restarted = "running" in container.get("state", {})
     return Fault(cause, ended.get("finishedAt") or "", pod, text, container["name"], restarted)
@@ -115,12 +113,7 @@ def warning(job: Object, events: list[Object]) -> str | None:
         if f"{event['involvedObject'].get('name')}-".startswith(f"{name}-")
         and (time := event.get("lastTimestamp") or event["metadata"]["creationTimestamp"]) >= created
     ]
-    if not found:
-        return None
-    text = max(found)[1]
-    if "PodSecurity" in text and WAIT_FOR_MASTER in text:
-        return f"{text}. That container is the operator's own. Give it the template in images/operator."
-    return f"{text}."
+    return f"{max(found)[1]}." if found else None
 
 
 def _containers(pod: Object) -> list[Object]:

@@ -1,11 +1,12 @@
 """Follows one job to its end. It polls, so an outage leaves nothing to repair."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import Enum, auto
 
 from kfp_rlhf.components.launch import diagnosis
-from kfp_rlhf.components.launch.api import EVENTS, PODS, Api
+from kfp_rlhf.components.launch.api import EVENTS, PODS, Api, Refused
 from kfp_rlhf.components.launch.diagnosis import Cause, Fault, condition
 from kfp_rlhf.components.launch.kind import JobKind
 from kfp_rlhf.components.launch.logs import LogStream, last_lines
@@ -22,7 +23,6 @@ SETTLE_SECONDS = 5.0
 class End(Enum):
     SUCCEEDED = auto()
     FAILED = auto()  # Another attempt may do better.
-    NOT_STARTED = auto()  # The operator gave up on the start, before the user's time for it was over.
     BAD_INPUT = auto()
     HOPELESS = auto()
     CANCELLED = auto()
@@ -32,14 +32,6 @@ class End(Enum):
 class Outcome:
     end: End
     text: str = ""
-
-
-@dataclass
-class Start:
-    """The wait for all pods to run, which may span several jobs."""
-
-    since: float = field(default_factory=time.monotonic)
-    obstacle: str | None = None
 
 
 class Follower:
@@ -52,9 +44,11 @@ class Follower:
         self.dismissed: set[str] = set()  # Pods that a queue took back.
         self.faults: dict[str, Fault] = {}
         self.running = False
+        self.waiting_since = time.monotonic()  # For all pods to run.
+        self.obstacle: str | None = None
         self.status = ""
 
-    def follow(self, start: Start) -> Outcome:
+    def follow(self) -> Outcome:
         failing_since = None
         while True:
             # In this order: whatever has removed a pod, such as a queue, then shows in the job.
@@ -71,17 +65,17 @@ class Follower:
             failed = condition(job, "Failed")
             if not failed and self.kind.is_suspended(job):
                 self._dismiss(pods)
-                self._queue(start)
+                self._queue()
                 failing_since = None
             elif self._note_faults(pods, job_failed=bool(failed or self.faults)) or failed:
                 failing_since = failing_since or time.monotonic()
                 ended = failed and not any(pod["status"].get("phase") == "Running" for pod in pods)
                 if ended or time.monotonic() - failing_since >= SETTLE_SECONDS:
-                    return self._failure(failed, start)
+                    return self._failure(failed)
             elif any(map(diagnosis.is_gated, pods)):
-                self._queue(start)
-            elif stuck := self._await_start(job, pods, start):
-                return stuck
+                self._queue()
+            elif hopeless := self._past_deadline(pods) or self._await_start(job, pods):
+                return hopeless
             time.sleep(POLL_SECONDS)
 
     def _pods(self) -> list[Object]:
@@ -104,8 +98,8 @@ class Follower:
         self.dismissed |= {*self.known, *(pod["metadata"]["uid"] for pod in pods)}
         self.known, self.faults, self.running = {}, {}, False
 
-    def _queue(self, start: Start) -> None:
-        start.since, start.obstacle = time.monotonic(), None
+    def _queue(self) -> None:
+        self.waiting_since, self.obstacle = time.monotonic(), None
         self._tell(f"{self.title} is waiting in its queue.")
 
     def _note_faults(self, pods: list[Object], job_failed: bool) -> bool:
@@ -118,7 +112,7 @@ class Follower:
                 self.faults[uid] = fault
         return bool(self.faults)
 
-    def _failure(self, failed: Object | None, start: Start) -> Outcome:
+    def _failure(self, failed: Object | None) -> Outcome:
         self._stream(pods := self._pods())
         self._note_faults(pods, job_failed=True)
         said = diagnosis.explain(failed or {})
@@ -129,32 +123,37 @@ class Follower:
         fault = min(self.faults.values())
         if fault.cause is Cause.INPUT:
             return Outcome(End.BAD_INPUT, fault.text)
-        if fault.cause is Cause.IMPATIENCE:
-            again = Outcome(End.NOT_STARTED, "The workers stopped waiting for the master. Creating the job again.")
-            return self._overdue(start, fault.text) or again
         return Outcome(End.FAILED, fault.text + last_lines(self.api, fault, self.kind.container))
 
-    def _await_start(self, job: Object, pods: list[Object], start: Start) -> Outcome | None:
+    def _past_deadline(self, pods: list[Object]) -> Outcome | None:
+        """Trainer 2.1 keeps no deadline. The other operators count from before the pods, and so come first."""
+        starts = [datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in pods]
+        if self.launch.deadline and starts and (datetime.now(UTC) - min(starts)).total_seconds() > self.launch.deadline:
+            return Outcome(End.HOPELESS, f"{self.title} passed its deadline. The same command resumes.")
+        return None
+
+    def _await_start(self, job: Object, pods: list[Object]) -> Outcome | None:
         self.running = self.running or sum(map(diagnosis.has_started, pods)) >= self.kind.nodes(job)
         if self.running:
             self._tell(f"{self.title} is running.")
             return None
-        obstacle = next(filter(None, map(diagnosis.obstacle, pods)), None)
-        obstacle = obstacle or diagnosis.warning(job, self.api.find(EVENTS, fieldSelector="type=Warning"))
-        if obstacle:
-            start.obstacle = obstacle
+        if obstacle := next(filter(None, map(diagnosis.obstacle, pods)), None) or self._warning(job):
+            self.obstacle = obstacle
             self._tell(obstacle)
-        silence = "Its pods are still being set up." if pods else f"It has no pods. Is {self.kind.operator} running?"
-        return self._overdue(start, silence)
-
-    def _overdue(self, start: Start, otherwise: str) -> Outcome | None:
-        if time.monotonic() - start.since < self.launch.start_timeout:
+        if time.monotonic() - self.waiting_since < self.launch.start_timeout:
             return None
+        silence = "Its pods are still being set up." if pods else f"It has no pods. Is {self.kind.operator} running?"
         return Outcome(
             End.HOPELESS,
-            f"{self.title} did not start in {self.launch.start_timeout} s. {start.obstacle or otherwise} "
+            f"{self.title} did not start in {self.launch.start_timeout} s. {self.obstacle or silence} "
             "If it only needs longer, raise start_timeout.",
         )
+
+    def _warning(self, job: Object) -> str | None:
+        try:
+            return diagnosis.warning(job, self.api.find(EVENTS, fieldSelector="type=Warning"))
+        except Refused:  # KFP's own account may not list events, and the job does not depend on them.
+            return None
 
     def _tell(self, status: str) -> None:
         if status != self.status:

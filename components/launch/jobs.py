@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable
 
-from kfp_rlhf.components.launch import follow, manifest
+from kfp_rlhf.components.launch import discovery, follow, manifest
 from kfp_rlhf.components.launch.api import PODS, Api, Refused
-from kfp_rlhf.components.launch.checks import not_installed
 from kfp_rlhf.components.launch.diagnosis import condition
-from kfp_rlhf.components.launch.manifest import ATTEMPT_LABEL, KINDS, OUTPUT_LABEL
+from kfp_rlhf.components.launch.manifest import APP_LABEL, ATTEMPT_LABEL, KINDS, OUTPUT_LABEL
 from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.components.launch.trainjob import RUNTIMES
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
 
@@ -55,10 +55,7 @@ class Jobs:
 
     def _current(self) -> Object | None:
         """Clears away the jobs that have ended, except a failure of our own, which has its reason still to give."""
-        try:
-            jobs = self.api.find(self.kind.resource, labelSelector=self._selector)
-        except Refused as error:
-            raise InputError(not_installed(self.kind)) if error.status == 404 else error from None
+        jobs = self.api.find(self.kind.resource, labelSelector=self._selector)
         for job in (job for job in jobs if "deletionTimestamp" not in job["metadata"]):
             is_our_failure = condition(job, "Failed") and self.owner.owns(job) and self._is_same_work(job)
             if is_our_failure or not self._has_ended(job):
@@ -84,13 +81,14 @@ class Jobs:
         """None when the name is taken: by another launcher, or by a request of ours whose answer was lost."""
         self._attempt += 1
         notes = {"metadata": {"annotations": {_FINGERPRINT: self.fingerprint, _RESTARTS: str(self.restarts)}}}
-        job = self.owner.claim(merged(manifest.build(self.request, self._attempt), notes))
+        built = manifest.build(self.request, self._attempt, discovery.schema_of(self.api, self.kind))
+        job = self.owner.claim(merged(built.job, notes))
         self.own = job["metadata"]["name"]  # Before the request, whose answer a signal may cut off.
         try:
-            job = self.api.create(self.kind.resource, job)
+            job = self._send(job, built)
         except Refused as error:
             self.own = None
-            if error.status in (400, 422):
+            if error.status in (400, 403, 422) and not error.lacks_a_right:
                 raise InputError(f"{error} Check the launch settings; --dry-run prints the job.") from None
             if error.status != 409:
                 raise
@@ -98,11 +96,42 @@ class Jobs:
         say(f"Created {self.kind.name} {self.own} in the namespace {self.api.namespace}.")
         return job
 
+    def _send(self, job: Object, built: manifest.Built) -> Object:
+        if built.runtime:
+            try:
+                self.api.create(RUNTIMES, built.runtime)
+            except Refused as error:
+                if error.status != 409:
+                    raise
+        # The operator's webhook learns of a new runtime a moment later.
+        limit = time.monotonic() + CLEARING_SECONDS
+        while True:
+            try:
+                return self.api.create(self.kind.resource, job)
+            except Refused as error:
+                if not built.is_missed_in(error.reason) or time.monotonic() > limit:
+                    raise
+            time.sleep(follow.POLL_SECONDS)
+
     def _has_ended(self, job: Object) -> bool:
         return bool(condition(job, self.kind.success) or condition(job, "Failed"))
 
     def _is_same_work(self, job: Object) -> bool:
         return bool(job["metadata"].get("annotations", {}).get(_FINGERPRINT) == self.fingerprint)
+
+
+def delete_all(api: Api, owner: Owner) -> None:
+    """Every job of a Workflow's, in the client's namespace."""
+    for kind in (kind for kind in KINDS.values() if discovery.is_installed(api, kind)):
+        try:
+            jobs = api.find(kind.resource, labelSelector="=".join(APP_LABEL))
+        except Refused as error:
+            if not error.lacks_a_right:
+                raise
+            continue  # Then it has run none of this kind.
+        for job in filter(owner.owns, jobs):
+            api.delete(kind.resource, job["metadata"]["name"])
+            say(f"Deleted {kind.name} {job['metadata']['name']}, whose step is gone.")
 
 
 def _wait(is_done: Callable[[], bool], seconds: float) -> None:

@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kfp_rlhf.components.launch.api import Resource
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
+
+
+class Parts(NamedTuple):
+    spec: Object
+    runtime: Object | None = None  # An object that the spec names, which the launcher must create first.
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,8 @@ class JobKind:
     success: str  # The type of the condition that says so.
     job_label: str  # The label in which a pod holds its job's name.
     leader_label: tuple[str, str]
-    spec: Callable[[Object, LaunchSettings], Object]  # From the pods' template.
+    # From the pods' template. The last argument is the cluster's schema of the kind, if it `varies` and is known.
+    parts: Callable[[Object, LaunchSettings, Object | None], Parts]
     nodes: Callable[[Object], int]
     is_suspended: Callable[[Object], bool]
-    needs: Callable[[LaunchSettings], list[tuple[Resource, str]]] = lambda _: []  # Objects that a job refers to.
+    varies: bool = False  # Whether the operator's releases take different fields under one API version.

@@ -10,6 +10,7 @@ from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure
+from kfp_rlhf.trainer.gpus import GPUS_VARIABLE
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.masking import masked
 from kfp_rlhf.trainer.signals import PARENT_VARIABLE, on_sigterm
@@ -25,7 +26,7 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
 def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
     _require_one_node(launch)
     if launch.nproc == 1:
-        execute(job)
+        execute(job, launch.gpus)
         return
     with job.output.claimed():
         run_apart(job.settings.stage, job.settings.model_dump_json(exclude_unset=True), launch)
@@ -38,6 +39,7 @@ def run_apart(stage: str, settings: str, launch: LaunchSettings) -> None:
     threads = max(1, (os.cpu_count() or 1) // launch.nproc)
     environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
     environment |= {FAILURE_FILE_VARIABLE: str(failure_file), PARENT_VARIABLE: str(os.getpid())}
+    environment[GPUS_VARIABLE] = str(launch.gpus)
     # In a session of its own, torchrun gets each signal once, from us. A third would cut its workers' time short.
     if code := _wait(subprocess.Popen(_command(stage, settings, launch), env=environment, start_new_session=True)):
         raise read_failure(failure_file.read_text()) or _unexplained(stage, code)
@@ -56,7 +58,7 @@ def _require_one_node(launch: LaunchSettings) -> None:
     if launch.nodes > 1:
         raise InputError(
             f"nodes is {launch.nodes}, but the local launcher has one machine. "
-            "Set nproc for more processes here, or launcher to pytorchjob or trainjob."
+            "Set nproc for more processes here, or launcher to auto for a job on a cluster."
         )
 
 

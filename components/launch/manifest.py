@@ -1,13 +1,16 @@
 """From a request to a job's manifest. It needs no cluster and reads no input."""
 
+from typing import NamedTuple
+
 from kfp_rlhf.components.launch.kind import JobKind
 from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.pytorchjob import PYTORCHJOB
-from kfp_rlhf.components.launch.settings import LaunchSettings, Request
+from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS, LaunchSettings, Request
 from kfp_rlhf.components.launch.shapes import MOUNT_KEYS, Object
 from kfp_rlhf.components.launch.trainjob import TRAINJOB
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
+from kfp_rlhf.trainer.gpus import GPUS_VARIABLE
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import IMAGE_VARIABLE, digest
 
@@ -16,9 +19,10 @@ KINDS: dict[str, JobKind] = {"pytorchjob": PYTORCHJOB, "trainjob": TRAINJOB}
 # Every job and pod that writes to one output has the same value here, by which a launcher finds them again.
 OUTPUT_LABEL = "kfp-rlhf/output"
 ATTEMPT_LABEL = "kfp-rlhf/attempt"
+APP_LABEL = ("app.kubernetes.io/name", "kfp-rlhf")
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _SHARED_MEMORY = {"name": "shared-memory", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory"}}
-# What the `restricted` level asks. It is on the container because the operator's own init container runs as root.
+# What the `restricted` Pod Security level asks.
 _RESTRICTED = {
     "runAsNonRoot": True,
     "allowPrivilegeEscalation": False,
@@ -27,14 +31,24 @@ _RESTRICTED = {
 }
 
 
+class Built(NamedTuple):
+    job: Object
+    runtime: Object | None  # To be created before the job.
+    template: Object  # Of the pods, before the operator adds its part.
+
+    def is_missed_in(self, refusal: str) -> bool:
+        """Whether the job was refused because its runtime is not there yet."""
+        return self.runtime is not None and f'{self.runtime["metadata"]["name"]}" not found' in refusal
+
+
 def output_id(request: Request) -> str:
     return digest(locate(request.settings.output).uri)[:12]
 
 
-def build(request: Request, attempt: int = 1) -> Object:
+def build(request: Request, attempt: int = 1, schema: Object | None = None) -> Built:
     """Each attempt has a name of its own, so that a pod stuck on a lost node does not block its successor."""
     launch, stage, kind = request.launch, request.settings.stage, KINDS[request.launch.launcher]
-    labels = {"app.kubernetes.io/name": "kfp-rlhf", "kfp-rlhf/stage": stage, OUTPUT_LABEL: output_id(request)}
+    labels = dict([APP_LABEL]) | {"kfp-rlhf/stage": stage, OUTPUT_LABEL: output_id(request)}
     template = merged(_template(request, kind, labels), launch.pod_patch)
     _require_container(template, kind)
     metadata = {
@@ -43,7 +57,13 @@ def build(request: Request, attempt: int = 1) -> Object:
         "labels": _given(labels | {ATTEMPT_LABEL: str(attempt), _QUEUE_LABEL: launch.queue}),
     }
     job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": _given(metadata)}
-    return dict(merged(job | {"spec": kind.spec(template, launch)}, launch.patch))
+    spec, runtime = kind.parts(template, launch, schema)
+    return Built(merged(job | {"spec": spec}, launch.patch), runtime, template)
+
+
+def secret_variable(name: str, secret: str, key: str) -> Object:
+    reference = {"name": secret, "key": key} | ({"optional": True} if key in OPTIONAL_KEYS else {})
+    return {"name": name, "valueFrom": {"secretKeyRef": reference}}
 
 
 def _template(request: Request, kind: JobKind, labels: dict[str, str]) -> Object:
@@ -77,7 +97,7 @@ def _template(request: Request, kind: JobKind, labels: dict[str, str]) -> Object
 
 
 def _arguments(request: Request) -> list[str]:
-    """The operator gives torchrun the nodes, the processes and the master's address, as PET_* variables."""
+    """torchrun reads the nodes, the processes and the first node's address from PET_* variables."""
     launch, settings = request.launch, request.settings
     return [
         f"--shutdown-timeout={launch.grace_period}",
@@ -89,19 +109,28 @@ def _arguments(request: Request) -> list[str]:
 
 def _environment(launch: LaunchSettings) -> list[Object]:
     plain = {FAILURE_FILE_VARIABLE: "/dev/termination-log", IMAGE_VARIABLE: launch.image}
+    if launch.gpus:
+        plain[GPUS_VARIABLE] = str(launch.gpus)
     if launch.cpu:  # torch would start a thread for each of the node's cores.
         cores = float(launch.cpu[:-1]) / 1000 if launch.cpu.endswith("m") else float(launch.cpu)
         plain["OMP_NUM_THREADS"] = str(max(1, int(cores / launch.nproc)))
-    values: Object = {name: {"value": text.replace("$", "$$")} for name, text in (plain | launch.variables()).items()}
+    values = {
+        name: {"name": name, "value": text.replace("$", "$$")} for name, text in (plain | launch.variables()).items()
+    }
     for secret, keys in launch.secrets().items():
-        values |= {name: {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}} for key, name in keys.items()}
-    return [{"name": name, **value} for name, value in values.items()]
+        values |= {name: secret_variable(name, secret, key) for key, name in keys.items()}
+    return list(values.values())
 
 
 def _resources(launch: LaunchSettings) -> Object:
-    """There is no limit on the CPU, which would only throttle."""
+    """A limit on the CPU would only throttle, and one on the disk would evict."""
     limits = _given({"memory": launch.memory, launch.gpu_resource: launch.gpus and str(launch.gpus)})
-    return _given({"requests": _given({"cpu": launch.cpu}) | limits, "limits": limits})
+    return _given(
+        {
+            "requests": _given({"cpu": launch.cpu, "ephemeral-storage": launch.ephemeral_storage}) | limits,
+            "limits": limits,
+        }
+    )
 
 
 def _require_container(template: Object, kind: JobKind) -> None:

@@ -42,6 +42,10 @@ def require_reachable(request: Request) -> None:
                 )
 
 
+def local_paths(request: Request) -> list[Path]:
+    return [_path(uri) for name, uris in _uris(request).items() for uri in uris if _is_path(request, name, uri)]
+
+
 def _uris(request: Request) -> dict[str, list[str]]:
     names = ["output", *request.settings.marked(Use.MODEL, Use.DATA, Use.SOURCES, Use.TEMPLATE)]
     given = request.settings.model_dump(include=set(names), exclude_unset=True)

@@ -15,17 +15,24 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.rl.on_ray import require_room
 
+Launcher = Literal["local", "pytorchjob", "trainjob", "auto"]
+
 _VERSION = metadata.version("kfp-rlhf")
 TRAINER_IMAGE = f"kfp-rlhf-trainer:{_VERSION}"
 LAUNCHER_IMAGE = f"kfp-rlhf-launcher:{_VERSION}"
-STEP_ACCOUNT = "kfp-rlhf"  # The ServiceAccount in images/manifests.
+STEP_ACCOUNT = "kfp-rlhf"  # The ServiceAccount in images/manifests, which the steps have on Argo.
+KFP_ACCOUNTS = ("pipeline-runner", "default-editor")  # KFP gives a run the first, or in a profile the second.
+STEP_ACCOUNTS = (STEP_ACCOUNT, *KFP_ACCOUNTS)
+AUTO = "auto"
 POD_NAME_VARIABLE = "KFP_POD_NAME"
+CACHE_VARIABLE = "RLHF_CACHE"
 
 # For each setting that names a Secret: the Secret's keys, and the variable that each becomes.
 SECRET_KEYS = {
-    "s3_secret": {"AWS_ACCESS_KEY_ID": "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY": "AWS_SECRET_ACCESS_KEY"},
+    "s3_secret": {key: key for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")},
     "hub_secret": {"HF_TOKEN": "HF_TOKEN"},
 }
+OPTIONAL_KEYS = {"AWS_SESSION_TOKEN"}
 _CREDENTIALS = {
     **dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"), "s3_secret"),
     **dict.fromkeys(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"), "hub_secret"),
@@ -36,8 +43,8 @@ _CREDENTIALS = {
 class PlacementSettings(Settings):
     """What every stage takes, `prepare` too."""
 
-    launcher: Literal["local", "pytorchjob", "trainjob"] = "local"
-    """What runs the stage: this machine, a PyTorchJob, or a TrainJob of Kubeflow Trainer v2."""
+    launcher: Launcher = "local"
+    """What runs the stage: this machine, a PyTorchJob, a TrainJob, or (auto) whichever of them the cluster has."""
     image: shapes.Image = TRAINER_IMAGE
     """The trainer's image."""
     image_pull_secrets: shapes.Names = Field(default=[])
@@ -50,12 +57,14 @@ class PlacementSettings(Settings):
     """Cores that each pod requests, such as 4 or 500m."""
     memory: shapes.Bytes = None
     """Memory that each pod requests and is limited to, such as 32Gi."""
+    ephemeral_storage: shapes.Bytes = None
+    """Disk that each pod requests on its node, such as 200Gi. By default the size of its models in S3."""
     node_selector: shapes.Pairs = Field(default={})
     """Labels that a node must have, as JSON or YAML: {LABEL: VALUE}."""
     tolerations: shapes.Tolerations = Field(default=[])
     """The pods' tolerations, as JSON or YAML: [{key: KEY, operator: Exists}]."""
     priority_class: shapes.Name = None
-    """The pods' PriorityClass. A TrainJob takes it from its runtime."""
+    """The pods' PriorityClass."""
     queue: shapes.Name = None
     """The Kueue LocalQueue that the job waits in."""
     volumes: shapes.Volumes = Field(default=[])
@@ -63,7 +72,7 @@ class PlacementSettings(Settings):
     env: shapes.Pairs = Field(default={})
     """The pods' environment, as JSON or YAML: {NAME: VALUE}. Anyone who can read the job can read it."""
     s3_secret: shapes.Name = None
-    """A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. With none, the pods' own identity is used."""
+    """A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps AWS_SESSION_TOKEN. Or the pods' identity."""
     s3_endpoint: shapes.Endpoint = None
     """The S3 server's address, as the pods see it. By default Amazon's."""
     hub_secret: shapes.Name = None
@@ -94,8 +103,8 @@ class PlacementSettings(Settings):
 
     @model_validator(mode="after")
     def _suits_the_launcher(self) -> Self:
-        if self.launcher == "trainjob" and self.priority_class:
-            raise ValueError("A TrainJob cannot set priority_class. Put it in a runtime, and name that in `runtime`")
+        if self.launcher == "trainjob" and self.priority_class and "runtime" in self.model_fields_set:
+            raise ValueError("A TrainJob cannot set priority_class over its runtime. Put it there, or name no runtime")
         return self
 
     def variables(self) -> dict[str, str]:

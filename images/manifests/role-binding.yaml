@@ -10,3 +10,8 @@ subjects:
   # With no namespace given, it is the binding's own.
   - kind: ServiceAccount
     name: kfp-rlhf
+  # KFP runs the steps as the first of these, or in a Kubeflow profile as the second.
+  - kind: ServiceAccount
+    name: pipeline-runner
+  - kind: ServiceAccount
+    name: default-editor

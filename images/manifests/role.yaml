@@ -10,6 +10,10 @@ rules:
   - apiGroups: [trainer.kubeflow.org]
     resources: [trainjobs]
     verbs: [create, list, delete]
+  # A TrainJob that needs what its Trainer cannot patch gets a runtime that holds it.
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainingruntimes]
+    verbs: [create]
   # It shows their logs, and says why a pod failed or does not start.
   - apiGroups: [""]
     resources: [pods, events]

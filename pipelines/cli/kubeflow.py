@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
 from kfp_rlhf.pipelines.cli.results import print_json
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 _ROOT = "Where the stages keep their outputs, as the cluster sees it: an s3:// prefix."
 Root = Annotated[str, Parameter(help=_ROOT)]
 Experiment = Annotated[str | None, Parameter(help="The experiment that holds the runs. By default the recipe's name.")]
-ServiceAccount = Annotated[str, Parameter(help="The service account of the pipeline's steps.")]
+ServiceAccount = Annotated[str | None, Parameter(help="The service account of the steps. By default KFP's own.")]
 
 
 @Parameter(name="*", group="Connection")
@@ -77,7 +76,7 @@ def submit(
     root: Root,
     overrides: Overrides = None,
     experiment: Experiment = None,
-    service_account: ServiceAccount = STEP_ACCOUNT,
+    service_account: ServiceAccount = None,
     wait: Annotated[bool, Parameter(negative=(), help="Wait for the run's end, and fail unless it succeeds.")] = False,
     timeout: Annotated[
         float | None, Parameter(validator=validators.Number(gt=0), help="Seconds after which --wait gives up.")

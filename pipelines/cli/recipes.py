@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from kfp_rlhf.components.launch.settings import Launcher
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
@@ -33,7 +34,7 @@ def run(
     root: Root = DEFAULT_ROOT,
     overrides: Overrides = None,
     launcher: Annotated[
-        Literal["local", "pytorchjob", "trainjob"],
+        Launcher,
         Parameter(help="Where the stages run. `local` ignores the recipe's cluster section."),
     ] = "local",
     as_json: Json = False,

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
-from kfp_rlhf.components.launch.settings import STEP_ACCOUNT
 from kfp_rlhf.pipelines.cli import results
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.kubeflow import NO_FLAGS, Connection, Experiment, Root, ServiceAccount, load_for_cluster
@@ -31,9 +30,12 @@ def apply(
     root: Root,
     overrides: Overrides = None,
     experiment: Experiment = None,
-    service_account: ServiceAccount = STEP_ACCOUNT,
+    service_account: ServiceAccount = None,
     target: Annotated[Literal["kfp", "argo"], Parameter(help="A recurring run, or a CronWorkflow in a file.")] = "kfp",
-    output: Annotated[Path | None, Parameter(help="The YAML file to write, for --target argo.")] = None,
+    output: Annotated[
+        Path | None,
+        Parameter(help="The YAML file to write for --target argo, or - to print it.", allow_leading_hyphen=True),
+    ] = None,
     connection: Connection = NO_FLAGS,
     as_json: Json = False,
 ) -> None:
@@ -41,13 +43,17 @@ def apply(
     when = Cron.parse(cron)
     if (target == "argo") != (output is not None):
         raise InputError("--target argo and --output FILE go together. Give both, or neither for Kubeflow Pipelines.")
-    if output and (experiment or connection.namespace or service_account != STEP_ACCOUNT):
+    if output and (experiment or connection.namespace or service_account):
         raise InputError("--experiment, --namespace and --service-account are for --target kfp. Leave them out.")
     loaded = load_for_cluster(recipe, overrides, root)
     if output:
         from kfp_rlhf.pipelines.argo import cron_workflow
 
-        results.write_output(output, cron_workflow(loaded, locate(root).uri, when.fields))
+        text = cron_workflow(loaded, locate(root).uri, when.fields)
+        if str(output) == "-":
+            print(text, end="")
+            return
+        results.write_output(output, text)
         result = {"name": loaded.name, "cron": when.fields, "next": _times(when), "output": str(output)}
         _print(result, f"Wrote {output}", as_json)
     else:

@@ -5,8 +5,7 @@ import time
 import requests
 
 _GROUPS = {
-    "v1": ["Namespace", "Node", "Pod", "Event", "Secret", "ConfigMap", "ServiceAccount"],
-    "apps/v1": ["Deployment"],
+    "v1": ["Namespace", "Node", "Pod", "Event", "Secret", "ConfigMap", "ServiceAccount", "PersistentVolumeClaim"],
     "apiextensions.k8s.io/v1": ["CustomResourceDefinition"],
     "rbac.authorization.k8s.io/v1": ["Role", "RoleBinding"],
     "kubeflow.org/v1": ["PyTorchJob"],

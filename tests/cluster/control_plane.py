@@ -25,7 +25,7 @@ def control_plane(folder, upstream):
     etcd, peer, url = f"http://127.0.0.1:{etcd_port}", f"http://127.0.0.1:{peer_port}", f"https://127.0.0.1:{port}"
     admin = Client(url, folder / "apiserver.crt", secrets.token_hex())
     (folder / "tokens.csv").write_text(f"{admin.token},admin,admin,system:masters\n")
-    (folder / "accounts.key").write_bytes(_new_key())
+    (folder / "accounts.key").write_bytes(new_key())
     storage = {
         "data-dir": folder / "etcd",
         "listen-client-urls": etcd,
@@ -93,7 +93,7 @@ def _running(program, options, folder):
             process.kill()
 
 
-def _new_key():
+def new_key():
     form = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
     return ec.generate_private_key(ec.SECP256R1()).private_bytes(*form)
 

@@ -36,6 +36,25 @@ def expand(text, variables):
     return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text)
 
 
+def environment_of(pod, admin):
+    variables = {}
+    for entry in pod["spec"]["containers"][0].get("env", []):
+        match entry.get("valueFrom"):
+            case {"secretKeyRef": reference}:
+                data = (admin.get("Secret", reference["name"]) or {}).get("data", {})
+                if reference["key"] in data:
+                    variables[entry["name"]] = b64decode(data[reference["key"]]).decode()
+                elif not reference.get("optional"):
+                    raise LookupError(f"couldn't find key {reference['key']} in Secret {reference['name']}")
+            case {"fieldRef": {"fieldPath": path}}:
+                variables[entry["name"]] = pod["metadata"]["labels"][
+                    re.fullmatch(r"metadata.labels\['(.+)'\]", path)[1]
+                ]
+            case _:
+                variables[entry["name"]] = expand(entry.get("value", ""), variables)
+    return variables
+
+
 class Pod:
     """A pod on the node. A test may play its fate through these methods, in place of a process."""
 
@@ -51,16 +70,7 @@ class Pod:
 
     @property
     def environment(self):
-        variables = {}
-        for entry in self.container.get("env", []):
-            if reference := entry.get("valueFrom", {}).get("secretKeyRef"):
-                data = (self.admin.get("Secret", reference["name"]) or {}).get("data", {})
-                if reference["key"] not in data:
-                    raise LookupError(f"couldn't find key {reference['key']} in Secret {reference['name']}")
-                variables[entry["name"]] = b64decode(data[reference["key"]]).decode()
-            else:
-                variables[entry["name"]] = expand(entry.get("value", ""), variables)
-        return variables
+        return environment_of(self.manifest, self.admin)
 
     @property
     def command(self):
@@ -87,11 +97,6 @@ class Pod:
             self._report("Failed" if code else "Succeeded", state)
         self.ended = True
 
-    def fail_init(self):
-        state = {"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": now()}}
-        init = self._status(self.manifest["spec"]["initContainers"][0], state)
-        self._set(phase="Failed", initContainerStatuses=[init])
-
     def wait(self, reason, message):
         self._report("Pending", {"waiting": {"reason": reason, "message": message}})
 
@@ -106,7 +111,7 @@ class Pod:
         self.admin.delete("Pod", self.name)
 
     def run(self):
-        """Start the real command. Its termination message and the master's address are moved to this machine."""
+        """Start the real command. Its termination message and the first node's address are moved to this machine."""
         try:
             variables, command = self.environment, self.command
         except LookupError as error:
@@ -115,8 +120,10 @@ class Pod:
         message_file.touch()
         moved = {self.container["terminationMessagePath"]: str(message_file)}
         variables = {name: moved.get(value, value) for name, value in variables.items()}
-        here = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.kubelet.port_of(variables["PET_MASTER_ADDR"])}
-        variables |= {name: here[key] for name in variables if (key := name.removeprefix("PET_")) in here}
+        variables |= {
+            "PET_MASTER_ADDR": "127.0.0.1",
+            "PET_MASTER_PORT": self.kubelet.port_of(variables["PET_MASTER_ADDR"]),
+        }
         image = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}", "HOME": str(self.folder)}
         guards = {name: os.environ[name] for name in _GUARDS if name in os.environ}
         self.start()

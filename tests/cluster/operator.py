@@ -1,17 +1,15 @@
-"""Stands in for training-operator 1.9, for Trainer 2.3 with JobSet, and for Kueue, by the rules in their sources."""
+"""Stands in for training-operator 1.9, for Trainer 2.3 with JobSet, and for Kueue.
+
+`make test-cluster` meets the real ones, but for Kueue. What they do differently belongs here too.
+"""
 
 import copy
 import re
 from datetime import UTC, datetime
-from pathlib import Path
-
-import yaml
 
 from tests.cluster.client import API_VERSIONS, ApiError
 from tests.cluster.kubelet import now
 
-SHIPPED_INIT_CONTAINER = (Path(__file__).parents[2] / "images/operator/initContainer.yaml").read_text()
-STOCK_INIT_CONTAINER = "[{name: init-pytorch, image: '{{.InitContainerImage}}'}]"  # It has no security context.
 _PREFIX = "training.kubeflow.org"
 
 
@@ -19,7 +17,6 @@ class Operator:
     def __init__(self, admin):
         self.admin = admin
         self.seen = {}  # Every job that there has been, as it was created, by UID.
-        self.init_container = SHIPPED_INIT_CONTAINER
         self.is_running = True
 
     def suspend(self, job, suspend=True):
@@ -39,7 +36,7 @@ class Operator:
     def _reconcile(self, job):
         is_v2 = job["kind"] == "TrainJob"
         policy = job["spec"] if is_v2 else job["spec"].get("runPolicy", {})
-        wanted = _trainjob_pods(job, self.admin) if is_v2 else _pytorchjob_pods(job, self.init_container)
+        wanted = _trainjob_pods(job, self.admin) if is_v2 else pytorchjob_pods(job)
         owned = [pod for pod in self.admin.list("Pod") if _owner(job) in pod["metadata"].get("ownerReferences", [])]
         phases = {pod["metadata"]["name"]: pod["status"]["phase"] for pod in owned}
         age = datetime.now(UTC) - datetime.fromisoformat(job["metadata"]["creationTimestamp"])
@@ -53,7 +50,7 @@ class Operator:
             self._delete(phases)
             reason = "DeadlineExceeded" if is_v2 else "PyTorchJobFailed"
             self._conclude(job, "Failed", reason, "the job was active longer than its deadline")
-        elif all(phases.get(name) == "Succeeded" for name in (wanted if is_v2 else list(wanted)[:1])):
+        elif all(phases.get(name) == "Succeeded" for name in wanted):
             self._conclude(job, "Complete" if is_v2 else "Succeeded", "Finished", "the job has finished")
         elif "Failed" in phases.values() and not is_v2:
             self._conclude(job, "Failed", "PyTorchJobFailed", "1 replica(s) failed")
@@ -88,35 +85,25 @@ def _owner(job):
     }
 
 
-def _pytorchjob_pods(job, init_container):
-    """Each pod's template by its name, the master's first. The assertions are the admission webhook's."""
-    name, roles = job["metadata"]["name"], job["spec"]["pytorchReplicaSpecs"]
+def pytorchjob_pods(job):
+    """Each pod's template by its name. With no Master, the operator says nothing of ranks or of where to meet."""
+    name, [(role, workers)] = job["metadata"]["name"], job["spec"]["pytorchReplicaSpecs"].items()
     assert re.fullmatch(r"[a-z]([a-z0-9-]{0,51}[a-z0-9])?", name), "the name must leave room for a Service's suffix"
-    assert set(roles) <= {"Master", "Worker"}
-    assert roles["Master"]["replicas"] == 1
-    assert all(role["replicas"] >= 1 and role["restartPolicy"] == "Never" for role in roles.values())
-    places = [(role, index) for role in sorted(roles) for index in range(roles[role]["replicas"])]
-    master, nproc, pods = f"{name}-master-0", job["spec"].get("nprocPerNode", "auto"), {}
-    for rank, (role, index) in enumerate(places):
-        template = copy.deepcopy(roles[role]["template"])
+    assert (role, workers["restartPolicy"]) == ("Worker", "Never"), (
+        "a Master brings an init container that runs as root"
+    )
+    variables = {"PET_NNODES": workers["replicas"], "PET_NPROC_PER_NODE": job["spec"].get("nprocPerNode", "auto")}
+    pods = {}
+    for index in range(workers["replicas"]):
+        template = pods[f"{name}-worker-{index}"] = copy.deepcopy(workers["template"])
         containers = template["spec"]["containers"]
         assert "pytorch" in [container["name"] for container in containers]
         assert all(container.get("image") for container in containers)
-        labels = {"job-name": name, "replica-type": role.lower(), "replica-index": str(index)}
+        labels = {"job-name": name, "replica-type": "worker", "replica-index": str(index)}
         _label(template, {f"{_PREFIX}/{key}": value for key, value in labels.items()})
-        variables = {
-            **{"PYTHONUNBUFFERED": 1, "MASTER_ADDR": master, "MASTER_PORT": 23456, "RANK": rank},
-            "WORLD_SIZE": len(places) * (int(nproc) if nproc.isdigit() else 1),
-            **_torchrun(master, 23456, len(places), nproc, rank),
-        }
         for container in containers:
-            _set_variables(container, variables)
+            _set_variables(container, {"PYTHONUNBUFFERED": 1} | variables)
         template["spec"]["restartPolicy"] = "Never"
-        if role == "Worker":
-            values = {"InitContainerImage": "alpine:3.10", "MaxTries": "100", "MasterAddr": master}
-            text = re.sub(r"\{\{\.(\w+)\}\}", lambda match, values=values: values[match[1]], init_container)
-            template["spec"].setdefault("initContainers", []).extend(yaml.safe_load(text))
-        pods[f"{name}-{role.lower()}-{index}"] = template
     return pods
 
 

@@ -66,9 +66,10 @@ def test_steps_get_the_clusters_secrets_by_name(compiled, monkeypatch):
     assert executors.keys() == documents[0]["deploymentSpec"]["executors"].keys()
     for name, executor in executors.items():
         assert executor["securityContext"] == {"runAsNonRoot": True}
-        assert [each["secretName"] for each in executor["secretAsEnv"]] == [
-            "keys",
-            *(["hook"] if "finish" in name else []),
+        assert [(each["secretName"], each["optional"]) for each in executor["secretAsEnv"]] == [
+            ("keys", False),
+            ("keys", True),
+            *([("hook", False)] if "finish" in name else []),
         ]
 
     [argo] = compiled("argo", *CLUSTER)
@@ -89,6 +90,72 @@ def test_steps_get_the_jobs_variables_but_not_paths_into_volumes_that_they_lack(
     compile_pipeline(Recipe.load("smoke", overrides), tmp_path / "here.yaml", in_pods=False)
     executors = yaml.safe_load((tmp_path / "here.yaml").read_text())["deploymentSpec"]["executors"]
     assert not any("env" in executor["container"] for executor in executors.values())
+
+
+def kfp_step(documents):
+    """What `sft`'s step has in the pipeline, and in its settings for Kubernetes."""
+    specs = documents[0]["deploymentSpec"], documents[1]["platforms"]["kubernetes"]["deploymentSpec"]
+    return specs[0]["executors"]["exec-sft"]["container"] | specs[1]["executors"]["exec-sft"]
+
+
+def test_kfps_own_launcher_sees_none_of_the_recipes_aws_variables(compiled):
+    step = kfp_step(compiled("kfp", *CLUSTER, "cluster.env={AWS_REGION: there}"))
+    names = [each["name"] for each in step["env"]] + [
+        key["envVar"] for each in step["secretAsEnv"] for key in each["keyToEnv"]
+    ]
+    assert names == [
+        f"RLHF_STEP_AWS_{name}"
+        for name in ("ENDPOINT_URL", "REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+    ]
+
+
+def test_steps_can_start_on_the_pool_that_the_jobs_use(compiled):
+    toleration = {"key": "gpu", "operator": "Equal", "value": "yes", "effect": "NoExecute", "tolerationSeconds": 5}
+    overrides = [
+        f"cluster.tolerations={json.dumps([toleration])}",
+        "cluster.node_selector={pool: gpu}",
+        "cluster.priority_class=low",
+    ]
+    step, argo = kfp_step(compiled("kfp", *overrides)), compiled("argo", *overrides)[0]["spec"]
+    assert (step["tolerations"], step["nodeSelector"]) == (
+        [toleration | {"tolerationSeconds": "5"}],
+        {"labels": {"pool": "gpu"}},
+    )
+    assert (step["resources"]["resourceCpuRequest"], step["resources"]["resourceMemoryRequest"]) == ("100m", "256Mi")
+    assert (argo["tolerations"], argo["nodeSelector"], argo["podPriorityClassName"]) == (
+        [toleration],
+        {"pool": "gpu"},
+        "low",
+    )
+
+
+def test_steps_mount_the_volumes_that_they_read_and_not_the_jobs_cache(compiled, rlhf, tmp_path):
+    nfs = {"server": "files", "path": "/"}
+    volumes = [
+        {"mountPath": "/cache", "persistentVolumeClaim": {"claimName": "cache"}},
+        {"mountPath": "/tls", "secret": {"secretName": "tls"}},
+        {"mountPath": "/data", "readOnly": True, "nfs": nfs},
+    ]
+    overrides = [f"cluster.volumes={json.dumps(volumes)}", "cluster.env={RLHF_CACHE: /cache, AWS_CA_BUNDLE: /tls/ca}"]
+    step = kfp_step(compiled("kfp", *overrides))
+    assert ("pvcMount" in step, step["secretAsVolume"][0]["mountPath"], len(step["env"])) == (False, "/tls", 1)
+
+    overrides.append("data.prompts=/data/prompts.csv")
+    argo = compiled("argo", *overrides)[0]["spec"]
+    assert argo["volumes"] == [{"name": "shared-0", "secret": {"secretName": "tls"}}, {"name": "shared-1", "nfs": nfs}]
+    assert argo_template(argo, "start")["container"]["volumeMounts"][1] == {
+        "name": "shared-1",
+        "mountPath": "/data",
+        "readOnly": True,
+    }
+    code, _, err = rlhf("compile", "smoke", "--output", tmp_path / "a", *(f"--set={each}" for each in overrides))
+    assert (code, "KFP cannot give its steps the nfs volume at /data" in err) == (2, True)
+
+
+@pytest.mark.parametrize(("initless", "names"), [(False, {"init", "wait"}), (True, {"supervisor"})])
+def test_argos_own_containers_are_locked_down_by_the_names_that_they_have(compiled, initless, names):
+    patch = json.loads(compiled("argo", f"cluster.argo_initless={initless}")[0]["spec"]["podSpecPatch"])
+    assert {each["name"] for containers in patch.values() for each in containers} == names
 
 
 def test_an_address_with_credentials_is_not_compiled(rlhf, tmp_path):

@@ -81,7 +81,7 @@ def test_submit_starts_the_uploaded_version_and_prints_only_its_link(kfp, rlhf, 
     assert len(output.err.splitlines()) == 1
     assert not [warning for warning in recwarn if warning.category is FutureWarning]
     assert run["pipeline_version_reference"]["pipeline_version_id"] == kfp.versions[0]["pipeline_version_id"]
-    assert (run["service_account"], kfp.experiments[0]["display_name"]) == ("kfp-rlhf", "support")
+    assert (run["service_account"], kfp.experiments[0]["display_name"]) == ("pipeline-runner", "support")
 
 
 def test_submit_works_in_a_profile_and_follows_a_replaced_token(kfp, rlhf, recipe, tmp_path):

@@ -36,7 +36,7 @@ def test_smoke_as_two_node_jobs_gives_the_metrics_of_two_local_processes(cluster
     result = rlhf("run", "smoke", *options, *sizes, "--launcher", "pytorchjob", "--json").json
     remote = {name: Artifact.open(stage["uri"]) for name, stage in result["stages"].items()}
     assert result["outcome"] == "promoted"
-    assert [len(job["spec"]["pytorchReplicaSpecs"]) for job in cluster.jobs] == [1, 2, 2, 2, 2, 2, 2]
+    assert [job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"] for job in cluster.jobs] == [1, 2, 2, 2, 2, 2, 2]
     assert remote["sft"].manifest.settings["added_tokens"] == [AWKWARD]
     assert remote["moe"].manifest.image.startswith("kfp-rlhf-trainer:")
     assert "step-00000006/actor/rank-1.safetensors" in (remote["ppo"].location / "checkpoints").names()
@@ -101,8 +101,9 @@ class Controller:
         environment |= self.cluster.step_pod(self.workflow) | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
         for variable in template["container"]["env"]:
             if secret := variable.get("valueFrom", {}).get("secretKeyRef"):
-                stored = self.cluster.admin.get("Secret", secret["name"])["data"][secret["key"]]
-                environment[variable["name"]] = base64.b64decode(stored).decode()
+                stored = self.cluster.admin.get("Secret", secret["name"])["data"]
+                if secret["key"] in stored or not secret.get("optional"):
+                    environment[variable["name"]] = base64.b64decode(stored[secret["key"]]).decode()
             elif "value" in variable:
                 environment[variable["name"]] = variable["value"]
         command = [in_pod(word) if word in (INPUTS, OUTPUTS) else word for word in template["container"]["command"]]

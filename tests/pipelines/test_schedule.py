@@ -32,7 +32,7 @@ def test_a_schedule_is_a_recurring_run_with_no_overlap_and_no_catching_up(kfp, s
     times = [datetime.fromisoformat(line.strip()) for line in schedule(MONDAYS).out.splitlines()[2:]]
     assert held(kfp) == [("0 0 3 * * 1", "ENABLED")]
     (made,) = kfp.recurring
-    assert (made["max_concurrency"], made["no_catchup"], made["service_account"]) == ("1", True, "kfp-rlhf")
+    assert (made["max_concurrency"], made["no_catchup"], made["service_account"]) == ("1", True, "pipeline-runner")
     assert made["pipeline_version_reference"]["pipeline_version_id"] == kfp.versions[0]["pipeline_version_id"]
     assert f"{times[0]:%a %H:%M %Z}" == "Mon 03:00 UTC"
     assert before < times[0] <= datetime.now(UTC) + timedelta(weeks=1)

@@ -34,6 +34,7 @@ class ModelSource:
     function: str | None = None  # A judge may be this function, in the Python file that `fetch` gives.
     config: Callable[[], Any] = dict  # Gives what its config.json holds, and fetches no weights.
     trusted: bool = False  # Whether code that comes with the model may run.
+    download_bytes: int = 0  # What `fetch` takes from a bucket. The hub's files are not counted.
 
     def trusting(self, trusted: bool) -> "ModelSource":
         return replace(self, trusted=trusted)
@@ -82,11 +83,13 @@ def _function(file: str, name: str) -> ModelSource:
 
 def _stored(uri: str) -> ModelSource:
     location = locate(uri)
+    in_a_bucket = scheme(location.uri) == "s3"
     if artifact := Artifact.at(location.uri):
         if not artifact.files("model/"):
             raise InputError(f"It is a {artifact.manifest.stage} artifact, which holds no model.")
         source = ModelSource(artifact.uri, f"sha256:{artifact.content('model/')}", lambda: artifact.fetch("model/"))
-        return replace(source, config=lambda: _parsed(artifact.read("model/config.json")))
+        size = sum(entry.size for entry in artifact.files("model/").values()) if in_a_bucket else 0
+        return replace(source, config=lambda: _parsed(artifact.read("model/config.json")), download_bytes=size)
 
     config = location.read("config.json")
     if config is None:
@@ -97,7 +100,8 @@ def _stored(uri: str) -> ModelSource:
     # A plain folder has no manifest, so one in a bucket must come down to be hashed.
     folder = location.local(names)
     content = digest(dict(in_parallel(lambda name: (f"model/{name}", FileEntry.of(folder / name).sha256), names)))
-    return _adapted(ModelSource(location.uri, f"sha256:{content}", lambda: folder), config)
+    size = sum((folder / name).stat().st_size for name in names) if in_a_bucket else 0
+    return _adapted(ModelSource(location.uri, f"sha256:{content}", lambda: folder, download_bytes=size), config)
 
 
 def _on_the_hub(name: str) -> ModelSource:

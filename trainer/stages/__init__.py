@@ -10,6 +10,7 @@ import time
 
 from kfp_rlhf.trainer.config import PpoSettings, StageSettings
 from kfp_rlhf.trainer.extras import require_extras
+from kfp_rlhf.trainer.gpus import require_gpus
 from kfp_rlhf.trainer.heartbeat import heartbeat
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.rl import on_ray
@@ -17,9 +18,10 @@ from kfp_rlhf.trainer.shortage import explaining_shortages
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
-def execute(job: Job[StageSettings]) -> None:
+def execute(job: Job[StageSettings], gpus: int = 0) -> None:
     """Do a job's work, alone or as one of torchrun's processes, of which the first publishes."""
     tune_host_memory()
+    require_gpus(gpus)
     name = job.settings.stage
     is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
     require_extras(job.settings)

@@ -1,6 +1,7 @@
 """Jobs whose pods run their real commands."""
 
 import json
+import math
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import pytest
 
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.trainer.data.sources import BUILTIN
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.location import locate
 from tests.cluster.client import eventually
 from tests.cluster.play import SFT
@@ -25,7 +26,7 @@ def test_a_preempted_worker_restarts_two_nodes_from_the_checkpoint_in_s3_and_no_
         run = pool.submit(launch, request)
         checkpoints = locate(s3) / "checkpoints"
         eventually(lambda: run.done() or any("manifest" in name for name in checkpoints.names()), "a checkpoint", 180)
-        next(pod for pod in cluster.pods if "worker" in pod.name).preempt()
+        next(pod for pod in cluster.pods if pod.name.endswith("worker-1")).preempt()
         artifact = run.result(180).artifact
 
     steps = [json.loads(line)["step"] for line in locate(s3).read("steps.jsonl").splitlines()]
@@ -52,10 +53,40 @@ def test_a_trainjob_runs_prepare_on_a_volume_and_awkward_text_reaches_it_unchang
     assert cluster.pods[0].environment["NOTE"] == AWKWARD
 
 
+def test_a_job_that_asked_for_a_gpu_does_not_train_on_the_cpu(cluster, s3):
+    values = SFT | {
+        "output": s3,
+        "launcher": "auto",
+        "gpus": 1,
+        "max_restarts": 0,
+        "env": {"CUDA_VISIBLE_DEVICES": "-1"},
+    }
+    with pytest.raises(RlhfError, match="gpus is 1, but CUDA does not start"):
+        launch(Request.parse("sft", values | cluster.s3_secret(), "test"))
+    assert list(locate(s3).names()) == []
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_nor_does_a_local_stage(tmp_path, gpus):
+    with pytest.raises(RlhfError, match=f"gpus is {gpus}, but CUDA does not start"):
+        launch(Request.parse("sft", SFT | {"output": str(tmp_path / "out"), "gpus": gpus}, "test"))
+
+
+def test_a_job_requests_the_disk_that_its_model_takes(play, s3, tiny_model):
+    sizes = {path.name: path.stat().st_size for path in tiny_model("llama").iterdir()}
+    for name in sizes:
+        (locate(s3) / "model").write(name, (tiny_model("llama") / name).read_bytes())
+    (locate(s3) / "model").write("more.safetensors", bytes(3 * 2**20))
+    play.launch(model=f"{s3}/model")
+    assert play.pods()[0].container["resources"] == {
+        "requests": {"ephemeral-storage": f"{math.ceil(3 + sum(sizes.values()) / 2**20)}Mi"}
+    }
+
+
 def test_a_mistake_in_the_data_comes_back_through_torchrun_as_bad_input_and_is_not_retried(cluster, s3):
     locate(s3).write("rows.jsonl", b'{"colour": "red"}\n')
     values = {"instructions": f"{s3}/rows.jsonl", "output": f"{s3}/out", "launcher": "pytorchjob"}
-    with pytest.raises(InputError, match=r"(?s)rows\.jsonl.*\(In pod rlhf-prepare-\w+-1-master-0\.\)"):
+    with pytest.raises(InputError, match=r"(?s)rows\.jsonl.*\(In pod rlhf-prepare-\w+-1-worker-0\.\)"):
         launch(Request.parse("prepare", values | cluster.s3_secret(), "test"))
     assert len(cluster.jobs) == 1
     assert cluster.live_jobs() == []

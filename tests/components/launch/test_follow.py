@@ -9,7 +9,6 @@ from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from tests.cluster.client import eventually
 from tests.cluster.kubelet import now
-from tests.cluster.operator import STOCK_INIT_CONTAINER
 from tests.cluster.play import failure
 
 pytestmark = pytest.mark.slow
@@ -148,22 +147,25 @@ def test_a_missing_secret_is_the_reason_given(play, cluster, said):
     assert "Secret absent" in said.wait_for("CreateContainerConfigError")
 
 
-def test_the_operators_stock_init_container_is_named_when_pod_security_refuses_it(play, cluster, said):
-    cluster.operator.init_container = STOCK_INIT_CONTAINER
-    play.launch(nodes=2)
-    assert "images/operator" in said.wait_for("violates PodSecurity")
+def test_a_pod_that_pod_security_refuses_is_the_reason_given(play, said):
+    play.launch(pod_patch={"spec": {"hostPID": True}})
+    assert "hostPID=true" in said.wait_for("violates PodSecurity")
+
+
+def test_an_account_that_may_not_list_events_still_follows_its_job(play, cluster, said):
+    """KFP's own Role is such a one."""
+    rules = cluster.admin.get("Role", "kfp-rlhf")["rules"]
+    cluster.admin.patch(
+        "Role",
+        "kfp-rlhf",
+        {"rules": [rule | {"resources": [each for each in rule["resources"] if each != "events"]} for rule in rules]},
+    )
+    assert "Its pods are still being set up" in error_of(play.launch(start_timeout=3))
 
 
 def test_a_job_that_no_operator_takes_up_does_not_wait_for_ever(play, cluster):
     cluster.operator.is_running = False
     assert "It has no pods. Is Kubeflow's training operator" in error_of(play.launch(start_timeout=1))
-
-
-def test_workers_that_tire_of_a_slow_master_spend_no_restart(play):
-    run = play.launch(nodes=2, max_restarts=0)
-    play.pods(count=2)[1].fail_init()
-    play.succeed(play.running(job=2, count=2))
-    assert not run.result(60).reused
 
 
 @both_kinds
@@ -189,6 +191,13 @@ def test_a_job_that_waits_in_a_queue_or_is_sent_back_to_it_is_not_stuck(play, cl
 def test_a_job_that_passes_its_deadline_is_not_restarted(play, cluster, launcher):
     assert "passed its deadline" in error_of(play.launch(launcher=launcher, deadline=2))
     assert len(cluster.jobs) == 1
+
+
+def test_the_launcher_keeps_a_deadline_that_the_operator_does_not(play, cluster):
+    run = play.launch(launcher="trainjob", deadline=3, patch={"spec": {"activeDeadlineSeconds": None}})
+    play.running()
+    assert "passed its deadline" in error_of(run)
+    assert cluster.live_jobs() == []
 
 
 def test_a_job_that_succeeds_without_an_artifact_is_no_success(play):

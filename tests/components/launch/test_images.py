@@ -55,17 +55,3 @@ def test_the_role_reads_what_kfp_needs_and_no_other_secret_and_makes_no_pod(clus
         step.call("GET", step.path("Secret", "other"))
     with pytest.raises(ApiError, match="cannot create resource"):
         step.create({"kind": "Pod", "metadata": {"name": "any"}})
-
-
-@pytest.mark.slow
-def test_the_operators_patch_mounts_the_template_in_the_operators_own_container(cluster):
-    labels = {"app": "operator"}
-    pod = {"metadata": {"labels": labels}, "spec": {"containers": [{"name": "training-operator", "image": "any"}]}}
-    spec = {"selector": {"matchLabels": labels}, "template": pod}
-    cluster.admin.create({"kind": "Deployment", "metadata": {"name": "training-operator"}, "spec": spec})
-    patch = yaml.safe_load((ROOT / "images" / "operator" / "patch.yaml").read_text())
-
-    patched = cluster.admin.patch("Deployment", "training-operator", patch, style="strategic-merge")
-
-    (container,) = patched["spec"]["template"]["spec"]["containers"]
-    assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/etc/config"]

@@ -14,6 +14,7 @@ EVERYTHING = {
     "gpus": 2,
     "cpu": 8,
     "memory": "32Gi",
+    "ephemeral_storage": "200Gi",
     "image": "registry.example/trainer:python3.11",
     "image_pull_secrets": ["pull"],
     "service_account": "kfp-rlhf",
@@ -40,23 +41,29 @@ def roles(**values):
 
 
 def container(**values):
-    return roles(**values)["Master"]["template"]["spec"]["containers"][0]
+    return roles(**values)["Worker"]["template"]["spec"]["containers"][0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["pytorchjob", "trainjob"])
 def test_every_setting_passes_strict_validation_and_reaches_restricted_pods(play, cluster, launcher):
-    cluster.secret("s3", {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"})
+    cluster.secret("s3", {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_SESSION_TOKEN": "soon"})
     cluster.secret("hub", {"HF_TOKEN": "token"})
     job = cluster.admin.create(manifest(**EVERYTHING, launcher=launcher))
 
     assert job["metadata"]["annotations"] == {"cost": "research"}
     assert job["spec"].get("runPolicy", job["spec"])["activeDeadlineSeconds"] == 3600
-    for pod in play.pods(count=3):
+    pods = play.pods(count=3)
+    assert [pod.environment["PET_NODE_RANK"] for pod in pods] == ["0", "1", "2"]
+    assert {pod.environment["PET_MASTER_ADDR"].partition(".")[0] for pod in pods} == {pods[0].name}
+    for pod in pods:
         spec, gpus = pod.manifest["spec"], {"nvidia.com/gpu": "2", "memory": "32Gi"}
         assert pod.manifest["metadata"]["labels"].items() >= {("team", "nlp"), ("sidecar.istio.io/inject", "false")}
         assert pod.container["image"] == EVERYTHING["image"]
-        assert pod.container["resources"] == {"limits": gpus, "requests": gpus | {"cpu": "8"}}
+        assert pod.container["resources"] == {
+            "limits": gpus,
+            "requests": gpus | {"cpu": "8", "ephemeral-storage": "200Gi"},
+        }
         assert (spec["imagePullSecrets"], spec["serviceAccountName"]) == ([{"name": "pull"}], "kfp-rlhf")
         assert (spec["nodeSelector"], spec["tolerations"][0]["key"]) == ({"pool": "gpu"}, "gpu")
         assert spec["terminationGracePeriodSeconds"] == 90
@@ -68,23 +75,22 @@ def test_every_setting_passes_strict_validation_and_reaches_restricted_pods(play
         expected = {
             **{"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "HF_TOKEN": "token", "NCCL_DEBUG": "INFO"},
             **{"AWS_ENDPOINT_URL": "http://s3.example:9000", "PET_NPROC_PER_NODE": "2", "OMP_NUM_THREADS": "4"},
+            "AWS_SESSION_TOKEN": "soon",
         }
         assert pod.environment.items() >= expected.items()
 
 
-def test_one_node_has_no_worker_role_and_no_role_restarts_its_pods():
-    assert list(roles()) == ["Master"]
-    assert {name: (role["replicas"], role["restartPolicy"]) for name, role in roles(nodes=4).items()} == {
-        "Master": (1, "Never"),
-        "Worker": (3, "Never"),
-    }
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_every_node_is_a_worker_that_the_operator_does_not_restart(nodes):
+    found = {name: (role["replicas"], role["restartPolicy"]) for name, role in roles(nodes=nodes).items()}
+    assert found == {"Worker": (nodes, "Never")}
 
 
 def test_a_queue_a_priority_and_a_namespace_are_set():
     job = manifest(queue="team", priority_class="low", namespace="nlp")
     assert job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "team"
     assert job["metadata"]["namespace"] == "nlp"
-    assert job["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]["priorityClassName"] == "low"
+    assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["priorityClassName"] == "low"
 
 
 def test_the_name_follows_the_output_alone():

@@ -20,7 +20,8 @@ from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.node import TOKEN_VARIABLE
 from kfp_rlhf.trainer.store.artifact import Artifact
 from tests.cluster.client import eventually
-from tests.cluster.operator import STOCK_INIT_CONTAINER, _pytorchjob_pods
+from tests.cluster.kubelet import environment_of
+from tests.cluster.operator import pytorchjob_pods
 from tests.stages import assert_same_result, loose_settings, run
 
 pytestmark = pytest.mark.slow
@@ -29,17 +30,16 @@ pytestmark = pytest.mark.slow
 @contextlib.contextmanager
 def job_pods(folder, **values):
     """Each pod has its own home and cache, and only the first makes up Ray's token."""
-    job = manifest.build(Request.parse("ppo", {"launcher": "pytorchjob", "nodes": 2, **values}, "test"))
+    job = manifest.build(Request.parse("ppo", {"launcher": "pytorchjob", "nodes": 2, **values}, "test")).job
     with socket.create_server(("127.0.0.1", 0)) as free:
-        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        master = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(free.getsockname()[1])}
     with contextlib.ExitStack() as stack:
         processes = []
-        for index, pod in enumerate(_pytorchjob_pods(job, STOCK_INIT_CONTAINER).values()):
+        for index, pod in enumerate(pytorchjob_pods(job).values()):
             [container], home = pod["spec"]["containers"], folder / f"pod-{index}"
             home.mkdir()
             environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
-            environment |= {each["name"]: each["value"] for each in container["env"]}
-            environment |= master | {f"PET_{name}": value for name, value in master.items()}
+            environment |= environment_of(pod, admin=None) | master
             environment |= {"HOME": str(home), "RLHF_CACHE": str(home), FAILURE_FILE_VARIABLE: str(home / "failure")}
             command = [sys.executable, *container["command"][1:], *container["args"]]
             log = stack.enter_context((home / "log").open("w"))
