@@ -36,7 +36,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ libibver
 COPY --from=dependencies /opt/venv /opt/venv
 COPY --from=project /tmp/installed/opt/venv /opt/venv
 # GKE mounts the driver here, and tells the loader nothing.
-ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 # Any user ID can write to /tmp, and torch wants a user's name for its caches.
 ENV PATH=/opt/venv/bin:$PATH HOME=/tmp USER=rlhf PYTHONUNBUFFERED=1
 WORKDIR /tmp

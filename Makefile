@@ -96,10 +96,11 @@ cluster-down: setup
 	$(BIN)/python -m tests.local_cluster down $(CLUSTER)
 
 # On the cluster that the E2E_* variables name, or else on that of `make cluster`. E2E_FLAGS goes to pytest.
+# A long traceback would show the arguments of the call that makes a Secret.
 test-cluster: setup
 	$(if $(E2E_KUBECONFIG),,. $(abspath $(CLUSTER))/env &&) \
 		E2E_TRAINER_IMAGE=$(TRAINER_IMAGE) E2E_LAUNCHER_IMAGE=$(LAUNCHER_IMAGE) \
-		$(BIN)/pytest --verbose --confcutdir tests/e2e tests/e2e $(E2E_FLAGS)
+		$(BIN)/pytest --verbose --tb=short --confcutdir tests/e2e tests/e2e $(E2E_FLAGS)
 
 tools: .tools/installed
 

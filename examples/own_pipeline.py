@@ -16,6 +16,8 @@ from kfp_rlhf.components import prepare, sft
 LAUNCHER_IMAGE = "REGISTRY/kfp-rlhf-launcher:0.1.0"
 # A step starts its stage as a job, and follows it. With no `launcher`, the stage would train in the step's own pod.
 JOB = {"launcher": "auto", "image": "REGISTRY/kfp-rlhf-trainer:0.1.0", "s3_secret": "s3"}
+# A step reads RLHF_STEP_NAME as NAME. Under their own names, the keys would reach KFP's launcher too.
+KEYS = {key: f"RLHF_STEP_{key}" for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
 # Settings travel as JSON text, since KFP turns the integers in a dictionary into floats.
 PREPARE_SETTINGS = json.dumps(JOB | {"heldout_fraction": 0.05})
 SFT_SETTINGS = json.dumps(JOB | {"gpus": 1, "lora_rank": 16, "lr": 2e-4})
@@ -34,7 +36,7 @@ def tune(
     for step in (data, tuned):
         step.set_container_image(LAUNCHER_IMAGE)
         step.set_caching_options(False)  # KFP's cache cannot see new bytes behind an old address.
-        kubernetes.use_secret_as_env(step, "s3", {key: key for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")})
+        kubernetes.use_secret_as_env(step, "s3", KEYS)
     return cast("str", tuned.outputs["Output"])
 
 

@@ -75,4 +75,4 @@ def _cluster(recipe: Recipe, root: str) -> Iterator[str]:
     distinct = {request.launch.model_dump_json(): request for request in recipe.requests(root).values()}.values()
     if problems := dict.fromkeys(each for request in distinct for each in check_cluster(for_pods(request), volumes)):
         raise InputError(" ".join(problems))
-    yield "The cluster takes each job in a dry run, and has the permissions and the Secrets."
+    yield "The cluster has refused nothing in the dry runs of the jobs, the permissions and the Secrets."

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,11 +47,13 @@ def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None, in_pod
 
 
 def _as_kfp_can(pods: StepPods) -> StepPods:
-    """KFP mounts a claim, or a whole Secret or ConfigMap, and nothing else that pods can share."""
+    """KFP mounts a claim, or a whole Secret or ConfigMap whose name will also do for a volume's."""
 
     def can_mount(volume: Object) -> bool:
-        is_whole = "subPath" not in volume and "items" not in volume[source(volume)]
-        return source(volume) == "persistentVolumeClaim" or (source(volume) in ("secret", "configMap") and is_whole)
+        match volume:
+            case {"secret": {"secretName": name} as details} | {"configMap": {"name": name} as details}:
+                return "subPath" not in volume and "items" not in details and bool(re.fullmatch(r"[^.]{1,63}", name))
+        return "claimName" in volume.get("persistentVolumeClaim", ())
 
     for volume in (volume for volume in pods.volumes if not can_mount(volume)):
         problem = f"KFP cannot give its steps the {source(volume)} volume at {volume['mountPath']}"
@@ -122,5 +125,3 @@ def _mount(task: dsl.PipelineTask, volume: Object) -> None:
             kubernetes.use_secret_as_volume(task, name, volume["mountPath"], secret.get("optional", False))
         case {"configMap": {"name": name} as config_map}:
             kubernetes.use_config_map_as_volume(task, name, volume["mountPath"], config_map.get("optional", False))
-        case _:
-            raise InputError(f"The {source(volume)} volume at {volume['mountPath']} does not name what to mount.")

@@ -89,6 +89,12 @@ def wait(server: Server, run: Record, timeout: float | None) -> Record:
     return run
 
 
+def last_step_failed(run: Record) -> bool:
+    """KFP gives a run the state that it had before its exit handler, whose task Argo names NAME.onExit."""
+    tasks = run.get("run_details", {}).get("task_details", [])
+    return any(task.get("display_name", "").endswith(".onExit") and task.get("state") == "FAILED" for task in tasks)
+
+
 def _pipeline_id(server: Server, name: str) -> str:
     pipelines = server.client.pipelines
 

@@ -27,17 +27,19 @@ def have_kfp_retry() -> None:
     try:
         api = Api()
         reference = Owner.find(api).workflow
-        if workflow := reference and api.get(WORKFLOWS, reference["name"]):
-            changes = [
-                {"op": "add", "path": f"/spec/templates/{index}/retryStrategy", "value": RETRY_STRATEGY}
-                for index, template in enumerate(workflow["spec"]["templates"])
-                if "container" in template
-            ]
-            api.patch(WORKFLOWS, workflow["metadata"]["name"], changes)
+        workflow = reference and api.get(WORKFLOWS, reference["name"])
+        # Argo would start a second pod beside this one, if this one had begun with no strategy at all.
+        if not workflow or "retryStrategy" not in workflow["spec"].get("templateDefaults", {}):
+            say("A lost step will fail this run, since Argo's workflowDefaults have no retryStrategy.")
+            return
+        changes = [
+            {"op": "add", "path": f"/spec/templates/{index}/retryStrategy", "value": RETRY_STRATEGY}
+            for index, template in enumerate(workflow["spec"]["templates"])
+            if "container" in template
+        ]
+        api.patch(WORKFLOWS, workflow["metadata"]["name"], changes)
     except RlhfError as error:
-        say(
-            f"An evicted step will fail this run, since it cannot patch its Workflow: {getattr(error, 'reason', error)}"
-        )
+        say(f"An evicted step will fail this run, which cannot patch its Workflow: {getattr(error, 'reason', error)}")
 
 
 def delete_jobs(namespaces: Sequence[str]) -> None:

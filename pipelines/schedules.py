@@ -29,6 +29,10 @@ class Schedule:
     def cron(self) -> Cron:
         return Cron.from_kfp(self.definition["trigger"]["cron_schedule"]["cron"])
 
+    def is_defined_by(self, definition: Record) -> bool:
+        """The server fills in its own account where none was named."""
+        return self.definition in (definition, *({"service_account": own} | definition for own in KFP_ACCOUNTS))
+
 
 class Schedules:
     def __init__(self, server: Server) -> None:
@@ -45,10 +49,10 @@ class Schedules:
     def apply(
         self, name: str, cron: Cron, fields: Record
     ) -> tuple[Schedule, Literal["created", "updated", "unchanged"]]:
-        definition = _definition(fields | {"trigger": {"cron_schedule": {"cron": cron.for_kfp()}}})
+        definition = fields | {"trigger": {"cron_schedule": {"cron": cron.for_kfp()}}}
         old = self.all(name)
         enabled = not old or any(schedule.enabled for schedule in old)
-        if same := [schedule for schedule in old if (schedule.definition, schedule.enabled) == (definition, enabled)]:
+        if same := [schedule for schedule in old if schedule.is_defined_by(definition) and schedule.enabled == enabled]:
             self._remove([schedule for schedule in old if schedule is not same[-1]])  # Left by an interrupted update.
             return same[-1], "unchanged"
         return self._replace(name, old, definition, enabled), "updated" if old else "created"
@@ -142,10 +146,5 @@ def _schedule(record: Record) -> Schedule:
         id=record["recurring_run_id"],
         enabled=record.get("status") == "ENABLED",
         created_at=record["created_at"],
-        definition=_definition(record),
+        definition={key: record[key] for key in _DEFINING if key in record},
     )
-
-
-def _definition(record: Record) -> Record:
-    """The server fills in its own account where none was named."""
-    return {key: record[key] for key in _DEFINING if key in record and record[key] not in KFP_ACCOUNTS}

@@ -25,7 +25,9 @@ class StepPods:
     @classmethod
     def of(cls, recipe: Recipe, root: str | None) -> Self:
         cluster, paths = ClusterSettings.parse(recipe.cluster, "cluster"), recipe.local_paths(root)
-        pointers = [text for name, text in cluster.env.items() if name != CACHE_VARIABLE]
+        models = [recipe.model or "", *(each for step in recipe.steps.values() for each in step.inputs.values())]
+        downloads = any(each.startswith("s3://") for each in models)  # A model's plain folder comes down to be hashed.
+        pointers = [text for name, text in cluster.env.items() if downloads or name != CACHE_VARIABLE]
         shared = [volume for volume in cluster.volumes if source(volume) not in _OF_ONE_POD]
         required = [volume for volume in shared if any(_holds(volume, path) for path in paths)]
 

@@ -102,7 +102,7 @@ class Backend:
         self.before = defaultdict(list)  # For an operation: functions, of which each request first calls the next.
         self.pipelines, self.versions, self.experiments, self.runs, self.recurring = [], [], [], [], []
         self.operations, self.headers, self.violations = [], [], []
-        self.allowed_accounts = ["editor"]
+        self.allowed_accounts = ["editor", "default-editor"]
         self.most_enabled = 0
         self._numbers, self._lock = itertools.count(), threading.Lock()
 

@@ -46,8 +46,9 @@ def _dry_runs(api: Api, kind: JobKind, built: manifest.Built) -> Iterator[str]:
         except Refused as error:
             if error.lacks_a_right:
                 say(f"Not checked, for lack of the right to create it: {title}.")
-            # Our runtime may be there from an earlier job, and if it is not, the webhook misses it.
-            elif not (error.status == 409 or (resource == kind.resource and built.is_missed_in(error.reason))):
+            elif built.is_missed_in(error.reason):
+                say("Not checked by Trainer's webhook: the job, since the runtime that it will make is not there yet.")
+            elif error.status != 409:  # The runtime may be there from an earlier job.
                 yield f"Kubernetes would refuse {title}: {error.reason.rstrip('.')}."
                 return
 

@@ -56,7 +56,8 @@ def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
 def _with_room_for(job: Job[StageSettings], launch: LaunchSettings) -> LaunchSettings:
     """The downloads are the least that the cache will hold, so asking for them keeps out no node that would do."""
     size = sum({model.content: model.download_bytes for model in job.models.values()}.values())
-    if launch.ephemeral_storage or CACHE_VARIABLE in launch.env or not size:
+    # Kueue never admits a job that requests a resource of which its queue has no quota.
+    if launch.ephemeral_storage or launch.queue or CACHE_VARIABLE in launch.env or not size:
         return launch
     return launch.model_copy(update={"ephemeral_storage": f"{ceil(size / 2**20)}Mi"})
 

@@ -57,7 +57,9 @@ def fault(pod: Object, gone: bool, job_failed: bool) -> Fault | None:
     elif status.get("phase") == "Failed" and (status.get("reason") or not crashes):
         crashes.append(lost(name, explain(status) or "it failed with no reason given"))
     elif gone or "deletionTimestamp" in pod["metadata"]:
-        deleted = replace(lost(name, "it was deleted"), cause=Cause.CLEARED if job_failed else Cause.LOST)
+        # The operator deletes the others as soon as one has failed, so the first to go is the cause.
+        cause, time = Cause.CLEARED if job_failed else Cause.LOST, pod["metadata"].get("deletionTimestamp", "")
+        deleted = replace(lost(name, "it was deleted"), cause=cause, time=time)
         crashes = [*(crash for crash in crashes if crash.cause in (Cause.INPUT, Cause.KILLED)), deleted]
     return min(crashes, default=None)
 

@@ -111,6 +111,8 @@ def submit(
     if wait and _state(run) != "SUCCEEDED":
         reason = run.get("error", {}).get("message")
         raise RlhfError(f"The run ended as {_state(run)}{f' ({reason})' if reason else ''}: {url}")
+    if wait and kubeflow.last_step_failed(run):
+        raise RlhfError(f"The run's last step, finish, failed. It may have no result, report or notice: {url}")
 
 
 def load_for_cluster(recipe: str, overrides: list[str] | None, root: str | None) -> Recipe:

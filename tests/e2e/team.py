@@ -21,7 +21,7 @@ class Team(contextlib.ExitStack):
         self._commands = itertools.count()
         label = {"metadata": {"labels": {"e2e": self.name}}}
         # The settings that put a stage on this cluster.
-        self.placement = {"s3_secret": self.name, "patch": label, "pod_patch": label}
+        self.placement = {"s3_secret": self.name, "patch": label, "pod_patch": label, "env": {"OMP_NUM_THREADS": 1}}
         self.placement |= _given(image="E2E_TRAINER_IMAGE", s3_endpoint="E2E_S3_ENDPOINT")
         self.placement |= json.loads(os.environ.get("E2E_CLUSTER", "{}"))
 

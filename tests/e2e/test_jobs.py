@@ -49,7 +49,7 @@ def test_two_nodes_give_the_losses_of_one_local_process(team, sft):
 
 
 def test_a_deleted_worker_costs_a_restart_and_no_step(team, sft):
-    command = sft(nodes=2, max_steps=400, save_interval=20)
+    command = sft(nodes=2, max_steps=400, batch_size=4, save_interval=10)
     checkpoints = locate(team.root) / "sft" / "checkpoints"
     until(lambda: any(name.endswith("manifest.json") for name in checkpoints.names()), "a checkpoint")
     second = max(pod["metadata"]["name"] for pod in team.pods())
@@ -58,7 +58,7 @@ def test_a_deleted_worker_costs_a_restart_and_no_step(team, sft):
 
     assert f"Pod {second} was lost" in command.err
     assert re.findall(r"Restart \d", command.err) == ["Restart 1"]
-    assert 20 <= int(re.search(r"[Rr]esum\w+ .*?step (\d+)", command.err)[1]) < 400
+    assert 10 <= int(re.search(r"Resuming after step (\d+)", command.err)[1]) < 400
     assert len(losses(Artifact.open(f"{team.root}/sft"))) == 400
     assert team.leaves_nothing()
 
@@ -89,7 +89,7 @@ def test_check_sends_the_job_to_the_server(team, launcher):
         )
         return team.rlhf("check", *recipe, "--cluster", f"--set=cluster.namespace={team.namespace.name}")
 
-    assert "takes each job in a dry run" in check().output()
+    assert "refused nothing in the dry runs" in check().output()
     misspelt = check(pod_patch={"spec": {"nodeSelecter": {"pool": "gpu"}}})
     assert (misspelt.wait(), "nodeSelecter" in misspelt.err) == (2, True)
     assert team.leaves_nothing()

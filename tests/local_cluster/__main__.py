@@ -34,9 +34,9 @@ def up(folder):
     listeners = sandbox.listen([servers.API_PORT, servers.S3_PORT])
     commands = servers.configure(folder, {port: each.getsockname()[1] for port, each in listeners.items()})
     first = sandbox.start(folder, commands, listeners)
-    (folder / FIRST_PROCESS).write_text(json.dumps([first.pid, first.create_time()]))
+    (folder / FIRST_PROCESS).write_text(json.dumps([first.pid, _birth(first.pid)]))
     eventually(lambda: _is_ready(folder), f"the node. The logs are in {folder}", seconds=300)
-    images.load_busybox(folder)
+    images.load_pause(folder)
 
 
 def down(folder):
@@ -54,9 +54,15 @@ def _first_process(folder):
     """None unless it runs. Its time of birth tells it from a later process with the same ID."""
     with contextlib.suppress(FileNotFoundError, psutil.NoSuchProcess):
         match json.loads((folder / FIRST_PROCESS).read_text()):
-            case [pid, born] if psutil.Process(pid).create_time() == born:
+            case [pid, born] if _birth(pid) == born:
                 return psutil.Process(pid)
     return None
+
+
+def _birth(pid):
+    """In ticks since this boot, which no change of the clock moves."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    return [Path("/proc/sys/kernel/random/boot_id").read_text(), ticks]
 
 
 def _is_ready(folder):

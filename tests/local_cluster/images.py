@@ -11,8 +11,7 @@ import tarfile
 from pathlib import Path
 
 SOCKET = "containerd.sock"
-# It holds each pod's namespaces open. It also serves as the training operator's init container, whose name this is.
-BUSYBOX = "docker.io/library/alpine:3.10"
+PAUSE = "localhost/pause:busybox"  # It holds each pod's namespaces open.
 
 
 def load(folder, engine, image):
@@ -28,16 +27,16 @@ def load(folder, engine, image):
         _ctr(folder, "import", "-", stdin=archive.stdout)
 
 
-def load_busybox(folder):
+def load_pause(folder):
     program = Path(shutil.which("busybox")).read_bytes()
-    layer = _tar({f"bin/{name}": program for name in ("busybox", "sh", "sleep", "nslookup")})
+    layer = _tar({f"bin/{name}": program for name in ("sh", "sleep")})
     config = {
         "os": "linux",
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "config": {"Entrypoint": ["/bin/sh", "-c", "trap exit TERM; sleep inf & wait"], "Env": ["PATH=/bin"]},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [BUSYBOX], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": [PAUSE], "Layers": ["layer.tar"]}]
     described = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
     _ctr(folder, "import", "-", input=_tar(described | {"layer.tar": layer}))
 

@@ -46,7 +46,15 @@ def configure(folder, outside):
         "E2E_S3_ENDPOINT": f"http://{NODE_IP}:{S3_PORT}",
     }
     exports = [f"export {name}={shlex.quote(str(value))}\n" for name, value in variables.items()]
-    (folder / "env").write_text("".join([*exports, f'export PATH="$PATH":{shlex.quote(str(TOOLS))}\n']))
+    (folder / "env").write_text(
+        "".join(
+            [
+                "unset AWS_SESSION_TOKEN AWS_ENDPOINT_URL_S3\n",
+                *exports,
+                f'export PATH="$PATH":{shlex.quote(str(TOOLS))}\n',
+            ]
+        )
+    )
     return _control_plane(folder, inside) | _node(folder, inside) | _s3(folder, s3_key)
 
 
@@ -126,7 +134,7 @@ def _node(folder, kubeconfig):
             disabled_plugins = ["io.containerd.internal.v1.opt"]
             grpc.address = "{folder / images.SOCKET}"
             [plugins."io.containerd.grpc.v1.cri"]
-            sandbox_image = "{images.BUSYBOX}"
+            sandbox_image = "{images.PAUSE}"
             disable_cgroup = true
             disable_apparmor = true
             restrict_oom_score_adj = true

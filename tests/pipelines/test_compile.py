@@ -140,6 +140,10 @@ def test_steps_mount_the_volumes_that_they_read_and_not_the_jobs_cache(compiled,
     step = kfp_step(compiled("kfp", *overrides))
     assert ("pvcMount" in step, step["secretAsVolume"][0]["mountPath"], len(step["env"])) == (False, "/tls", 1)
 
+    assert kfp_step(compiled("kfp", *overrides, "model=s3://team/base"))["pvcMount"][0]["mountPath"] == "/cache"
+    dotted = "cluster.volumes=[{mountPath: /tls, configMap: {name: kube-root-ca.crt}}]"  # No volume can be named so.
+    assert "configMapAsVolume" not in kfp_step(compiled("kfp", *overrides, dotted))
+
     overrides.append("data.prompts=/data/prompts.csv")
     argo = compiled("argo", *overrides)[0]["spec"]
     assert argo["volumes"] == [{"name": "shared-0", "secret": {"secretName": "tls"}}, {"name": "shared-1", "nfs": nfs}]

@@ -127,6 +127,14 @@ def test_a_run_that_does_not_succeed_exits_with_1(kfp, rlhf, recipe, end):
     assert f"Error: The run ended as {end}" in output.err
 
 
+@pytest.mark.parametrize(("state", "code"), [("FAILED", 1), ("SUCCEEDED", 0)])
+def test_so_does_one_whose_last_step_fails_in_the_end_though_kfp_calls_it_a_success(kfp, rlhf, recipe, state, code):
+    states = {"exit-handler-1.onExit": state, "exit-handler-1.onExit(0)": "FAILED", "finish": "FAILED"}
+    details = {"task_details": [{"display_name": name, "state": each} for name, each in states.items()]}
+    kfp.before["GetRun"].append(lambda: kfp.runs[-1].update(state="SUCCEEDED", run_details=details))
+    assert ("finish, failed" in rlhf("submit", *recipe(), "--wait", code=code).err) == bool(code)
+
+
 def test_a_timeout_leaves_the_run_going(kfp, rlhf, recipe):
     assert "It goes on" in rlhf("submit", *recipe(), "--wait", "--timeout", 0.02, code=1).err
     assert kfp.runs[0]["state"] == "PENDING"

@@ -52,6 +52,7 @@ def test_repeating_it_only_reads(kfp, schedule):
         (SUNDAYS, [], "trigger"),
         (MONDAYS, ["--set", "sft.lr=2e-5"], "pipeline_version_reference"),
         (MONDAYS, ["--service-account", "editor"], "service_account"),
+        (MONDAYS, ["--service-account", "default-editor"], "service_account"),
         (MONDAYS, ["--experiment", "weekly"], "experiment_id"),
     ],
 )

@@ -83,6 +83,13 @@ def test_a_job_requests_the_disk_that_its_model_takes(play, s3, tiny_model):
     }
 
 
+def test_in_a_queue_it_requests_no_disk_unasked(play, cluster, s3, tiny_model):
+    for path in tiny_model("llama").iterdir():
+        (locate(s3) / "model").write(path.name, path.read_bytes())
+    play.launch(model=f"{s3}/model", queue="team")
+    assert "ephemeral-storage" not in json.dumps(eventually(lambda: cluster.jobs, "the job"))
+
+
 def test_a_mistake_in_the_data_comes_back_through_torchrun_as_bad_input_and_is_not_retried(cluster, s3):
     locate(s3).write("rows.jsonl", b'{"colour": "red"}\n')
     values = {"instructions": f"{s3}/rows.jsonl", "output": f"{s3}/out", "launcher": "pytorchjob"}

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from kfp_rlhf.components.launch import diagnosis
 from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from tests.cluster.client import eventually
@@ -92,6 +93,14 @@ def test_a_lost_pod_restarts_the_whole_job_a_bounded_number_of_times(play, clust
     assert any(f"Pod {first[1].name} was lost (it was deleted)" in line for line in said)
     assert len(cluster.jobs) == 2
     assert cluster.live_jobs() == []
+
+
+def test_of_two_deleted_pods_the_first_to_go_is_blamed_and_not_the_one_that_the_operator_cleared():
+    leader = {"metadata": {"name": "worker-0", "deletionTimestamp": "2026-01-01T00:00:32Z"}}
+    for seen in ({"deletionTimestamp": "2026-01-01T00:00:30Z"}, {}):
+        worker = {"metadata": {"name": "worker-1", **seen}}
+        faults = [diagnosis.fault(leader, False, job_failed=True), diagnosis.fault(worker, not seen, job_failed=True)]
+        assert min(faults).pod == "worker-1"
 
 
 def test_the_next_attempt_waits_until_the_last_ones_pods_have_gone(play, cluster, said):

@@ -53,7 +53,12 @@ def test_under_kfp_a_run_has_its_pods_retried_when_they_are_evicted_and_leaves_i
     workflow = cluster.admin.create({"kind": "Workflow", "metadata": {"name": "run"}, "spec": {"templates": templates}})
     monkeypatch.setenv("KFP_POD_NAME", cluster.step_pod(workflow)["KFP_POD_NAME"])
     lost_steps.have_kfp_retry()
-    assert "An evicted step will fail this run" in said[0], "The shipped Role may not patch. KFP's own may."
+    assert "workflowDefaults have no retryStrategy" in said[0]
+
+    defaults = {"retryStrategy": {"limit": "2", "retryPolicy": "OnError"}}  # Argo's controller writes them in.
+    cluster.admin.patch("Workflow", "run", {"spec": {"templateDefaults": defaults}})
+    lost_steps.have_kfp_retry()
+    assert "An evicted step will fail this run" in said[1], "The shipped Role may not patch. KFP's own may."
 
     monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig_of()))
     lost_steps.have_kfp_retry()
