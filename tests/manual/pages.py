@@ -30,7 +30,7 @@ def blocks(page, *languages):
 def commands(script):
     """The arguments of each line that runs `rlhf`, after a prompt or in a comment too."""
     lines = re.findall(r"^(?:\$ |#? +)?(?:\.venv/bin/)?rlhf (.*)", script.replace("\\\n", " "), re.MULTILINE)
-    return [shlex.split(line, comments=True) for line in lines]
+    return [shlex.split(line.partition(" | ")[0], comments=True) for line in lines]
 
 
 def commands_of(page):

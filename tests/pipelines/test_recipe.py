@@ -85,7 +85,7 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         (2, 4),
         (8, 4),
     ]
-    assert {(launch.launcher, launch.queue) for launch in launches.values()} == {("pytorchjob", "team")}
+    assert {(launch.launcher, launch.queue) for launch in launches.values()} == {("auto", "team")}
     local = {name: request.launch for name, request in recipe.on("local").requests("r").items()}
     assert (local["ppo"].launcher, local["ppo"].nodes, local["ppo"].gpus, local["sft"].nproc) == ("local", 1, 0, 2)
 

@@ -49,7 +49,7 @@ def test_parameters_go_over_the_cluster_section_and_under_a_stages_own(call):
     outputs = call("start", "ppo.nodes=5", **given)
     sft, ppo, prepare = (json.loads(text) for text in (outputs.sft, outputs.ppo, outputs.prepare))
     assert [sft[name] for name in ("nodes", "gpus", "image", "max_steps", "lr")] == [3, 8, "mine:python3.11", 7, "5e-3"]
-    assert (int(ppo["nodes"]), ppo["gpus"], ppo["launcher"]) == (5, 2, "pytorchjob")
+    assert (int(ppo["nodes"]), ppo["gpus"], ppo["launcher"]) == (5, 2, "auto")
     assert "nodes" not in prepare
 
 

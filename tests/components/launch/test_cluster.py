@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -73,9 +74,9 @@ def test_nor_does_a_local_stage(tmp_path, gpus):
 
 
 def test_a_job_requests_the_disk_that_its_model_takes(play, s3, tiny_model):
-    sizes = {path.name: path.stat().st_size for path in tiny_model("llama").iterdir()}
+    sizes = {path.name: path.stat().st_size for path in Path(tiny_model("llama")).iterdir()}
     for name in sizes:
-        (locate(s3) / "model").write(name, (tiny_model("llama") / name).read_bytes())
+        (locate(s3) / "model").write(name, (Path(tiny_model("llama")) / name).read_bytes())
     (locate(s3) / "model").write("more.safetensors", bytes(3 * 2**20))
     play.launch(model=f"{s3}/model")
     assert play.pods()[0].container["resources"] == {
@@ -84,7 +85,7 @@ def test_a_job_requests_the_disk_that_its_model_takes(play, s3, tiny_model):
 
 
 def test_in_a_queue_it_requests_no_disk_unasked(play, cluster, s3, tiny_model):
-    for path in tiny_model("llama").iterdir():
+    for path in Path(tiny_model("llama")).iterdir():
         (locate(s3) / "model").write(path.name, path.read_bytes())
     play.launch(model=f"{s3}/model", queue="team")
     assert "ephemeral-storage" not in json.dumps(eventually(lambda: cluster.jobs, "the job"))

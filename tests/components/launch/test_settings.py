@@ -45,7 +45,7 @@ def test_a_structured_setting_is_json_yaml_or_the_thing_itself(given):
         ({"namespace": "My Team"}, "lower-case letters"),
         ({"image_pull_secrets": ["fine", "Not_Fine"]}, "lower-case letters"),
         ({"gpus": 2, "nproc": 4}, "each process needs a GPU"),
-        ({"launcher": "trainjob", "priority_class": "low"}, "Put it in a runtime"),
+        ({"launcher": "trainjob", "priority_class": "low", "runtime": "ours"}, "Put it there, or name no runtime"),
         ({"nodes": 2, "strategy": "naive"}, "`naive` runs one process"),
     ],
 )
@@ -73,7 +73,7 @@ def test_a_capacity_factor_is_refused_before_several_processes_start():
 
 def test_one_secret_may_serve_both_s3_and_the_hub():
     assert set(parse(s3_secret="all", hub_secret="all").secrets()["all"]) == {
-        *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN")
+        *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN")
     }
 
 
