@@ -1,6 +1,7 @@
 """Reads in a job's and its pods' status what has gone wrong."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
@@ -57,9 +58,7 @@ def fault(pod: Object, gone: bool, job_failed: bool) -> Fault | None:
     elif status.get("phase") == "Failed" and (status.get("reason") or not crashes):
         crashes.append(lost(name, explain(status) or "it failed with no reason given"))
     elif gone or "deletionTimestamp" in pod["metadata"]:
-        # The operator deletes the others as soon as one has failed, so the first to go is the cause.
-        cause, time = Cause.CLEARED if job_failed else Cause.LOST, pod["metadata"].get("deletionTimestamp", "")
-        deleted = replace(lost(name, "it was deleted"), cause=cause, time=time)
+        deleted = replace(lost(name, "it was deleted"), cause=Cause.CLEARED if job_failed else Cause.LOST)
         crashes = [*(crash for crash in crashes if crash.cause in (Cause.INPUT, Cause.KILLED)), deleted]
     return min(crashes, default=None)
 
@@ -82,6 +81,12 @@ def _crash(pod: str, container: Object) -> Fault | None:
         text = f"Pod {pod} failed: {container['name']} exited with {ended['exitCode']} ({explain(ended)})."
     restarted = "running" in container.get("state", {})
     return Fault(cause, ended.get("finishedAt") or "", pod, text, container["name"], restarted)
+
+
+def likeliest(faults: Iterable[Fault], events: list[Object]) -> Fault:
+    """A second after one pod is deleted, the operator has deleted the rest. Only its events say which those were."""
+    cleared = {event["message"].rpartition(" ")[2] for event in events if event["reason"] == "SuccessfulDeletePod"}
+    return min(faults, key=lambda fault: (fault.cause, fault.pod in cleared, fault))
 
 
 def has_started(pod: Object) -> bool:

@@ -120,7 +120,7 @@ class Follower:
             return Outcome(End.HOPELESS, f"{self.title} passed its deadline ({said}). The same command resumes.")
         if not self.faults:
             return Outcome(End.FAILED, f"{self.title} failed ({said}).")
-        fault = min(self.faults.values())
+        fault = diagnosis.likeliest(self.faults.values(), self._events(f"involvedObject.uid={self.uid}"))
         if fault.cause is Cause.INPUT:
             return Outcome(End.BAD_INPUT, fault.text)
         return Outcome(End.FAILED, fault.text + last_lines(self.api, fault, self.kind.container))
@@ -137,7 +137,8 @@ class Follower:
         if self.running:
             self._tell(f"{self.title} is running.")
             return None
-        if obstacle := next(filter(None, map(diagnosis.obstacle, pods)), None) or self._warning(job):
+        obstacle = next(filter(None, map(diagnosis.obstacle, pods)), None)
+        if obstacle := obstacle or diagnosis.warning(job, self._events("type=Warning")):
             self.obstacle = obstacle
             self._tell(obstacle)
         if time.monotonic() - self.waiting_since < self.launch.start_timeout:
@@ -149,11 +150,11 @@ class Follower:
             "If it only needs longer, raise start_timeout.",
         )
 
-    def _warning(self, job: Object) -> str | None:
+    def _events(self, selector: str) -> list[Object]:
         try:
-            return diagnosis.warning(job, self.api.find(EVENTS, fieldSelector="type=Warning"))
+            return self.api.find(EVENTS, fieldSelector=selector)
         except Refused:  # KFP's own account may not list events, and the job does not depend on them.
-            return None
+            return []
 
     def _tell(self, status: str) -> None:
         if status != self.status:

@@ -5,6 +5,7 @@
 
 import copy
 import re
+import zlib
 from datetime import UTC, datetime
 
 from tests.cluster.client import API_VERSIONS, ApiError
@@ -18,6 +19,7 @@ class Operator:
         self.admin = admin
         self.seen = {}  # Every job that there has been, as it was created, by UID.
         self.is_running = True
+        self._suspended = set()  # Any other pod that is being deleted counts as failed.
 
     def suspend(self, job, suspend=True):
         """What Kueue does to hold a job back or take its quota away, and with False, to admit it."""
@@ -39,12 +41,19 @@ class Operator:
         wanted = _trainjob_pods(job, self.admin) if is_v2 else pytorchjob_pods(job)
         owned = [pod for pod in self.admin.list("Pod") if _owner(job) in pod["metadata"].get("ownerReferences", [])]
         phases = {pod["metadata"]["name"]: pod["status"]["phase"] for pod in owned}
+        leaving = {pod["metadata"]["name"] for pod in owned if "deletionTimestamp" in pod["metadata"]}
         age = datetime.now(UTC) - datetime.fromisoformat(job["metadata"]["creationTimestamp"])
 
         if {each["type"] for each in job.get("status", {}).get("conditions", [])} & {"Succeeded", "Complete", "Failed"}:
             if is_v2 or policy.get("cleanPodPolicy") == "Running":
-                self._delete(name for name, phase in phases.items() if phase in ("Pending", "Running"))
+                left = [
+                    name for name, phase in phases.items() if phase in ("Pending", "Running") and name not in leaving
+                ]
+                self._delete(left)
+                for name in left if not is_v2 else []:
+                    self._record(job, "Normal", "SuccessfulDeletePod", f"Deleted pod: {name}")
         elif policy.get("suspend"):
+            self._suspended |= set(phases)
             self._delete(phases)
         elif age.total_seconds() > policy.get("activeDeadlineSeconds", float("inf")):
             self._delete(phases)
@@ -52,7 +61,7 @@ class Operator:
             self._conclude(job, "Failed", reason, "the job was active longer than its deadline")
         elif all(phases.get(name) == "Succeeded" for name in wanted):
             self._conclude(job, "Complete" if is_v2 else "Succeeded", "Finished", "the job has finished")
-        elif "Failed" in phases.values() and not is_v2:
+        elif ("Failed" in phases.values() or leaving - self._suspended) and not is_v2:
             self._conclude(job, "Failed", "PyTorchJobFailed", "1 replica(s) failed")
         else:
             for name in [name for name in wanted if name not in phases]:
@@ -63,10 +72,13 @@ class Operator:
         try:
             self.admin.create({"kind": "Pod", "metadata": metadata, "spec": template["spec"]})
         except ApiError as error:
-            about = _owner(job) | {"namespace": self.admin.namespace}
-            warning = {"type": "Warning", "reason": "FailedCreatePod", "message": f"Error creating: {error}"}
-            event = {"metadata": {"name": about["uid"]}, "involvedObject": about, "lastTimestamp": now()}
-            self.admin.create({"kind": "Event", **event, **warning})
+            self._record(job, "Warning", "FailedCreatePod", f"Error creating: {error}")
+
+    def _record(self, job, kind, reason, message):
+        about = _owner(job) | {"namespace": self.admin.namespace}
+        name = f"{about['uid']}-{zlib.crc32(message.encode())}"  # So that a repeat is refused.
+        event = {"type": kind, "reason": reason, "message": message, "lastTimestamp": now()}
+        self.admin.create({"kind": "Event", "metadata": {"name": name}, "involvedObject": about, **event})
 
     def _delete(self, names):
         for name in names:

@@ -1,6 +1,7 @@
 """Whole runs, on Argo and on KFP. Each finds its launcher by itself."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -90,7 +91,11 @@ def test_the_whole_pipeline_promotes_a_model(engine, team):
     assert list(result["stages"]) == ["prepare", "sft", "reward", "ppo", "moe", "evaluate", "evaluate_ppo"]
     assert Artifact.open(result["stages"]["sft"]["uri"]).manifest.settings["added_tokens"] == [AWKWARD]
     assert result["model"] == json.loads(locate(team.root).read("registry/production.json"))["artifact"] + "/model"
-    steps = [pod["spec"] for pod in engine.pods() if "kfp_rlhf" in json.dumps(pod["spec"]["containers"][-1]["command"])]
+    steps = [
+        pod["spec"]
+        for pod in engine.pods()
+        if pod["spec"]["containers"][-1]["image"] == os.environ["E2E_LAUNCHER_IMAGE"]
+    ]
     assert steps
     assert all(toleration in spec["tolerations"] for spec in steps)
     assert team.leaves_nothing()

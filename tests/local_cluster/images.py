@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import urllib.parse
 from pathlib import Path
 
 SOCKET = "containerd.sock"
@@ -19,12 +20,14 @@ def load(folder, engine, image):
     inspect = ["inspect", "--type=image", "--format={{.FromImageID}}" if is_buildah else "--format={{.Id}}", image]
     if not (found := subprocess.run([engine, *inspect], stdout=subprocess.PIPE, text=True).stdout.strip()):
         sys.exit(f"{engine} has no image {image}. `make images` builds it.")
-    if found.removeprefix("sha256:") in _ctr(folder, "list", "--quiet"):
+    loaded = folder / f"image-{urllib.parse.quote(image, safe='')}"  # Holds its ID, which the export does not keep.
+    if loaded.exists() and loaded.read_text() == found:
         return
     print(f"Loading {image}.", flush=True)
     export = ["push", "--quiet", image, f"docker-archive:/dev/stdout:{image}"] if is_buildah else ["save", image]
     with subprocess.Popen([engine, *export], stdout=subprocess.PIPE) as archive:
-        _ctr(folder, "import", "-", stdin=archive.stdout)
+        _import(folder, stdin=archive.stdout)
+    loaded.write_text(found)
 
 
 def load_pause(folder):
@@ -38,12 +41,12 @@ def load_pause(folder):
     }
     manifest = [{"Config": "config.json", "RepoTags": [PAUSE], "Layers": ["layer.tar"]}]
     described = {"config.json": json.dumps(config).encode(), "manifest.json": json.dumps(manifest).encode()}
-    _ctr(folder, "import", "-", input=_tar(described | {"layer.tar": layer}))
+    _import(folder, input=_tar(described | {"layer.tar": layer}))
 
 
-def _ctr(folder, *arguments, **archive):
-    command = ["ctr", "--address", folder / SOCKET, "--namespace", "k8s.io", "images", *arguments]
-    return subprocess.check_output(command, **archive).decode()
+def _import(folder, **archive):
+    command = ["ctr", "--address", folder / SOCKET, "--namespace", "k8s.io", "images", "import", "-"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **archive)
 
 
 def _tar(files):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kfp_rlhf.components.launch import diagnosis
+from kfp_rlhf.components.launch import follow
 from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from tests.cluster.client import eventually
@@ -95,12 +95,16 @@ def test_a_lost_pod_restarts_the_whole_job_a_bounded_number_of_times(play, clust
     assert cluster.live_jobs() == []
 
 
-def test_of_two_deleted_pods_the_first_to_go_is_blamed_and_not_the_one_that_the_operator_cleared():
-    leader = {"metadata": {"name": "worker-0", "deletionTimestamp": "2026-01-01T00:00:32Z"}}
-    for seen in ({"deletionTimestamp": "2026-01-01T00:00:30Z"}, {}):
-        worker = {"metadata": {"name": "worker-1", **seen}}
-        faults = [diagnosis.fault(leader, False, job_failed=True), diagnosis.fault(worker, not seen, job_failed=True)]
-        assert min(faults).pod == "worker-1"
+def test_a_deleted_worker_is_blamed_and_not_the_leader_that_the_operator_then_deleted(play, cluster, said, monkeypatch):
+    run = play.launch(nodes=2, max_restarts=0)
+    leader, worker = play.running(count=2)
+    leader.lingers = worker.lingers = True
+    monkeypatch.setattr(follow, "POLL_SECONDS", 3)  # The real operator has done it all between two looks.
+    said.wait_for("is running")
+    time.sleep(0.5)
+    cluster.admin.delete("Pod", worker.name)
+    assert f"Pod {worker.name} was lost (it was deleted)" in error_of(run)
+    assert leader.terminating
 
 
 def test_the_next_attempt_waits_until_the_last_ones_pods_have_gone(play, cluster, said):
