@@ -92,7 +92,7 @@ def _runtime(pod: Object, container: Object) -> Object:
         "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
         "spec": {"template": {"spec": pod | {"containers": [{"name": _NODE} | container]}}},
     }
-    spec = {"mlPolicy": {"torch": {}}} | _job_set(job)
+    spec: Object = {"mlPolicy": {"torch": {}}} | _job_set(job)
     metadata = {"name": f"kfp-rlhf-{digest(spec)[:12]}", "labels": {"app.kubernetes.io/name": "kfp-rlhf"}}
     return {"apiVersion": _API, "kind": "TrainingRuntime", "metadata": metadata, "spec": spec}
 
