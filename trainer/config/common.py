@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from kfp_rlhf.trainer.config.base import Settings, StageSettings, Uri, Use
 from kfp_rlhf.trainer.config.prepare import HELDOUT_FRACTION
@@ -11,6 +11,17 @@ from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, StrategyName
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
 MICRO_BATCH_TOKENS = 2048  # The default wherever a pass is not sized from the device's memory.
+
+
+def default_lr(full: float, lora: float) -> BeforeValidator:
+    """Fills in a rate whose default is None. It sees `lora_rank` because that field is declared first."""
+
+    def in_force(given: object, info: ValidationInfo) -> object:
+        if given is not None:
+            return given
+        return lora if info.data.get("lora_rank") else full
+
+    return BeforeValidator(in_force, json_schema_input_type=LearningRate | None)
 
 
 class RenderSettings(Settings):
@@ -32,7 +43,7 @@ class ModelSettings(RenderSettings):
     precision: Precision = "auto"
     """The type to compute in; weights are trained in fp32. `auto` is bf16 where that is fast, else fp32."""
     trust_remote_code: Annotated[bool, Use.PLACEMENT] = False
-    """Run the Python code that a model brings with it, for every model that is read. Read that code first."""
+    """Run any Python code that a model brings: read it first. For such a model, it counts as part of its content."""
 
 
 class SamplingSettings(Settings):
@@ -82,8 +93,12 @@ class TrainSettings(ModelStageSettings):
     """Passes over the training data."""
     max_steps: int | None = Field(None, ge=1)
     """Train for exactly this many steps, however many epochs that takes."""
-    lr: LearningRate = 2e-5
-    """AdamW's peak learning rate."""
+    lora_rank: int = Field(0, ge=0)
+    """Train LoRA adapters of this rank, which the export merges in; 0 trains the weights themselves."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by this over the rank. By default twice the rank."""
+    lr: Annotated[LearningRate, default_lr(full=2e-5, lora=2e-4)] = Field(None, validate_default=True)
+    """AdamW's peak learning rate. By default 2e-5, or 2e-4 with `lora_rank`."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate decays after the warm-up."""
     warmup_fraction: float = Field(0.05, ge=0, le=1)
@@ -92,10 +107,6 @@ class TrainSettings(ModelStageSettings):
     """AdamW's weight decay. Biases and norms have none."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this norm; 0 turns clipping off."""
-    lora_rank: int = Field(0, ge=0)
-    """Train LoRA adapters of this rank, which the export merges in; 0 trains the weights themselves."""
-    lora_alpha: float | None = Field(None, gt=0)
-    """An adapter's output is scaled by this over the rank. By default twice the rank."""
     gradient_checkpointing: Annotated[bool, Use.PLACEMENT] = False
     """Recompute each block in the backward pass, which trades time for memory."""
     use_kernels: Annotated[bool | None, Use.PLACEMENT] = None
