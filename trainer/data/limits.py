@@ -1,15 +1,71 @@
 """Bounds on raw data. They are far above real data, and keep a wrong file from taking all memory or all day."""
 
+import re
 from typing import Any
 
 from kfp_rlhf.trainer.errors import InputError
 
 ROW_SIZE = 16 << 20  # Characters, or bytes in Parquet.
+VALUES = 1_000_000  # In one row, at every level.
+LITERAL_SIZE = 250_000  # Characters outside quotes, in a list as Python prints it. Parsing one takes 500 bytes.
+COLUMNS = 16_384  # As in Excel.
 NESTING = 64
+TURNS = 10_000
 REPLIES = 64  # To one prompt. The pairs grow with the square of it.
+EXPANDED_SIZE = 1 << 30  # A row's size, times the pairs or the instances that it gives.
+VALUE_SIZE = 64  # What a value adds to that size, beside its text.
+
+ROWS = 1_000_000  # Any file may hold this many rows,
+ROWS_PER_BYTE = 4  # and this many more for each of its bytes,
+MOST_ROWS = 100_000_000  # up to this many.
 UNPACKED_SIZE = 256 << 20  # Any compressed file may hold this many bytes,
-UNPACKED_RATIO = 200  # and this many more for each of its own.
+UNPACKED_RATIO = 2000  # and this many more for each of its own.
+GZIP_RATIO = 500  # gzip packs nothing by more than 1,032.
+
+PARQUET_MEMORY = 512 << 20  # Decoding a row may take this many bytes,
+PARQUET_MEMORY_RATIO = 20  # and this many more for each of the file's, whose pages are unpacked whole.
 WORKBOOK_SIZE = 1 << 30  # Unpacked. A workbook's texts are all in memory at once.
+WORKBOOK_ELEMENTS = 250_000  # In one row. Outside the rows, this many and one for each byte of the file.
+
+DOWNLOAD_SIZE = 16 << 30
+DOWNLOAD_RATE = 1024  # Bytes a second. A slower server is out of order.
+REDIRECTS = 30
+
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+class PastLimit(InputError):
+    """Raised by code that does not know the row's place, which a caller puts before the message."""
+
+
+class Budget:
+    """What one file may unpack to, which depends on its size."""
+
+    def __init__(self, name: str, packed: int) -> None:
+        self.name, self.packed = name, packed
+        self.rows = self.unpacked = 0
+        self._most_rows = min(MOST_ROWS, ROWS + ROWS_PER_BYTE * packed)
+
+    def add_rows(self, count: int) -> None:
+        self.rows += count
+        if self.rows > self._most_rows:
+            raise InputError(
+                f"{self.name} has more rows than the limit: {ROWS:,} and {ROWS_PER_BYTE} for each of its bytes, up to "
+                f"{MOST_ROWS:,}. Remove its blank and repeated rows, or split it into several files."
+            )
+
+    def add_unpacked(self, size: int, values: int = 0) -> None:
+        """An empty value takes no room in the file, but it takes time and a pointer."""
+        self.unpacked += size + 8 * values
+        check_unpacked(self.name, self.packed, self.unpacked, UNPACKED_RATIO)
+
+
+def check_unpacked(name: str, packed: int, unpacked: int, ratio: int) -> None:
+    if unpacked > UNPACKED_SIZE + ratio * packed:
+        raise InputError(
+            f"{name} unpacks to more than the limit: {UNPACKED_SIZE >> 20} MiB and {ratio:,} times its own "
+            "size. If that is what it should hold, give it as JSONL or CSV that is not compressed."
+        )
 
 
 def check_row_size(place: str, size: int) -> None:
@@ -20,23 +76,58 @@ def check_row_size(place: str, size: int) -> None:
         )
 
 
+def check_columns(place: str, count: int) -> None:
+    if count > COLUMNS:
+        raise InputError(f"{place}: there are more columns than the limit of {COLUMNS:,}. Remove those not needed.")
+
+
+def check_values(place: str, count: int) -> None:
+    if count > VALUES:
+        raise InputError(
+            f"{place}: the row holds more values than the limit of {VALUES:,}. "
+            "Remove its long lists, or if it wraps many rows, give each a line of its own."
+        )
+
+
+def json_values(text: str) -> int:
+    """How many values a JSON text holds, without decoding it. Below the limit, the count may be too high."""
+    if len(text) <= VALUES:
+        return len(text)
+    # Where strings remain after these, the commas and colons between them are past the limit already.
+    syntax = _JSON_STRING.sub("", text, count=2 * VALUES + 2)
+    return sum(map(syntax.count, ",[{"))
+
+
 def too_deep(place: str) -> InputError:
     return InputError(f"{place}: the row is nested too deeply: the limit is {NESTING} levels. Flatten or remove it.")
 
 
-def check_nesting(place: str, row: Any) -> None:
+def is_too_deep(row: Any) -> bool:
     level = [row]
     for _ in range(NESTING):
         inside = (value.values() if isinstance(value, dict) else value for value in level)
         level = [item for items in inside for item in items if isinstance(item, dict | list)]
         if not level:
-            return
-    raise too_deep(place)
+            return False
+    return True
 
 
-def check_unpacked(name: str, packed: int, unpacked: int) -> None:
-    if unpacked > UNPACKED_SIZE + UNPACKED_RATIO * packed:
-        raise InputError(
-            f"{name} unpacks to more than the limit: {UNPACKED_SIZE >> 20} MiB and {UNPACKED_RATIO} times its own "
-            "size. If that is what it should hold, give it as JSONL or CSV that is not compressed."
+def check_turns(count: int) -> None:
+    if count > TURNS:
+        raise PastLimit(f"a conversation has more turns than the limit of {TURNS:,}. Shorten or remove it.")
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return VALUE_SIZE + len(value)
+    if isinstance(value, dict):
+        return VALUE_SIZE + sum(map(size_of, value)) + sum(map(size_of, value.values()))
+    return VALUE_SIZE + (sum(map(size_of, value)) if isinstance(value, list | tuple) else 0)
+
+
+def check_expanded(size: int, what: str) -> None:
+    if size > EXPANDED_SIZE:
+        raise PastLimit(
+            f"a row, repeated for each of its {what}, is longer than the limit of {EXPANDED_SIZE:,} characters. "
+            f"Give it fewer {what}, or less text."
         )

@@ -1,6 +1,11 @@
+import bz2
 import gzip
+import io
 import json
+import lzma
+import tarfile
 
+import pyarrow as pa
 import pytest
 
 from kfp_rlhf.trainer.data.records import Broken
@@ -57,14 +62,44 @@ def test_windows_encodings_and_line_ends_give_the_same_rows(read, name, encoding
     assert [entry.fields for entry in read(name, SAVED[name].replace("\n", "\r\n").encode(encoding))] == ROWS
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [("a.jsonl", JSONL.encode()), ("a.tsv", table("\t").encode("utf-16")), ("a.parquet", parquet(ROWS))],
-    ids=["jsonl", "tsv", "parquet"],
-)
-def test_every_format_may_be_gzipped(read, name, content):
-    assert [entry.fields for entry in read(name, content)] == ROWS
-    assert [entry.fields for entry in read(f"{name}.gz", gzip.compress(content))] == ROWS
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+}
+CONTENTS = {".jsonl": JSONL.encode(), ".tsv": table("\t").encode("utf-16"), ".parquet": parquet(ROWS)}
+CONTENTS[".xlsx"] = saving.WRITERS[".xlsx"](ROWS)
+
+
+@pytest.mark.parametrize("suffix", CONTENTS)
+@pytest.mark.parametrize("packing", ["", *COMPRESSORS])
+def test_every_format_may_be_compressed_and_is_told_by_its_content(read, suffix, packing):
+    content = COMPRESSORS.get(packing, bytes)(CONTENTS[suffix])
+    for name in (f"a{suffix}{packing}", "part-00000", f"a{suffix}.1{packing}", f"a{suffix}{packing}.1", "a.log"):
+        assert [entry.fields for entry in read(name, content)] == ROWS
+
+
+def test_a_rotated_table_is_a_table_though_it_starts_as_json_does(read):
+    assert [entry.fields for entry in read("a.csv.2.gz", gzip.compress(SAVED["title.csv"].encode()))] == ROWS
+
+
+@pytest.mark.parametrize("packing", COMPRESSORS)
+def test_joined_compressed_files_are_read_to_the_end_or_refused(read, packing):
+    one = COMPRESSORS[packing](JSONL.encode())
+    assert [entry.fields for entry in read("a", one * 3)] == ROWS * 3
+    for second in (one[:-9], b"?" + one[1:]):
+        with pytest.raises(InputError, match=r"^a, line \d+: the \w+ file is cut short or damaged"):
+            read("a", one + second)
+
+
+def test_an_archive_of_files_is_not_taken_for_a_table(read):
+    sink, member = io.BytesIO(), tarfile.TarInfo("a.csv")
+    member.size = len(content := table().encode())
+    with tarfile.open(fileobj=sink, mode="w:gz") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    with pytest.raises(InputError, match="is a tar archive"):
+        read("a.tgz", sink.getvalue())
 
 
 def test_a_space_is_syntax_only_when_it_follows_every_separator(read):

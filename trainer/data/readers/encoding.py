@@ -1,18 +1,17 @@
-"""From a file's bytes to its text: compression and character encoding."""
+"""From a file's bytes to its text: the character encoding."""
 
 import codecs
 import contextlib
 import functools
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, cast
+from typing import TextIO
 
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.data.readers.compression import open_bytes
+from kfp_rlhf.trainer.errors import InputError
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -30,37 +29,6 @@ _NOT_WESTERN = re.compile(
     r"|[a-z][ŽŠŒŸÕ]|[A-Za-z][\u0192\u201a\u201e\u02c6\u2021\xb3\xb9][a-z]"  # Mac Roman, DOS and Central European ones
 )
 _CHUNK = 1 << 20
-
-
-class _Unzipped(io.RawIOBase):
-    def __init__(self, name: str, file: BinaryIO) -> None:
-        self._name, self._file, self._content = name, file, gzip.GzipFile(fileobj=file)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = self._content.readinto1(buffer)
-        limits.check_unpacked(self._name, self._file.tell(), self._content.tell())
-        return size
-
-
-def is_gzipped(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
-
-
-@contextlib.contextmanager
-def open_bytes(name: str, path: Path) -> Iterator[BinaryIO]:
-    """A file's content, decompressed if it is gzipped, whatever its name says."""
-    try:
-        with path.open("rb") as file:
-            yield cast(BinaryIO, io.BufferedReader(_Unzipped(name, file))) if is_gzipped(path) else file
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(
-            f"{name}, line {_readable_lines(path) + 1}: the gzip file is cut short or damaged "
-            f"({first_line(error)}). Copy or compress it again."
-        ) from None
 
 
 @contextlib.contextmanager
@@ -102,9 +70,11 @@ def _unmarked(head: bytes) -> str:
 
 
 def _decodes(name: str, path: Path, encoding: str) -> bool:
+    """This pass also counts the rows that can be told without parsing, so that too many are refused quickly."""
+    budget = limits.Budget(name, path.stat().st_size)
     with open_text(name, path, encoding) as text, contextlib.suppress(UnicodeError):
-        while text.read(_CHUNK):
-            pass
+        while chunk := text.read(_CHUNK):
+            budget.add_rows(chunk.count("\n{" if '"' in chunk else "\n"))
         return True
     return False
 
@@ -112,11 +82,3 @@ def _decodes(name: str, path: Path, encoding: str) -> bool:
 def _is_western(name: str, path: Path) -> bool:
     with open_text(name, path, _WESTERN) as text:
         return not any(_NOT_WESTERN.search(line) for line in lines_of(text) if not line.isascii())
-
-
-def _readable_lines(path: Path) -> int:
-    count = 0
-    with gzip.open(path) as file, contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error):
-        while chunk := file.read1():
-            count += chunk.count(b"\n")
-    return count

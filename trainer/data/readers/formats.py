@@ -1,13 +1,17 @@
 """Read a file of any format as rows of named values. What the names mean is the business of `shapes`."""
 
 import codecs
+import contextlib
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.columns import Layout, column_name
-from kfp_rlhf.trainer.data.readers.encoding import find_encoding, is_gzipped, open_bytes, open_text
+from kfp_rlhf.trainer.data.readers.compression import SUFFIX, compression_of, open_bytes
+from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
 from kfp_rlhf.trainer.data.readers.header import first_repeat
 from kfp_rlhf.trainer.data.readers.json_rows import json_rows
 from kfp_rlhf.trainer.data.readers.table_rows import table_rows
@@ -17,9 +21,13 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or one with a password",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh9": "compressed with bzip2",
+    b"\x1f\x8b": "compressed twice",
+    b"\x28\xb5\x2f\xfd": "compressed twice",
+    b"\xfd7zXZ": "compressed twice",
+    b"BZh9": "compressed twice",
+    b"\x04\x22\x4d\x18": "compressed with LZ4",
+    b"Obj\x01": "an Avro file",
+    b"%PDF-": "a PDF document",
     b"\xff\xff\xff\xff": "an Arrow file",
     b"ARROW1": "an Arrow file",
     b"<!DOCTYPE": "a web page",
@@ -28,6 +36,7 @@ _FOREIGN = {
     b"```": "Markdown, with ``` around its data",
     b"version https://git-lfs": "a Git LFS pointer",
 }
+_TAR = re.compile(rb".{257}ustar[\0 ]", re.DOTALL)
 _IS_JSON = {".json": True, ".jsonl": True, ".ndjson": True, ".csv": False, ".tsv": False}
 
 
@@ -40,40 +49,49 @@ class Entry(NamedTuple):
 def read_entries(name: str, path: Path, layout: Layout) -> Iterator[Entry]:
     """The libraries for Parquet and for workbooks are slow to load, so only a file that needs one loads it."""
     with open_bytes(name, path) as file:
-        head = file.read(64)
+        head = file.read(512)
+    if _TAR.match(head):
+        raise InputError(f"{name} is a tar archive. Unpack it, and give its files or their folder.")
+    budget = limits.Budget(name, path.stat().st_size)
     for mark, what in _FOREIGN.items():
         if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(mark):
             raise InputError(f"{name} is {what}. Give the data as JSONL, JSON, CSV, TSV, Parquet or .xlsx.")
     if head.startswith(b"PAR1") or _suffix(name) == ".parquet":
         from kfp_rlhf.trainer.data.readers.parquet_rows import parquet_rows
 
-        for number, row in parquet_rows(name, _unzipped(name, path)):
-            yield _entry(f"{name}, row {number}", "Parquet", row)
+        with _unpacked(name, path) as whole:
+            for number, row in parquet_rows(name, whole):
+                yield _entry(f"{name}, row {number}", "Parquet", row)
     elif head.startswith(b"PK\x03\x04"):
         from kfp_rlhf.trainer.data.readers.sheet_rows import sheet_rows
 
-        for sheet, number, row in sheet_rows(name, _unzipped(name, path), layout):
-            yield Entry(f"{name}, sheet {sheet}, row {number}", f"sheet {sheet}", row)
+        with _unpacked(name, path) as whole:
+            for sheet, number, row in sheet_rows(name, whole, layout):
+                yield Entry(f"{name}, sheet {sheet}, row {number}", f"sheet {sheet}", row)
     else:
-        yield from _text_entries(name, path, layout)
+        yield from _text_entries(name, path, layout, budget)
 
 
-def _text_entries(name: str, path: Path, layout: Layout) -> Iterator[Entry]:
+def _text_entries(name: str, path: Path, layout: Layout, budget: limits.Budget) -> Iterator[Entry]:
     encoding = find_encoding(name, path)
     with open_text(name, path, encoding) as text:
         is_json = _IS_JSON.get(_suffix(name), text.read(4096).lstrip().startswith(("{", "[")))
     with open_text(name, path, encoding) as text:
         form = ("JSON" if is_json else "table") + ("" if encoding == "UTF-8" else f", {encoding}")
         for line, row in (json_rows if is_json else table_rows)(name, text, layout.known):
-            yield _entry(f"{name}, line {line}", form, row)
+            budget.add_rows(1)
+            if is_json or row is not None:
+                yield _entry(f"{name}, line {line}", form, row)
 
 
 def _suffix(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    """Without the endings that compression and log rotation add, as in `feedback.csv.1.gz`."""
+    return PurePosixPath(re.sub(r"[.-][\d_-]+$", "", SUFFIX.sub("", name.lower()))).suffix
 
 
 def _entry(place: str, form: str, row: object) -> Entry:
     if isinstance(row, dict):
+        limits.check_columns(place, len(row))
         fields = {column_name(key): value for key, value in row.items()}
         if len(fields) < len(row):
             repeated = first_repeat(map(column_name, row))
@@ -86,11 +104,16 @@ def _entry(place: str, form: str, row: object) -> Entry:
     return Entry(place, form, Broken('a row must be an object, such as {"prompt": …}, or a list of messages', str(row)))
 
 
-def _unzipped(name: str, path: Path) -> Path:
-    """Parquet and workbooks are read from their ends, and gzip cannot go there quickly."""
-    if not is_gzipped(path):
-        return path
-    copy = scratch_folder() / "unzipped"
-    with open_bytes(name, path) as content, copy.open("wb") as file:
-        shutil.copyfileobj(content, file)
-    return copy
+@contextlib.contextmanager
+def _unpacked(name: str, path: Path) -> Iterator[Path]:
+    """Parquet and workbooks are read from their ends, and a compressed file cannot go there quickly."""
+    if not compression_of(path):
+        yield path
+        return
+    copy = scratch_folder() / "unpacked"
+    try:
+        with open_bytes(name, path) as content, copy.open("wb") as file:
+            shutil.copyfileobj(content, file)
+        yield copy
+    finally:
+        copy.unlink(missing_ok=True)

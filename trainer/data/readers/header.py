@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kfp_rlhf.trainer import console
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.columns import column_name
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError
@@ -15,6 +16,7 @@ _LONGEST_NAME = 200
 class Header(NamedTuple):
     line: int
     names: list[str]  # Empty for a column that has no name.
+    named: dict[str, None]  # The names that are not empty, in order.
     hits: int  # How many of the names are known.
     longest: int  # No longer cell can be one of the names.
 
@@ -23,6 +25,7 @@ class Header(NamedTuple):
         return self.hits, bool(self.hits) or len(self.names) > 1, -self.line, len(self.names)
 
     def announce(self, place: str, is_titled: bool) -> None:
+        limits.check_columns(place, len(self.names))
         if repeated := first_repeat(filter(None, self.names)):
             raise InputError(f"{place}: the column '{repeated}' is there twice. Rename one.")
         if self.hits and is_titled:
@@ -30,14 +33,18 @@ class Header(NamedTuple):
 
     def is_no_data(self, place: str, cells: Sequence[Any]) -> bool:
         """A blank row, or the header again where two files were joined."""
-        for cell in cells:
-            words = str(cell).strip()
-            if words and not (len(words) <= self.longest and _name(words) in self.names):  # Naming a cell is slow.
-                return False
-        names, own = ([name for name in each if name] for each in (map(_name, cells), self.names))
-        if names != own and sorted(names) == sorted(own):
+        names = []
+        for cell in filter(None, map(str, cells)):
+            if words := cell.strip():
+                # Naming a cell is slow.
+                if len(words) > self.longest or ((name := _name(words)) and name not in self.named):
+                    return False
+                names += [name] if name else []
+        if len(names) != len(self.named) or len(set(names)) < len(names):
+            return not names
+        if names != list(self.named):
             raise InputError(f"{place}: the header comes again, in another order. Give each table a file of its own.")
-        return names in ([], own)
+        return True
 
     def fields(self, cells: Sequence[Any]) -> Fields:
         return {name: cell for name, cell in zip(self.names, cells, strict=False) if name}
@@ -46,11 +53,12 @@ class Header(NamedTuple):
 def candidates(rows: Iterable[tuple[int, Sequence[Any]]], known: Collection[str]) -> Iterator[Header]:
     widest = 0
     for line, cells in rows:
-        names = list(map(_name, cells))
+        names = list(map(_name, cells[: limits.COLUMNS + 1]))
         filled, hits = sum(map(bool, names)), sum(name in known for name in names)
         # Below rows as wide as itself, a row with one known name is data that happens to hold the word.
         if filled > widest or filled == widest == 1 or hits > 1:
-            yield Header(line, names, hits, 2 * max(len(str(cell)) for cell in cells))
+            longest = 2 * max(map(len, map(str, cells)))
+            yield Header(line, names, dict.fromkeys(filter(None, names)), hits, longest)
         widest = max(widest, filled)
 
 

@@ -9,6 +9,7 @@ from kfp_rlhf.trainer.data.readers.header import first_repeat
 from kfp_rlhf.trainer.errors import first_line
 
 _CHUNK = 1 << 20
+_FAULT_OFFSET = 1 << 14  # Each error counts the lines of the window before it, so that part is kept short.
 _CONTENT = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte-order mark at each seam.
 _LONGEST_TOKEN = 12  # But for strings and numbers: an escaped surrogate pair.
 
@@ -68,7 +69,10 @@ class Cursor:
             except json.JSONDecodeError as error:
                 at_the_edge = error.msg.startswith("Unterminated") or len(self.window) - error.pos <= _LONGEST_TOKEN
                 if not at_the_edge or not self._read_more():
-                    raise Invalid(self._explain(error)) from None
+                    fault = self._explain(error)
+                    if self.at > _FAULT_OFFSET:
+                        self.window, self.at = self.window[self.at :], 0
+                    raise Invalid(fault) from None
             except ValueError as error:
                 raise Invalid(first_line(error)) from None
             except RecursionError:
@@ -88,11 +92,13 @@ class Cursor:
     def _check_limits(self, value: Any, start: int, end: int) -> None:
         """Counting brackets is slow, so a row that opens none after its first character is spared it."""
         window = self.window
-        if end - start > limits.ROW_SIZE:
+        if end - start > min(limits.ROW_SIZE, limits.VALUES):
             limits.check_row_size(self.place, end - start)
+            limits.check_values(self.place, limits.json_values(window[start:end]))
         is_nested = window.find("[", start + 1, end) >= 0 or window.find("{", start + 1, end) >= 0
-        if is_nested and window.count("[", start, end) + window.count("{", start, end) > limits.NESTING:
-            limits.check_nesting(self.place, value)
+        brackets = window.count("[", start, end) + window.count("{", start, end) if is_nested else 1
+        if brackets > limits.NESTING and limits.is_too_deep(value):
+            raise limits.too_deep(self.place)
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         before = self.window[max(self.at, error.pos - 30) : error.pos].strip()
@@ -102,8 +108,9 @@ class Cursor:
     def _read_more(self) -> bool:
         held = len(self.window) - self.at
         limits.check_row_size(self.place, held - _LONGEST_TOKEN)
+        limits.check_values(self.place, limits.json_values(self.window[self.at : -_LONGEST_TOKEN]))
         # Doubling keeps the work on a very long row in proportion to its length.
-        more = self.text.read(max(_CHUNK, held))
+        more = self.text.read(max(_CHUNK, min(held, limits.ROW_SIZE // 4)))
         if more:
             self.window, self.at = self.window[self.at :] + more, 0
         return bool(more)

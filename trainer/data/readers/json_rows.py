@@ -10,7 +10,7 @@ from kfp_rlhf.trainer.data.records import Broken
 from kfp_rlhf.trainer.errors import InputError
 
 _ROW_START = re.compile(r'\{|\[\{ *"(role|from|content|value)"', re.IGNORECASE)
-_ROW_END = re.compile(r"[ \t]*,?[ \t]*(?=[\n{\[\ufeff]|\Z)")
+_ROW_END = re.compile(r"[ \t]*+,?[ \t]*+(?=[\n{\[\ufeff]|\Z)")
 
 
 def json_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tuple[int, Any]]:

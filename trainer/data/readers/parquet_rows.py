@@ -23,12 +23,12 @@ def parquet_rows(name: str, path: Path) -> Iterator[tuple[int, Fields]]:
             if _depth(pa.struct(file.schema_arrow)) > limits.NESTING:
                 raise limits.too_deep(f"{name}, row 1")
             packed, groups = path.stat().st_size, map(file.metadata.row_group, range(file.num_row_groups))
-            limits.check_unpacked(name, packed, sum(group.total_byte_size for group in groups))
+            limits.check_unpacked(name, packed, sum(group.total_byte_size for group in groups), limits.UNPACKED_RATIO)
             first, unpacked = 1, 0
             for batch in file.iter_batches(batch_size=_BATCH_ROWS, use_threads=False):
                 size = batch.nbytes
                 unpacked += size  # The file's own figure counts a repeated value once.
-                limits.check_unpacked(name, packed, unpacked)
+                limits.check_unpacked(name, packed, unpacked, limits.UNPACKED_RATIO)
                 for index in range(len(batch)) if size > limits.ROW_SIZE else ():
                     limits.check_row_size(f"{name}, row {first + index}", batch.slice(index, 1).nbytes)
                 yield from enumerate(batch.to_pylist(), first)

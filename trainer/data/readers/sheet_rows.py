@@ -52,7 +52,7 @@ def sheet_rows(name: str, path: Path, layout: Layout) -> Iterator[tuple[str, int
 def _check_size(name: str, path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         size = sum(part.file_size for part in archive.infolist())  # zipfile gives no more than a part declares.
-    limits.check_unpacked(name, path.stat().st_size, size)
+    limits.check_unpacked(name, path.stat().st_size, size, limits.UNPACKED_RATIO)
     if size > limits.WORKBOOK_SIZE:
         raise InputError(f"{name} unpacks to more than the limit of {limits.WORKBOOK_SIZE >> 20} MiB. Save it as CSV.")
 

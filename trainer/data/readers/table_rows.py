@@ -18,13 +18,18 @@ _LONGEST_CELL = 2**31 - 1  # The most that the csv module takes on every platfor
 _QUOTING = 'Put "double quotes" around a cell that holds a separator, a line break or a quote, and double its quotes'
 
 
-def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tuple[int, Fields | Broken]]:
-    """Each row, after the number of the line on which it starts. The header is the row with most `known` names."""
+def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tuple[int, Fields | Broken | None]]:
+    """Each row, after the number of the line on which it starts. The header is the row with most `known` names.
+
+    A row that holds no data is None, since it counts against the limit on rows too.
+    """
     csv.field_size_limit(_LONGEST_CELL)
     lines, head = lines_of(text), []
     for number, first in enumerate(itertools.islice(lines, HEAD_LINES), 1):
         limits.check_row_size(f"{name}, line {number}", len(first))
         head.append(first)
+        if sum(map(len, head)) > limits.ROW_SIZE:
+            break
     found = _find_header(head, "\t" if ".tsv" in name.lower() else ",", known)
     if found is None:
         return
@@ -39,7 +44,10 @@ def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tupl
     body, spaced = itertools.chain(head[header.line :], lines), _is_spaced(head[header.line - 1 :], delimiter)
     before, has_short_rows = 0, False
     for line, cells in _cells(name, body, header.line + 1, delimiter, spaced):
-        if header.is_no_data(f"{name}, line {line}", cells):
+        place = f"{name}, line {line}"
+        limits.check_columns(place, len(cells))
+        if header.is_no_data(place, cells):
+            yield line, None
             continue
         if len(cells) == width:  # Nearly all.
             before = width
@@ -48,7 +56,7 @@ def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tupl
         fault = f"the header has {width} cell(s), and this row has {len(cells)}. {_QUOTING}"
         # A short row may be the rest of the row before it, which would then be wrong too.
         if len(cells) < needed or (needed and not has_short_rows and 1 < len(cells) == width + 1 - before < width):
-            raise InputError(f"{name}, line {line}: {fault}, or fill the row up with separators.")
+            raise InputError(f"{place}: {fault}, or fill the row up with separators.")
         has_short_rows |= len(cells) < width and before < width
         before = len(cells)
         is_wide = len(cells) > len(header.names) or any(map(str.strip, cells[width:]))
