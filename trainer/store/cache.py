@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from kfp_rlhf.trainer.store.scratch import cache_folder
 LIMIT_VARIABLE = "RLHF_CACHE_GB"
 _LIMIT_GB = 50
 _IN_USE = "in-use.lock"
+_KEY = re.compile("[0-9a-f]{64}")
+_PARTS = {_IN_USE, "filling.lock", "arriving", "files"}
 
 # Each holds a shared lock on an entry until this process ends, since a library may open a file at any time.
 _held: dict[Path, IO[bytes]] = {}
@@ -29,7 +32,7 @@ def filled(
     is_sound: Callable[[str, Path], bool],
     download: Callable[[str, Path], None],
 ) -> Path:
-    """A folder with the files named in `sizes`. `key` is a hash of what they hold."""
+    """A folder with the files named in `sizes`. `key` is a SHA-256 of what they hold."""
     entry = _hold(cache_folder() / "downloads" / key)
     folder = entry / "files"
 
@@ -67,27 +70,32 @@ def _hold(entry: Path) -> Path:
 
 
 def _make_room(downloads: Path, needed: int) -> None:
-    """Remove entries that no process holds, until `needed` bytes fit both the limit and the disk.
-
-    A folder without our lock is someone else's.
-    """
+    """Remove entries that no process holds, until `needed` bytes fit both the limit and the disk."""
     with _sweeping(downloads):
-        entries = {lock.parent: Folder(lock.parent).files() for lock in downloads.glob(f"*/{_IN_USE}")}
+        entries = {entry: Folder(entry).files() for entry in downloads.iterdir() if _is_ours(entry)}
         sizes = {entry: sum(file.size for file in files.values()) for entry, files in entries.items()}
         excess = needed + max(sum(sizes.values()) - _limit(), -shutil.disk_usage(downloads).free)
         for entry in sorted(entries, key=lambda entry: max((f.modified for f in entries[entry].values()), default=0)):
             if excess <= 0:
                 break
-            with contextlib.suppress(BlockingIOError), (entry / _IN_USE).open("ab") as lock:
+            with contextlib.suppress(BlockingIOError, PermissionError), (entry / _IN_USE).open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(entry, ignore_errors=True)
                 excess -= sizes[entry]
 
 
+def _is_ours(entry: Path) -> bool:
+    """The cache may be a disk with downloads of its own. Ours are named by a key, and hold our lock and parts only."""
+    try:
+        return bool(_KEY.fullmatch(entry.name)) and {_IN_USE} <= {part.name for part in entry.iterdir()} <= _PARTS
+    except OSError:
+        return False
+
+
 @contextlib.contextmanager
 def _sweeping(downloads: Path) -> Iterator[None]:
     try:
-        with FileLock(downloads / "sweep.lock"):
+        with FileLock(downloads / "kfp-rlhf.lock"):  # Locking empties the file, so its name must be ours alone.
             yield
     except OSError as error:
         raise InputError(f"Cannot use {downloads} as a cache: {error.strerror}. Set RLHF_CACHE to another.") from None

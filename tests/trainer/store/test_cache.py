@@ -8,6 +8,7 @@ import pytest
 
 from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import digest
 from tests.artifacts import model
 
 
@@ -54,13 +55,15 @@ def test_past_its_limit_the_cache_drops_what_was_unused_for_longest_and_never_wh
         path.parent.mkdir()
         path.write_bytes(bytes(1000))
 
-    def use(key, at, then_exit=True):
-        folder = cache.filled(key, {"file": 1000}, lambda name, path: path.stat().st_size == 1000, write)
+    keys = {digest(name): name for name in ("in-use", "first", "second", "third")}
+
+    def use(name, at, then_exit=True):
+        folder = cache.filled(digest(name), {"file": 1000}, lambda name, path: path.stat().st_size == 1000, write)
         for file in folder.parent.rglob("*"):
             os.utime(file, (at, at))
         if then_exit:
             cache._held.pop(folder.parent).close()
-        return sorted(file.parents[1].name for file in folder.parents[1].rglob("file"))
+        return sorted(keys[file.parents[1].name] for file in folder.parents[1].rglob("file"))
 
     use("in-use", at=1, then_exit=False)
     use("first", at=2)
@@ -77,7 +80,7 @@ def test_only_our_own_folders_are_swept_from_a_disk_that_has_others(tmp_path):
     program = """
 import os
 from kfp_rlhf.trainer.store import cache, scratch
-cache.filled(str(os.getpid()), {"a": 0}, lambda *_: False, lambda _, path: (path.parent.mkdir(), path.touch()))
+cache.filled(f"{os.getpid():064}", {"a": 0}, lambda *_: False, lambda _, path: (path.parent.mkdir(), path.touch()))
 print(scratch.scratch_folder(), flush=True)
 os._exit(0)  # As if killed, so that its folder stays.
 """
@@ -85,3 +88,16 @@ os._exit(0)  # As if killed, so that its folder stays.
     left = [subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) for _ in range(2)]
     assert [Path(folder.strip()).exists() for folder in left] == [False, True]
     assert [[each.name for each in file.parent.iterdir()] for file in theirs] == [["a"], ["b"], ["c"]]
+
+
+def test_making_room_spares_what_only_looks_like_an_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLHF_CACHE_GB", "0")
+    names = ["sweep.lock", "iso/in-use.lock", "iso/files/a", f"{digest(1)}/in-use.lock", f"{digest(1)}/notes"]
+    theirs = [tmp_path / "cache/downloads" / name for name in [*names, f"{digest(2)}/files/a"]]
+    ours = tmp_path / "cache/downloads" / digest(3) / "in-use.lock"
+    for file in [*theirs, ours]:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("the only copy")
+    cache.filled(digest(4), {"a": 0}, lambda *_: False, lambda _, path: (path.parent.mkdir(), path.touch()))
+    assert {file.read_text() for file in theirs} == {"the only copy"}
+    assert not ours.parent.exists()
