@@ -1,22 +1,26 @@
-"""From a source to records of one kind, or to the reason why a row gives none."""
+"""From sources to records of one kind, or to the reason why a row gives none."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.columns import SCORES, Layout
+from kfp_rlhf.trainer.data.columns import SCORES, Layout, column_name
 from kfp_rlhf.trainer.data.pool import Pool
+from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
 from kfp_rlhf.trainer.data.readers.formats import read_entries
 from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, Unusable
+from kfp_rlhf.trainer.data.scales import Comparison, Scale
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unwrapped
 from kfp_rlhf.trainer.data.shapes.kinds import RECORDS
 from kfp_rlhf.trainer.data.shapes.readings import Reading, grade, readings
 from kfp_rlhf.trainer.data.shapes.replies import by_score
 from kfp_rlhf.trainer.data.shapes.unknown import unknown_shape
-from kfp_rlhf.trainer.data.shapes.values import Unclear
-from kfp_rlhf.trainer.data.sources import Source
+from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled
+from kfp_rlhf.trainer.data.sources import Source, first_bytes
 from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.errors import InputError
 
@@ -35,11 +39,12 @@ class Row(NamedTuple):
     raw: Fields | Broken | None = None
     unread: tuple[str, ...] = ()  # The columns that hold something, and have no part in the shape.
     is_promptless: bool = False
+    source: str = ""  # Its address.
 
 
-def read_rows(source: Source, kind: str, layout: Layout | None = None) -> Iterator[Row]:
-    """Every row in file order, duplicates included. Those that are judged by their scores come last."""
-    rows = _in_bursts(_all_rows(source, kind, layout or Layout()))
+def read_rows(sources: Source | Sequence[Source], kind: str, layout: Layout | None = None) -> Iterator[Row]:
+    """Every row in order, as if from one file, duplicates included. Those that are judged by their scores come last."""
+    rows = _in_bursts(_all_rows([sources] if isinstance(sources, Source) else sources, kind, layout or Layout()))
     head = list(itertools.islice(rows, _HEAD_ROWS))
     # Some data has no prompts at all. Among rows that have one, a row without it has lost it.
     has_prompts = any(row.record and not row.is_promptless for row in head)
@@ -59,22 +64,63 @@ def _in_bursts(items: Iterator[T]) -> Iterator[T]:
         yield from burst
 
 
-def _all_rows(source: Source, kind: str, layout: Layout) -> Iterator[Row]:
+def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[Row]:
     seen: set[str] = set()
-    with contextlib.closing(Pool()) as pool:
-        for place, note, fields in _in_bursts(_plain_rows(source, layout)):
-            if isinstance(fields, Broken):
-                yield Row(place, f"no shape{note}", dropped="broken_row", raw=fields)
-            elif dialect := recognise(fields, kind):
-                seen.update(fields)
-                row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread)
-                yield from _rows(row, dialect, fields, kind, pool)
-            elif fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
-                yield Row(place, f"no shape{note}", dropped="missing_column", raw=fields)
-            else:
-                raise unknown_shape(place, fields, kind)
-        for group in pool.groups():
+    with contextlib.closing(_Scored()) as scored:
+        for source in sources:
+            is_data = len(sources) == 1
+            try:
+                for place, note, fields in _in_bursts(_plain_rows(source, layout)):
+                    if isinstance(fields, Broken):
+                        yield Row(place, f"no shape{note}", dropped="broken_row", raw=fields, source=source.uri)
+                    elif dialect := recognise(fields, kind):
+                        is_data = True
+                        seen.update(fields)
+                        row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread, source=source.uri)
+                        yield from _rows(row, dialect, fields, kind, scored)
+                    elif fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
+                        yield Row(place, f"no shape{note}", dropped="missing_column", raw=fields, source=source.uri)
+                    elif any(value != [] for value in fields.values()):  # {"data": []} is a file with no rows.
+                        raise unknown_shape(place, fields, kind)
+            except InputError as error:
+                if is_data:
+                    raise
+                remedy = f"If {source.uri} is not data, leave it out. In a folder, start its name with _."
+                raise InputError(f"{error} {remedy}") from None
+        for group in scored.groups():
             yield from _paired(group) if kind == "preferences" else _best(group)
+
+
+class _Scored:
+    """The replies that are judged against the others to their prompt."""
+
+    def __init__(self) -> None:
+        self._pool = Pool()
+        self._scales: dict[tuple[str, str], Scale] = {}
+
+    def add(self, row: Row, conversation: Conversation, column: str, merit: float) -> None:
+        self._scales.setdefault((row.source, column), Scale(row.source, column)).add(merit)
+        self._pool.add(conversation[:-1] or conversation, merit, (row, conversation, column, merit))
+
+    def groups(self) -> Iterator[Iterator[tuple[Row, Conversation, float]]]:
+        return map(self._comparable, self._pool.groups())
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _comparable(
+        self, group: Iterator[tuple[Row, Conversation, str, float]]
+    ) -> Iterator[tuple[Row, Conversation, float]]:
+        comparison = Comparison()
+        for row, conversation, column, merit in group:
+            comparison.admit(self._scales[row.source, column], row.place)
+            yield row, conversation, merit
+
+
+def first_fields(source: Source, layout: Layout) -> list[Fields]:
+    """The columns that hold something, in each of a source's first whole rows."""
+    whole = (fields for *_, fields in _plain_rows(source, layout) if not isinstance(fields, Broken))
+    return [{name: row[name] for name in row if is_filled(row[name])} for row in itertools.islice(whole, _HEAD_ROWS)]
 
 
 def detect_kind(source: Source, layout: Layout | None = None) -> str:
@@ -93,6 +139,7 @@ def detect_kind(source: Source, layout: Layout | None = None) -> str:
 def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[str, str, Fields | Broken]]:
     """Each row's place, a note on how it was stored, and its fields."""
     for name, path in source.files():
+        place = ""
         for place, form, fields in read_entries(name, path, layout):
             if isinstance(fields, Broken):
                 yield place, f" ({form})", fields
@@ -105,9 +152,21 @@ def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[str, str, Fiel
                 continue
             for number, (inner, wrapping) in enumerate(plain, 1):
                 yield f"{place}, item {number}", wrapping + note, inner
+        if not place:
+            _require_empty(name, path, layout)
 
 
-def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool) -> list[Row]:
+def _require_empty(name: str, path: Path, layout: Layout) -> None:
+    """A text file that gives no rows is blank or a header. Any other single line was only taken for a header."""
+    if first_bytes(name, path).startswith((b"PAR1", b"PK\x03\x04")):
+        return
+    with open_text(name, path, find_encoding(name, path)) as file:
+        text = file.read(1 << 16)
+    if re.search(r"\w", text) and layout.known.isdisjoint(map(column_name, re.split(r'[,;|"\t\n]', text))):
+        raise InputError(f"{name} holds no rows, and its text is no header with a known column. Give it a header.")
+
+
+def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, scored: _Scored) -> list[Row]:
     try:
         found = readings(dialect, fields, "instructions" if dialect.grade else kind)
         merit = grade(dialect.grade, fields[dialect.grade]) if dialect.grade else 1
@@ -115,7 +174,7 @@ def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool) -> 
             conversation = RECORDS["instructions"](found[0])["messages"]
             if len(conversation) == 1 and kind == "preferences":
                 raise Unusable("empty_prompt")
-            pool.add(conversation[:-1] or conversation, merit, (row, conversation, merit))
+            scored.add(row, conversation, dialect.grade, merit)
             return []
     except Unclear as doubt:
         raise InputError(f"{row.place}: {doubt}") from None
@@ -154,4 +213,4 @@ def _row(row: Row, reading: Reading, kind: str) -> Row:
     except Unusable as fault:
         return row._replace(dropped=fault.reason, key=key)
     is_promptless = len(reading.conversation) == 1 and kind != "prompts"
-    return Row(row.place, row.shape, record, None, key, row.raw, row.unread, is_promptless)
+    return Row(row.place, row.shape, record, None, key, row.raw, row.unread, is_promptless, row.source)

@@ -1,82 +1,160 @@
 """One address for many files: a folder, a prefix or a glob."""
 
+import contextlib
 import fnmatch
+import itertools
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.data.file_names import is_hidden, is_not_data, is_test_split
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import local_path, locate, scheme
+from kfp_rlhf.trainer.store.location import local_path, scheme
 from kfp_rlhf.trainer.store.manifest import MANIFEST
 
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.store.bucket import Version
+
+MOST_FILES = 100_000  # In one setting.
+_NAMED = 10
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def list_files(uri: str) -> list[str]:
+class Listed(NamedTuple):
+    uri: str
+    name: str = ""  # What messages call it. It is empty for a source that is not listed here, such as the hub's.
+    is_test_split: bool = False
+    version: "Version | None" = None  # In a bucket.
+
+
+def list_files(uri: str) -> list[Listed]:
     """The files that an address stands for, in the order of their names. A single file stands for itself."""
     if scheme(uri) not in ("", "file", "s3"):
-        return [uri]
-    address = locate(uri).uri
+        return [Listed(uri)]
+    address = _absolute(uri)
     parts = address.split("/")
     fixed = next((place for place, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
     if fixed < len(parts) and not _exists(address):
-        folder = "/".join(parts[:fixed]) or "/"
-        names = [name for name in _visible(folder) if _matches(name.split("/"), parts[fixed:])]
-        if not names:
-            raise InputError(f"No file matches {address}. Check the pattern.")
-        return [f"{folder}/{name}" for name in names]
+        if found := _below("/".join(parts[:fixed]), parts[fixed:], address):
+            return found
+        raise InputError(f"No file matches {address}. Check the pattern.")
 
-    names = _visible(address)
-    if not names:
-        return [uri]
-    if artifacts := [name for name in names if name.rpartition("/")[2] == MANIFEST]:
+    found = _below(address, ["**"], address)
+    if artifacts := [each.name for each in found if each.name.rpartition("/")[2] == MANIFEST]:
         raise InputError(
             f"{address} holds an artifact ({artifacts[0]}), which is not raw data. Name a narrower source."
         )
-    if others := [name for name in names if not _DATA_FILE.search(name)]:
-        if others == names:
-            raise InputError(
-                f"{address} holds no JSONL, JSON, CSV, TSV, Parquet or .xlsx file, only such as {others[0]}."
-            )
-        say(f"Passing over {len(others)} in {address} whose names are not those of data files, such as {others[0]}.")
-    return [f"{address}/{name}" for name in names if _DATA_FILE.search(name)]
+    # In a bucket, one address can be both a file and a prefix. An empty file there only marks the folder.
+    own = None if uri.endswith("/") else _version(address, is_optional=bool(found))
+    if own and (own.size or not found):
+        found.insert(0, Listed(address, parts[-1], version=own))
+    return found or [Listed(uri)]
+
+
+def require_few(count: int, what: str) -> None:
+    if count > MOST_FILES:
+        raise InputError(
+            f"There are more than {MOST_FILES:,} files in {what}, which is the limit. "
+            "Name fewer, or join small files into larger ones."
+        )
+
+
+def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
+    """The data files below a folder that match a pattern. `address` is how the user gave both."""
+    left_out: set[str] = set()
+
+    def is_wanted(name: str, is_folder: bool = False) -> bool:
+        parts = name.split("/")
+        if not _matches(parts, pattern, is_folder):
+            return False
+        # As in a shell, a pattern reaches a hidden name by spelling out how it starts.
+        if any(is_hidden(part) and not any(each[:1] == part[0] for each in pattern) for part in parts):
+            left_out.add(name)
+            return False
+        if not is_folder and is_not_data(parts[-1]) and not is_not_data(pattern[-1]):
+            left_out.add(name)
+            return False
+        return True
+
+    below = _in_bucket(folder) if scheme(folder) else _through_links(Path(folder or "/"), "", is_wanted)
+    versions = dict(itertools.islice((each for each in below if is_wanted(each[0])), MOST_FILES + 1))
+    require_few(len(versions), address)
+    if left_out:
+        names = sorted(left_out, key=lambda name: ("/." in f"/{name}", name))  # Those with a dot matter least.
+        named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else "")
+        if not versions:
+            raise InputError(f"{address} holds no data file, only {named}. Name a file on its own to have it read.")
+        say(f"Left out of {address}, as their names say that they are not data: {named}.")
+    files = []
+    for name, version in sorted(versions.items()):
+        shown = name if len(versions) > 1 else name.rpartition("/")[2]  # Subfolders often repeat their files' names.
+        files.append(Listed(f"{folder}/{name}", shown or name, is_test_split(name, "/".join(pattern)), version))
+    return files
+
+
+def _absolute(uri: str) -> str:
+    if scheme(uri) != "s3":
+        return str(local_path(uri))
+    from kfp_rlhf.trainer.store.bucket import bucket_and_key
+
+    bucket, key = bucket_and_key(uri)
+    return f"{bucket.uri}/{key}".rstrip("/")
 
 
 def _exists(address: str) -> bool:
     """A name may hold a bracket without being a pattern."""
     if not scheme(address):
-        return local_path(address).exists()
-    parent, _, name = address.rpartition("/")
-    return not re.search(r"[*?]", address) and any(f"{each}/".startswith(f"{name}/") for each in locate(parent).names())
+        with contextlib.suppress(OSError):  # Listing the folder says what is wrong.
+            return Path(address).exists()
+        return False
+    return not re.search(r"[*?]", address) and bool(any(_in_bucket(address)) or _version(address, is_optional=True))
 
 
-def _visible(folder: str) -> list[str]:
-    """Without hidden files, the `_SUCCESS` and `_temporary` of data tools, and Excel's mark on an open workbook."""
-    names = locate(folder).names() if scheme(folder) else sorted(_through_links(Path(folder)))
-    return [name for name in names if not any(part[:1] in "._" or part[:2] == "~$" for part in name.split("/"))]
+def _version(address: str, is_optional: bool) -> "Version | None":
+    """Of the file at an address in a bucket. Keys that may read below a prefix are often refused the prefix itself."""
+    if not scheme(address):
+        return None
+    from kfp_rlhf.trainer.store.bucket import bucket_and_key
+
+    bucket, key = bucket_and_key(address)
+    with contextlib.suppress(*[InputError] if is_optional else []):
+        return bucket.version(key) if key else None
+    return None
 
 
-def _through_links(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+def _in_bucket(folder: str) -> Iterator[tuple[str, "Version | None"]]:
+    from kfp_rlhf.trainer.store.bucket import bucket_and_key
+
+    bucket, prefix = bucket_and_key(f"{folder}/")
+    return ((key[len(prefix) :], version) for key, version in bucket.walk(prefix) if version.size or key[-1] != "/")
+
+
+def _through_links(
+    folder: Path, start: str, is_wanted: Callable[[str, bool], bool], above: tuple[Path, ...] = ()
+) -> Iterator[tuple[str, None]]:
     """A store never follows a link to a folder, since it also deletes. Data is often linked in."""
-    if not folder.is_dir() or folder.resolve() in above:
-        return
     try:
-        entries = list(folder.iterdir())
+        if not folder.is_dir() or (real := folder.resolve()) in above:
+            return
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if not entry.is_dir():
+                    yield start + entry.name, None
+                elif is_wanted(start + entry.name, True):
+                    yield from _through_links(Path(entry), f"{start}{entry.name}/", is_wanted, (*above, real))
     except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    for entry in entries:
-        if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in _through_links(entry, (*above, folder.resolve())))
-        else:
-            yield entry.name
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
 
 
-def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
-    """`*` stays within a folder, and `**` is any number of folders."""
+def _matches(path: Sequence[str], pattern: Sequence[str], is_folder: bool) -> bool:
+    """`*` stays within a folder, and `**` is any number of folders. A folder matches if a file in it could."""
     if not path or not pattern:
-        return not path and not pattern
+        return not path and bool(pattern) == is_folder
     if pattern[0] == "**":
-        return len(pattern) == 1 or _matches(path, pattern[1:]) or _matches(path[1:], pattern)
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+        return len(pattern) == 1 or _matches(path, pattern[1:], is_folder) or _matches(path[1:], pattern, is_folder)
+    if not path[0] and pattern[0] and _matches(path[1:], pattern, is_folder):  # A key's `//` reads as one slash.
+        return True
+    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:], is_folder)

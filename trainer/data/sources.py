@@ -1,5 +1,7 @@
 """Where raw data comes from: a URI becomes local files, and a name for their content."""
 
+import contextlib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,43 +9,58 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
 from kfp_rlhf.trainer.data.hub import HubSplit
+from kfp_rlhf.trainer.data.readers.compression import SUFFIX, open_bytes
 from kfp_rlhf.trainer.data.web import download
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.store.location import local_path, locate, scheme
+from kfp_rlhf.trainer.store.location import local_path, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 BUILTIN = Path(__file__).parent / "builtin"
+# Marks at the end of a source's content. They change the result, so fingerprints must cover them.
+TEST_SPLIT = " split:heldout"  # Its name in a folder says so.
+POOLED = " pooled"  # It is read as one with the other sources of its setting.
+_TEXT_ENDING = re.compile(r"\.(?:(jsonl?|ndjson)|csv|tsv)([.-][\d_-]+)?$")
 
 
 @dataclass(frozen=True)
 class Source:
     uri: str  # Absolute, and without credentials.
-    content: str
+    content: str  # `sha256:HEX` or the hub's `revision:COMMIT`, and then all else that decides how it is read.
     # Local files, by the names that messages call them. The hub's are downloaded only when they are read.
     files: Callable[[], Iterable[tuple[str, Path]]] = field(compare=False, repr=False)
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """The same for one file, whichever way it was named."""
+        return self.uri, self.content.removesuffix(POOLED).removesuffix(TEST_SPLIT)
+
+    @property
+    def is_test_split(self) -> bool:
+        return self.content.removesuffix(POOLED).endswith(TEST_SPLIT)
 
 
 def open_source(uri: str) -> Source:
     match scheme(uri):
         case "" | "file":
             path = local_path(uri)
-            return _one_file(str(path), path.name, path)
+            return open_file(str(path), path.name, path)
         case "builtin":
             return _builtin(uri)
         case "s3":
             return _from_bucket(uri)
         case "http" | "https":
             path = download(uri, scratch_folder() / "download")
-            return _one_file(public(uri), PurePosixPath(unquote(urlsplit(uri).path)).name or public(uri), path)
+            return open_file(public(uri), PurePosixPath(unquote(urlsplit(uri).path)).name or public(uri), path)
         case "hf":
             split = HubSplit.find(uri)
             return Source(split.uri, split.content, split.download)
     raise InputError(f"Cannot read data from {public(uri)}. Give a path, or a file://, s3://, https:// or hf:// URI.")
 
 
-def _one_file(uri: str, name: str, path: Path) -> Source:
+def open_file(uri: str, name: str, path: Path) -> Source:
+    """The source at `uri`, whose bytes are at `path`. Messages call it `name`."""
     try:
         if path.is_dir():
             raise InputError(f"{uri} is a folder, where a data file is needed.")
@@ -54,21 +71,45 @@ def _one_file(uri: str, name: str, path: Path) -> Source:
         entry = FileEntry.of(path)
     except OSError as error:
         raise InputError(f"Cannot read {uri}: {error.strerror}. Check the path and its permissions.") from None
-    return Source(uri, f"sha256:{entry.sha256}", partial(list, [(name, path)]))
+    return Source(uri, f"sha256:{entry.sha256}{_forced_format(name, path)}", partial(list, [(name, path)]))
+
+
+def first_bytes(name: str, path: Path) -> bytes:
+    """Unpacked. Empty for a damaged file, whose fault is reported when its rows are read."""
+    with contextlib.suppress(InputError), open_bytes(name, path) as file:
+        return file.read(4096)
+    return b""
+
+
+def _forced_format(name: str, path: Path) -> str:
+    """A mark for the rare file whose name makes it read otherwise than its bytes alone would."""
+    ending, is_tsv = _TEXT_ENDING.search(SUFFIX.sub("", name.lower())), ".tsv" in name.lower()
+    if not (ending or is_tsv):
+        return ""
+    text = first_bytes(name, path).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # In any encoding.
+    mark = ""
+    if ending and text and bool(ending[1]) != text.startswith((b"{", b"[")):
+        mark = " format:json" if ending[1] else " format:table"
+    header = next((line for line in text.splitlines() if b"\t" in line), b"")
+    return mark + (" separator:tab" if is_tsv and re.search(b"[,;]", header) else "")
 
 
 def _builtin(uri: str) -> Source:
     known = {f"builtin://{path.relative_to(BUILTIN).as_posix()}": path for path in sorted(BUILTIN.glob("*/*.jsonl"))}
     if uri not in known:
         raise InputError(f"There is no built-in data set {uri}. {suggest(uri, known)}")
-    return _one_file(uri, known[uri].name, known[uri])
+    return open_file(uri, known[uri].name, known[uri])
 
 
 def _from_bucket(uri: str) -> Source:
-    location = locate(uri)
-    parent, _, name = location.uri.rpartition("/")
-    if "://" in parent and name not in (".", "..") and (path := locate(parent).local([name]) / name).is_file():
-        return _one_file(location.uri, name, path)
-    if inside := location.names():
-        raise InputError(f"{location.uri} is a folder. Name each data file in it, such as {inside[0]}, as a source.")
-    raise InputError(f"There is no file {location.uri}. Check the key.")
+    from kfp_rlhf.trainer.store.bucket import bucket_and_key
+
+    bucket, key = bucket_and_key(uri.rstrip("/") if uri.count("/") > 2 else uri)
+    address = f"{bucket.uri}/{key}".rstrip("/")
+    if key and (version := bucket.version(key)):
+        return open_file(address, key.rpartition("/")[2], bucket.copies({key: version})[key])
+    for inside, _ in bucket.walk(key and f"{key}/"):
+        if not inside.endswith("/"):
+            example = inside.removeprefix(f"{key}/")
+            raise InputError(f"{address} is a folder. Name each data file in it, such as {example}, as a source.")
+    raise InputError(f"There is no file {address}. Check the key.")

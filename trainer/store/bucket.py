@@ -3,9 +3,9 @@
 import contextlib
 import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
@@ -30,6 +30,14 @@ _UNMET = "PreconditionFailed"
 _UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on another store."
 
 
+class Version(NamedTuple):
+    """Tells one content of a key from another."""
+
+    size: int
+    modified: float
+    etag: str
+
+
 class Bucket(Location):
     def __init__(self, uri: str) -> None:
         self.bucket, _, prefix = uri[len("s3://") :].partition("/")
@@ -42,15 +50,22 @@ class Bucket(Location):
         return Bucket(f"{self.uri}/{name}")
 
     def files(self) -> dict[str, FileInfo]:
-        def list_all(client: "S3Client", prefix: str) -> dict[str, FileInfo]:
-            return {
-                item["Key"].removeprefix(prefix): FileInfo(item["Size"], item["LastModified"].timestamp())
-                for page in client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
-                for item in page.get("Contents", [])
-                if not item["Key"].endswith("/")
-            }
+        return {name: FileInfo(each.size, each.modified) for name, each in self.walk() if name[-1:] not in ("", "/")}
 
-        return self._ask("list", "", list_all) or {}
+    def walk(self, start: str = "") -> Iterator[tuple[str, Version]]:
+        """Each name that begins with `start`, exactly as it is stored. A page is requested when it is needed."""
+        after: dict[str, Any] = {}
+
+        def list_page(client: "S3Client", prefix: str) -> Any:
+            return client.list_objects_v2(Bucket=self.bucket, Prefix=prefix, **after)
+
+        while page := self._ask("list", start, list_page):
+            for item in page.get("Contents", []):
+                version = Version(item["Size"], item["LastModified"].timestamp(), item.get("ETag", ""))
+                yield item["Key"].removeprefix(self.prefix), version
+            if not page.get("IsTruncated"):
+                return
+            after["ContinuationToken"] = page["NextContinuationToken"]
 
     def read(self, name: str) -> bytes | None:
         return self._ask(
@@ -93,7 +108,10 @@ class Bucket(Location):
         self.delete([probe])
 
     def upload(self, name: str, path: Path) -> None:
-        self._ask("write", name, lambda client, key: client.upload_file(str(path), self.bucket, key))
+        if path.stat().st_size < _ONE_PART:  # A managed upload starts threads, which takes longer than a small file.
+            self.write(name, path.read_bytes())
+        else:
+            self._ask("write", name, lambda client, key: client.upload_file(str(path), self.bucket, key))
 
     def move(self, source: str, name: str) -> None:
         original: CopySourceTypeDef = {"Bucket": self.bucket, "Key": self.prefix + source}
@@ -107,15 +125,25 @@ class Bucket(Location):
         self._ask("write", name, copy)
 
     def local(self, names: Sequence[str]) -> Path:
-        versions = {name: version for name in names if (version := self._version(name))}
+        versions = {name: version for name in names if (version := self.version(name))}
 
         def download(name: str, path: Path) -> None:
-            if not self.download(name, path) or self._version(name) != versions[name]:
-                raise RlhfError(f"{self.uri}/{name} changed while it was read. Run again once it is written.")
+            if not self.download(name, path) or self.version(name) != versions[name]:
+                raise self._changed(name)
 
-        sizes = {name: size for name, (size, _) in versions.items()}
-        key = digest([s3.server().client.meta.endpoint_url, self.uri, versions])
-        return cache.filled(key, sizes, lambda name, path: path.stat().st_size == sizes[name], download)
+        return self._cached(versions, {name: version.size for name, version in versions.items()}, download)
+
+    def copies(self, versions: Mapping[str, Version]) -> dict[str, Path]:
+        """A local copy of each file, for one request each. Copies are numbered, since not every key can be a path."""
+        names = {str(number): name for number, name in enumerate(sorted(versions))}
+        sizes = {number: versions[name].size for number, name in names.items()}
+
+        def download(number: str, path: Path) -> None:
+            if not self.download(names[number], path) or path.stat().st_size != sizes[number]:
+                raise self._changed(names[number])
+
+        folder = self._cached(sorted(versions.items()), sizes, download)
+        return {name: folder / number for number, name in names.items()}
 
     def download(self, name: str, path: Path) -> bool:
         def get(client: "S3Client", key: str) -> bool:
@@ -131,6 +159,17 @@ class Bucket(Location):
             return True
 
         return bool(self._ask("read", name, get))
+
+    def version(self, name: str) -> Version | None:
+        def look(client: "S3Client", key: str) -> Version:
+            try:
+                answer = client.head_object(Bucket=self.bucket, Key=key)
+            except ClientError:
+                client.get_object(Bucket=self.bucket, Key=key)["Body"].close()  # Its refusal says why.
+                answer = client.head_object(Bucket=self.bucket, Key=key)
+            return Version(answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
+
+        return self._ask("read", name, look)
 
     def delete(self, names: list[str]) -> None:
         for name in names:
@@ -167,16 +206,12 @@ class Bucket(Location):
 
         return self._ask("write", name, put, also=_UNMET) is not None
 
-    def _version(self, name: str) -> tuple[int, str] | None:
-        def look(client: "S3Client", key: str) -> tuple[int, str]:
-            try:
-                answer = client.head_object(Bucket=self.bucket, Key=key)
-            except ClientError:
-                client.get_object(Bucket=self.bucket, Key=key)["Body"].close()  # Its refusal says why.
-                answer = client.head_object(Bucket=self.bucket, Key=key)
-            return answer["ContentLength"], f"{answer['ETag']} {answer['LastModified']}"
+    def _cached(self, content: object, sizes: Mapping[str, int], download: Callable[[str, Path], None]) -> Path:
+        key = digest([s3.server().client.meta.endpoint_url, self.uri, content])
+        return cache.filled(key, sizes, lambda name, path: path.stat().st_size == sizes[name], download)
 
-        return self._ask("read", name, look)
+    def _changed(self, name: str) -> RlhfError:
+        return RlhfError(f"{self.uri}/{name} changed while it was read. Run again once it is written.")
 
     def _ask(self, action: str, name: str, request: Callable[["S3Client", str], T], also: str = "") -> T | None:
         """The result of a request about a key, or None if the key is absent or the server answers with `also`."""
@@ -190,6 +225,12 @@ class Bucket(Location):
                 raise
 
         return s3.server().ask(attempt, self.bucket, f"Cannot {action} {self.uri}/{name}")
+
+
+def bucket_and_key(uri: str) -> tuple[Bucket, str]:
+    """The whole bucket, and the key as it is written. To S3, `a//b` and `a/b` are different keys."""
+    key = uri[len("s3://") :].partition("/")[2]
+    return Bucket(f"s3://{Bucket(uri).bucket}"), key
 
 
 def _spellings(etag: str | None) -> list[str]:

@@ -1,0 +1,210 @@
+"""Several files are read as one, and a data set's own test split is held out."""
+
+import hashlib
+import itertools
+import random
+import sqlite3
+
+import pyarrow.parquet as pq
+import pytest
+
+from kfp_rlhf.trainer.config.prepare import KINDS, PrepareSettings
+from kfp_rlhf.trainer.data.clean import read_rows
+from kfp_rlhf.trainer.data.snapshot import open_sources
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.stages.prepare import prepare
+from tests import saving
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    (tmp_path / "test").mkdir()  # A folder above the source says nothing about its files.
+    monkeypatch.chdir(tmp_path / "test")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(files):
+        for name, rows in files.items():
+            path = tmp_path / "test" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(rows if isinstance(rows, bytes) else saving.WRITERS[path.suffix or ".jsonl"](rows))
+
+    return write
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    """Gives the metrics, and the texts of each row by its kind and side."""
+    numbers = itertools.count()
+
+    def prepared(**settings):
+        folder = tmp_path / str(next(numbers))
+        found = {"metrics": prepare(Job.plan(PrepareSettings(output="out", **settings)), folder)}
+        for path in folder.glob("*/*.parquet"):
+            rows = pq.ParquetFile(path).read().to_pylist()
+            found[path.parent.name, path.stem] = [
+                tuple(turn["content"] for turns in row.values() for turn in turns) for row in rows
+            ]
+        return found
+
+    return prepared
+
+
+def answers(word, count):
+    return [{"prompt": f"{word} {number}", "completion": "yes"} for number in range(count)]
+
+
+def scored(reply, scores, column="score"):
+    return [{"prompt": f"q{number}", "response": reply, column: score} for number, score in enumerate(scores)]
+
+
+@pytest.mark.parametrize(("column", "high", "low"), [("score", 5, 1), ("rank", 1, 2), ("label", True, False)])
+def test_good_replies_in_one_file_are_compared_with_bad_ones_in_another(write, prepared, column, high, low):
+    write({"in/mon.jsonl": scored("bad", [low] * 30, column), "in/tue.csv": scored("good", [high] * 30, column)})
+    found = prepared(instructions="in", preferences="in", heldout_fraction=0)
+    assert found["instructions", "train"] == [(f"q{number}", "good") for number in range(30)]
+    assert found["preferences", "train"] == [(f"q{number}", "good", "bad") for number in range(30)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_rows_give_the_same_data_however_they_are_parted_and_named(write, prepared, kind):
+    draw = random.Random(0)
+    rows = [{"prompt": f"q{draw.randrange(30)}", "response": f"r{n}", "score": draw.randint(1, 5)} for n in range(90)]
+    rows += [{"prompt": f"p{n % 15}", "chosen": "a", "rejected": "b"} for n in range(20)]
+    draw.shuffle(rows)
+    faulty = [{"prompt": "", "chosen": "no", "rejected": "prompt"}, {"response": "only"}, {}, {"prompt": ""}]
+    parts = [rows[start : start + 7] for start in range(0, len(rows), 7)] + [[row] for row in faulty]
+    files = {f"in/{number // 5}/{number:02}.jsonl": part for number, part in enumerate(parts)}
+    empty = {"in/a.jsonl": b"", "in/b.csv": b"Prompt;response\n", "in/c.json": b"[]", "in/d.json": b'{"data": []}'}
+    write(files | empty | {"all.jsonl": rows + faulty})
+
+    whole = prepared(**{kind: "all.jsonl"})
+    assert whole[kind, "train"]
+    for sources in ("in", "in/**/*", list(files), ["in/0", "in"]):
+        assert prepared(**{kind: sources}) == whole
+
+
+def test_the_share_that_may_be_lost_is_of_all_the_files(write, prepared):
+    blank = [{"prompt": "q", "completion": ""}]
+    write({f"in/{number}.jsonl": answers(number, 1) for number in range(9)} | {"in/a.jsonl": blank * 3})
+    assert prepared(instructions="in")["metrics"]["instructions"]["dropped"] == {"empty_reply": 3}
+    write({"in/b.jsonl": blank})
+    with pytest.raises(InputError, match="loses 4 of its 13"):
+        prepared(instructions="in")
+
+
+def test_a_wholly_broken_file_stops_the_stage_until_the_share_is_raised(write, prepared):
+    write({"in/a.jsonl": answers("a", 100), "in/b.jsonl": [{"prompt": f"b {number}"} for number in range(10)]})
+    with pytest.raises(
+        InputError, match=r"in/b\.jsonl loses 10 of its 10 .* missing_column \(first at b\.jsonl, line 1"
+    ):
+        prepared(instructions="in")
+    assert prepared(instructions="in", max_dropped_fraction=0.3)["metrics"]["instructions"]["read"] == 110
+
+
+@pytest.mark.parametrize("kind", ["instructions", "preferences"])
+def test_scores_on_different_scales_are_not_compared(write, prepared, kind):
+    write({"in/a.jsonl": scored("a", [1, 5] * 10), "in/b.jsonl": scored("b", [95, 10] * 10)})
+    with pytest.raises(InputError, match=r"a\.jsonl, whose scores run from 1 to 5, .* from 10 to 95"):
+        prepared(**{kind: "in"})
+    write({"in/b.jsonl": scored("b", [2, 3] * 10, "rating")})
+    with pytest.raises(InputError, match="cannot be compared"):
+        prepared(**{kind: "in"})
+    found = prepared(**{kind: "in"}, columns="score=rating", heldout_fraction=0)
+    assert [row[1] for row in found[kind, "train"]] == ["b", "a"] * 10
+
+
+def test_scales_may_differ_where_no_prompt_is_shared_and_levels_where_one_is(write, prepared):
+    other = [row | {"prompt": f"other {row['prompt']}"} for row in scored("c", [0, 5000] * 10)]
+    write({"in/a.jsonl": scored("a", [0, 5] * 10), "in/b.jsonl": scored("b", [90, 100] * 10), "in/c.jsonl": other})
+    found = prepared(instructions="in", heldout_fraction=0)
+    assert [row[1] for row in found["instructions", "train"]] == ["b"] * 20 + ["c"] * 20
+
+
+def test_splits_are_told_by_whole_words_below_the_source(write):
+    heldout = ["test.jsonl", "data/validation-00000-of-00001.jsonl", "test/0.jsonl", "a/dev/b.jsonl", "Valid.jsonl"]
+    heldout += ["hh_eval2.jsonl", "val", "test_set/a.jsonl", "training_data/test.jsonl", "train_val.jsonl"]
+    train = ["latest.jsonl", "contest.jsonl", "devices/a.jsonl", "interval.jsonl", "train-00000-of-00001.jsonl"]
+    train += ["train/unit_test_questions.jsonl", "alpaca_eval/train.jsonl", "testimony.jsonl"]
+    write({f"dev/{name}": b"" for name in heldout + train})
+    for address in ("dev", "dev/**"):
+        found = {each.uri.split("/test/dev/", 1)[1]: each.is_test_split for each in open_sources([address])}
+        assert found == dict.fromkeys(heldout, True) | dict.fromkeys(train, False)
+
+
+def test_a_folders_test_split_is_held_out_as_if_it_were_given_so(write, prepared):
+    pairs = [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in ("test 1", "other")]
+    write({"set/train.jsonl": answers("train", 50) + answers("TEST", 1), "set/test.parquet": answers("test", 5)})
+    write({"pairs.jsonl": pairs})
+    found = prepared(instructions="set")
+    assert found["instructions", "train"] == [(f"train {number}", "yes") for number in range(50)]
+    assert found["instructions", "heldout"] == [(f"test {number}", "yes") for number in range(5)]
+    assert found == prepared(instructions="set/train.jsonl", heldout_instructions="set/test.parquet")
+    assert found == prepared(instructions="set", heldout_instructions="set/test.parquet")
+    both = prepared(instructions="set", preferences="pairs.jsonl", heldout_fraction=0)
+    assert both["preferences", "train"] == [("other", "a", "b")]
+
+
+@pytest.mark.parametrize("answer", [{}, {"completion": None}])
+def test_a_test_split_without_answers_holds_out_its_prompts(write, prepared, answer):
+    write({"set/train.jsonl": answers("q", 2), "set/test.jsonl": [{"prompt": "q 0"} | answer], "set/dev.jsonl": b""})
+    found = prepared(instructions="set", heldout_fraction=0)
+    assert (found["instructions", "train"], found["prompts", "heldout"]) == ([("q 1", "yes")], [("q 0",)])
+
+
+def test_a_file_that_the_user_names_is_what_they_say_it_is(write, prepared):
+    write({"set/test-1.jsonl": answers("q", 3)})
+    for sources in ("set/test-1.jsonl", "set/test-*", ["set", "set/test-1.jsonl"], ["set/test-1.jsonl", "set"]):
+        assert len(prepared(instructions=sources, heldout_fraction=0)["instructions", "train"]) == 3
+    with pytest.raises(InputError, match=r"Every file of the instructions, .* --heldout-instructions"):
+        prepared(instructions="set")
+
+
+def test_content_is_the_hash_of_the_bytes_and_all_else_that_decides_the_result(write):
+    def contents(*addresses):
+        return [source.content.split() for source in open_sources(addresses)]
+
+    rows = b'{"prompt": "a"}\nprompt\n{"prompt": "b"}\n'
+    write(dict.fromkeys(["one/a.jsonl", "two/a.jsonl", "two/test.jsonl", "a.csv", "a.csv.1", "a"], rows))
+    plain = f"sha256:{hashlib.sha256(rows).hexdigest()}"
+    assert contents("one") == contents("one/a.jsonl") == contents("a") == [[plain]]
+    assert contents("two/a.jsonl", "two/test.jsonl") == [[plain, "pooled"]] * 2
+    assert contents("two") == [[plain, "pooled"], [plain, "split:heldout", "pooled"]]
+    assert contents("a.csv") == contents("a.csv.1") == [[plain, "format:table"]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"prompt\tid\na, b\t1\n", b"prompt\tid,question\na\tb,c\n", b'{"prompt": "a"}\nprompt\n{"prompt": "b"}\n'],
+)
+def test_names_under_which_the_same_bytes_give_other_rows_have_other_contents(write, content):
+    read = {}
+    for name in ("a", "a.csv", "a.tsv", "a.jsonl", "a.tsv.gz", "a.csv.2"):
+        write({name: content})
+        [source] = open_sources([name])
+        try:
+            rows = saving.outcomes(source, "prompts")
+        except InputError:
+            rows = None
+        assert read.setdefault(source.content, rows) == rows
+
+
+@pytest.mark.parametrize("prompt", [str, lambda _: "one"], ids=["many prompts", "one prompt"])
+def test_the_work_on_scored_rows_grows_as_they_do(source, monkeypatch, prompt):
+    steps, connect = [], sqlite3.connect
+
+    def counting(path):
+        database = connect(path)
+        database.set_progress_handler(lambda: steps.append(1), 1)
+        return database
+
+    def work(count):
+        rows = [{"prompt": prompt(number // 2), "response": str(number), "score": number} for number in range(count)]
+        steps.clear()
+        assert len(list(read_rows(source(*rows), "instructions"))) == count
+        return len(steps)
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    assert work(1000) <= 10 * work(100)
