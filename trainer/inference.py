@@ -47,8 +47,8 @@ def score(settings: ScoreSettings) -> Metrics:
     if not records:
         raise InputError(f"{settings.data} has no row to score.")
     pretrained = _open(settings)
-    scored_class(pretrained)
-    judge = ModelJudge(pretrained, strategy_for(settings))
+    scored_class(pretrained, settings.label, "label")
+    judge = ModelJudge(pretrained, strategy_for(settings), settings.label)
 
     scores: list[list[float]] = []
     with progress("score", len(records)) as advance:

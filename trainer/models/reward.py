@@ -15,8 +15,9 @@ from transformers import (
 )
 
 from kfp_rlhf.trainer.data.batch import Batch
-from kfp_rlhf.trainer.errors import InputError, suggest
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.export import Export
+from kfp_rlhf.trainer.models.labels import label_index
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.vocabulary import ensure_distinct_pad
@@ -47,24 +48,25 @@ def require_scorable(pretrained: Pretrained) -> Pretrained:
     return pretrained
 
 
-def scored_class(pretrained: Pretrained, label: str | None = None) -> int:
-    """Which output of a trained model is the score. It refuses a model that has none."""
+def scored_class(pretrained: Pretrained, label: str | None = None, setting: str = "judge_label") -> int:
+    """Which output of a trained model is the score. It refuses a model that has none, or several and no label."""
     if not pretrained.is_a("ForSequenceClassification"):
         raise InputError(f"{pretrained.uri} has no trained head, so it cannot score. Train one with `rlhf reward`.")
-    classes: dict[str, int] = {name: index for index, name in pretrained.config.id2label.items()}
-    if label is None and len(classes) > 2:
-        raise InputError(
-            f"{pretrained.uri} has the classes {', '.join(classes)}. Only `evaluate` takes it, with judge_label."
-        )
-    if label is not None and label not in classes:
-        raise InputError(f"{pretrained.uri} has no class '{label}'. {suggest(label, classes)}")
-    return len(classes) - 1 if label is None else classes[label]
+    return label_index(pretrained.config.to_dict(), label, setting, pretrained.uri)
+
+
+def log_odds(logits: Tensor, index: int, config: PreTrainedConfig) -> Tensor:
+    """Of one class against the rest. A lone output is that already, and so is a multi-label model's. [S, C] -> [S]"""
+    others = [other for other in range(logits.shape[1]) if other != index]
+    if not others or config.problem_type == "multi_label_classification":
+        return logits[:, index]
+    return logits[:, index] - logits[:, others].logsumexp(-1)
 
 
 class RewardModel(Network):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
-        self.scored = 0  # The output that is the score. Among several, it counts as its log-odds against the rest.
+        self.scored = 0  # The output that is the score.
         for name, module in model.named_modules():
             if type(module) is nn.Linear and ("pooler" in name or not name.startswith(f"{model.base_model_prefix}.")):
                 module.forward = functools.partial(in_fp32, module)  # type: ignore[method-assign]
@@ -78,8 +80,10 @@ class RewardModel(Network):
 
     @classmethod
     def start_from(cls, pretrained: Pretrained) -> Self:
-        """One to train. It gets a new head, unless it is a reward model already."""
-        model, fresh = pretrained.load(AutoModelForSequenceClassification, new_head=True, num_labels=1)
+        """One to train. It gets a new head, unless it has one output already, so no class of a classifier is read."""
+        # Transformers refuses to load a config that has one output and a classifier's problem type.
+        overrides = {"problem_type": None} if pretrained.config.num_labels > 1 else {}
+        model, fresh = pretrained.load(AutoModelForSequenceClassification, new_head=True, num_labels=1, **overrides)
         if "score.weight" in fresh:
             nn.init.normal_(model.score.weight, std=1 / math.sqrt(model.score.in_features + 1))
         return cls(model)
@@ -98,8 +102,7 @@ class RewardModel(Network):
                 rows = batch.padded()
                 tokens = rows.tokens.masked_fill(~rows.mask, self.model.config.pad_token_id or 0)
                 logits = self.model(tokens, attention_mask=rows.mask.long()).logits
-        others = [index for index in range(logits.shape[1]) if index != self.scored]
-        return logits[:, self.scored] - (logits[:, others].logsumexp(-1) if others else 0)
+        return log_odds(logits, self.scored, self.model.config)
 
     def export(
         self, pretrained: Pretrained, calibration: Calibration, folder: Path, weights: Weights | None = None

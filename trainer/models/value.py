@@ -1,4 +1,4 @@
-"""A value model: a decoder's body with a scalar head, read before every action."""
+"""A value model: a decoder's body with a scoring head, read before every action."""
 
 from typing import Self
 
@@ -12,16 +12,16 @@ from transformers import (
 )
 
 from kfp_rlhf.trainer.data.batch import Batch
+from kfp_rlhf.trainer.models.labels import critic_label_index
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.models.reward import Calibration, in_fp32
+from kfp_rlhf.trainer.models.reward import Calibration, in_fp32, log_odds
 
 
 def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
     """A critic reads the policy's ids from left to right."""
     return (
         type(candidate.config) not in MODEL_FOR_MASKED_LM_MAPPING
-        and (candidate.config.num_labels <= 2 or not candidate.is_a("ForSequenceClassification"))
         and not candidate.config.is_encoder_decoder
         and policy.shares_vocabulary(candidate)
         and candidate.renderer.max_length >= policy.renderer.max_length
@@ -29,28 +29,28 @@ def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
 
 
 class ValueModel(Network):
-    def __init__(self, body: PreTrainedModel, head: nn.Linear) -> None:
+    def __init__(self, body: PreTrainedModel, head: nn.Linear, scored: int = 0) -> None:
         super().__init__(body)
-        self.head = head
+        self.head, self.scored = head, scored
 
     @classmethod
     @torch.no_grad()
-    def start_from(cls, pretrained: Pretrained) -> Self:
+    def start_from(cls, pretrained: Pretrained, label: str | None = None) -> Self:
         """From a reward model, its first values are the calibrated scores. From a language model they are 0."""
         scores = pretrained.is_a("ForSequenceClassification")
         model, _ = pretrained.load(AutoModelForSequenceClassification if scores else AutoModelForCausalLM)
         weight = (model.score if scores else model.get_output_embeddings()).weight
-        head = nn.Linear(weight.shape[1], 1)
+        head = nn.Linear(weight.shape[1], len(weight) if scores else 1)
         head.weight.zero_()
         head.bias.zero_()
         if scores:
             calibration = Calibration.of(model.config)
-            head.weight.copy_((weight.float() if len(weight) == 1 else weight.float().diff(dim=0)) / calibration.std)
+            head.weight.copy_(weight.float() / calibration.std)
             head.bias.fill_(calibration.apply(0.0))
-        return cls(model.base_model, head)
+        return cls(model.base_model, head, critic_label_index(pretrained.config.to_dict(), label, pretrained.uri))
 
     def forward(self, batch: Batch) -> Tensor:
         """The value of the state before each of the batch's N targets. -> [N]"""
         with self.autocast():
             states = self.hidden(batch).states[batch.targets - 1]
-        return in_fp32(self.head, states)[:, 0]
+        return log_odds(in_fp32(self.head, states), self.scored, self.model.config)

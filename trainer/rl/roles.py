@@ -16,6 +16,7 @@ from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Example, Prompt
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.models.labels import critic_label_index
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import scored_class
@@ -87,7 +88,7 @@ class Critic(_Trained):
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.settings, self.strategy = settings, strategy
         torch.manual_seed(settings.seed)
-        self.model = ValueModel.start_from(pretrained)
+        self.model = ValueModel.start_from(pretrained, settings.reward_label)
         self.model.make_trainable(settings)
         self.learner = strategy.learner(self.model, settings)
 
@@ -137,7 +138,7 @@ class Cast(NamedTuple):
         max_length = job.settings.max_length
         policy = require_causal(Pretrained(job.models["model"], max_length, job.settings.chat_template))
         reward = Pretrained(job.models["reward_model"], max_length)
-        scored_class(reward)
+        scored_class(reward, job.settings.reward_label, "reward_label")
         if "critic_model" not in job.models:
             return cls(policy, reward, reward if can_be_critic(reward, policy) else policy)
         critic = Pretrained(job.models["critic_model"], max_length)
@@ -146,6 +147,7 @@ class Cast(NamedTuple):
                 f"The critic model {critic.uri} cannot read the policy's tokens. It must be a decoder with the "
                 f"tokenizer of {policy.uri}, and take {policy.renderer.max_length} tokens."
             )
+        critic_label_index(critic.config.to_dict(), job.settings.reward_label, critic.uri)
         return cls(policy, reward, critic)
 
 
@@ -168,7 +170,7 @@ class Roles:
         """All four in each process."""
         actor = Actor(cast.policy, settings, strategy)
         reference = Reference(actor if settings.lora_rank else cast.policy, settings, strategy)
-        reward_model = Reward(cast.reward, strategy, plain=cast.policy.renderer.plain)
+        reward_model = Reward(cast.reward, strategy, settings.reward_label, cast.policy.renderer.plain)
         return cls(actor, Critic(cast.critic, settings, strategy), reference, reward_model, strategy.world)
 
 

@@ -21,8 +21,8 @@ COMPARISONS = [
 SEQUENCES = [comparison.prompt + reply for comparison in COMPARISONS for reply in comparison.replies]
 
 
-def classifier(folder, architecture, labels=1):
-    return tiny.build(folder, architecture, auto_class=AutoModelForSequenceClassification, num_labels=labels)
+def classifier(folder, architecture, labels=1, **options):
+    return tiny.build(folder, architecture, auto_class=AutoModelForSequenceClassification, num_labels=labels, **options)
 
 
 @pytest.mark.invariant(number=7)
@@ -71,28 +71,32 @@ def test_a_reward_model_that_trains_on_keeps_its_head(tmp_path):
     assert RewardModel.start_from(opened(folder)).model.score.weight.equal(oracle.weights(folder)["score.weight"])
 
 
-def test_a_two_class_classifier_scores_the_log_odds_of_its_second_class(tmp_path):
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_two_class_classifier_scores_the_log_odds_of_the_named_class(tmp_path, index):
     folder = classifier(tmp_path, "bert", labels=2)
-    negative, positive = oracle.logits(oracle.classifier(folder), SEQUENCES[0]).softmax(-1)
-    assert_close(RewardModel.load(opened(folder))(pack(COMPARISONS))[0], (positive / negative).log())
+    shares = oracle.logits(oracle.classifier(folder), SEQUENCES[0]).softmax(-1)
+    score = RewardModel.load(opened(folder), f"LABEL_{index}")(pack(COMPARISONS))[0]
+    assert_close(score, (shares[index] / shares[1 - index]).log())
+
+
+def test_the_classes_of_a_multi_label_classifier_do_not_compete(tmp_path):
+    folder = classifier(tmp_path, "bert", labels=3, problem_type="multi_label_classification")
+    share = oracle.logits(oracle.classifier(folder), SEQUENCES[0]).sigmoid()[1]
+    assert_close(RewardModel.load(opened(folder), "LABEL_1")(pack(COMPARISONS))[0], (share / (1 - share)).log())
 
 
 def test_any_class_of_a_classifier_can_be_the_score(tmp_path):
     folder = classifier(tmp_path, "bert", labels=3)
     share = oracle.logits(oracle.classifier(folder), SEQUENCES[0]).softmax(-1)[1]
     assert_close(RewardModel.load(opened(folder), "LABEL_1")(pack(COMPARISONS))[0], (share / (1 - share)).log())
-    with pytest.raises(InputError, match=r"has no class 'LABEL1'\. Did you mean 'LABEL_1'"):
+    with pytest.raises(InputError, match=r"has no class 'LABEL1' for judge_label\. Did you mean 'LABEL_1'"):
         scored_class(opened(folder), "LABEL1")
 
 
 @pytest.mark.invariant(number=16)
-def test_a_model_with_no_trained_head_is_refused(base, tmp_path):
+def test_a_model_with_no_trained_head_is_refused(base):
     with pytest.raises(InputError, match="has no trained head"):
         scored_class(opened(base))
-    with pytest.raises(
-        InputError, match=r"has the classes LABEL_0, LABEL_1, LABEL_2\. Only `evaluate` takes it, with judge_label"
-    ):
-        scored_class(opened(classifier(tmp_path, "bert", labels=3)))
 
 
 @pytest.mark.invariant(number=7)
@@ -104,6 +108,14 @@ def test_a_value_is_read_before_its_action_and_starts_as_the_calibrated_score(ba
     values = ValueModel.start_from(opened(folder))(pack([Example.of([11, 12], [13, 14]), Example.of([15], [16])]))
     expected = [(oracle.score(plain, state) - mean) / std for state in ([11, 12], [11, 12, 13], [15])]
     assert values.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("labels", "index"), [(2, 0), (2, 1), (3, 1)])
+def test_a_critic_made_from_a_classifier_starts_as_the_log_odds_of_the_named_class(tmp_path, labels, index):
+    folder = classifier(tmp_path, "llama", labels)
+    share = oracle.logits(oracle.classifier(folder), [11, 12]).softmax(-1)[index]
+    [value] = ValueModel.start_from(opened(folder), f"LABEL_{index}")(pack([Example.of([11, 12], [13])]))
+    assert_close(value, (share / (1 - share)).log())
 
 
 def test_a_critic_made_from_a_policy_starts_at_zero(base):
