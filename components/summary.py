@@ -73,6 +73,8 @@ def _accuracy(metrics: Metrics) -> str:
 
 
 def _reward(metrics: Metrics) -> str:
+    if reason := metrics.get("unchanged_because"):
+        return f"model left as it was. {reason}"
     return (
         f"reward {metrics['reward_before']:z.2f} -> {metrics['reward']:z.2f}; "
         f"KL {metrics['kl']:z.2f} nats; {metrics['stop_rate']:.0%} stop"

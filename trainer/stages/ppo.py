@@ -12,38 +12,54 @@ from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.loop import Step, Task, planned_tokens, train
+from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.rl.choice import HarmCheck, offers_a_choice
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.placement import placed
 from kfp_rlhf.trainer.rl.roles import Cast, Roles
 from kfp_rlhf.trainer.rl.rollout import make_experience
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
-_NO_CHOICE = 1e-3  # Nats a token. Below this entropy, a prompt all but always gets the same reply.
+_ACTOR_AT_REST = dict.fromkeys(("loss", "policy_loss", "grad_norm", "clip_fraction", "ratio_gap"), 0.0)
+_NO_CHOICE = (
+    "The policy tries only one reply to each prompt, or all its replies score the same, so PPO has nothing to choose "
+    "between. A higher temperature, less SFT or more varied data would give it a choice."
+)
+_HARMED = "The policy had little to choose between, and training made it worse. A lower lr may help."
 
 
 def iterate(
-    roles: Roles, kl: KlController, pretraining: Dataset[Example] | None, settings: PpoSettings, step: Step[Prompt]
+    roles: Roles,
+    kl: KlController,
+    pretraining: Dataset[Example] | None,
+    settings: PpoSettings,
+    step: Step[Prompt],
+    check: HarmCheck | None = None,
 ) -> Metrics:
     buffer = make_experience(roles, step.samples, kl.coef, settings, (settings.seed, _SAMPLING, step.number))
+    if check and step.number == 1:
+        check.begin(step.samples, buffer)
+    learns = offers_a_choice(buffer)
 
     critic_lr = step.lr * (settings.critic_lr or settings.lr) / settings.lr
     minibatches = buffer.minibatches(settings.batch_size, settings.ppo_epochs, (settings.seed, _SHUFFLING, step.number))
     updates, per_step = [], settings.ppo_epochs * -(-settings.rollout_size // settings.batch_size)
     for update, minibatch in enumerate(minibatches, start=(step.number - 1) * per_step + 1):
         mix = pretraining.batch(update, settings.batch_size, settings.seed) if pretraining else []
-        actor, critic = roles.wait(roles.actor.learn(minibatch, mix, step.lr), roles.critic.learn(minibatch, critic_lr))
+        if learns:
+            actor = roles.actor.learn(minibatch, mix, step.lr)
+            actor, critic = roles.wait(actor, roles.critic.learn(minibatch, critic_lr))
+        else:
+            actor, [critic] = _ACTOR_AT_REST, roles.wait(roles.critic.learn(minibatch, critic_lr))
         updates.append(actor | critic)
 
     figures = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.figures()
     figures["loss"] += figures["value_loss"]
     figures["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
     figures["kl_coef"] = kl.coef
+    if not learns:
+        return figures | {"skipped": 1}
     kl.update(figures["kl"], replies=len(step.samples))
-    if step.number == 1 and figures["entropy"] < _NO_CHOICE:
-        say(
-            "The policy tries only one reply to each prompt, so PPO has nothing to choose between and may spoil it. "
-            "Raise ppo.temperature, run fewer steps of SFT, give it more varied replies, or leave PPO out."
-        )
     return figures
 
 
@@ -61,14 +77,23 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     with placed(job, cast) as roles:
         roles.wait(roles.actor.expect(tokens), roles.critic.expect(tokens))
         learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
-        update = functools.partial(iterate, roles, kl, pretraining, settings)
-        task = Task(prompts, settings.rollout_size, update, learners, state={"kl": kl})
+        check = HarmCheck(roles, prompts, cast.policy.renderer, settings)
+        update = functools.partial(iterate, roles, kl, pretraining, settings, check=check)
+        task = Task(prompts, settings.rollout_size, update, learners, state={"kl": kl, "check": check})
         steps = train(job, task, roles.world, folder)
-        roles.actor.export(folder / "model")
+        skipped = sum(step.get("skipped", 0) for step in steps)
+        unchanged = _NO_CHOICE if skipped == len(steps) else _HARMED if check.finds_harm(kl.coef) else None
+        if not unchanged:
+            roles.actor.export(folder / "model")
+    if unchanged and roles.world.is_leader:
+        say(f"The model is left as it was. {unchanged}")
+        LanguageModel.load(cast.policy).export(cast.policy, folder / "model")
     return {
         "reward_before": steps[0]["reward"],
-        **{name: steps[-1][name] for name in ("reward", "kl", "stop_rate", "response_length")},
+        **{name: steps[0 if unchanged else -1][name] for name in ("reward", "kl", "stop_rate", "response_length")},
         "steps": len(steps),
+        "skipped_steps": skipped,
+        "unchanged_because": unchanged,
         "critic_from": cast.critic.uri,
         "rows": {"train": prompts.counts() | {"cut": cut}},
     }
