@@ -17,6 +17,7 @@ T = TypeVar("T")
 OUTAGE_VARIABLE = "RLHF_OUTAGE_SECONDS"
 _OUTAGE_SECONDS = 300  # Half of the time for which NCCL lets the other ranks wait.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
+_LONGEST_SILENCE, _SILENCE_OF_A_SINGLE_TRY = 60, 20
 
 _default_seconds = _OUTAGE_SECONDS
 
@@ -31,8 +32,13 @@ def is_outage(status: int) -> bool:
     return status in busy or (status >= HTTPStatus.INTERNAL_SERVER_ERROR and status != HTTPStatus.NOT_IMPLEMENTED)
 
 
+def request_timeout() -> float:
+    """The seconds of silence after which one request counts as failed."""
+    return min(_outage_seconds() or _SILENCE_OF_A_SINGLE_TRY, _LONGEST_SILENCE)
+
+
 class Patience:
-    """With one server. Once it has run out, requests fail at once until one succeeds, so cleaning up is quick."""
+    """Retries requests to one server. After the time limit, each later request gets one try, so clean-up is quick."""
 
     def __init__(self, remedy: str) -> None:
         self.remedy = remedy
@@ -43,11 +49,13 @@ class Patience:
         """Repeat an attempt for as long as it meets an outage. It must be safe to repeat after it took effect."""
         limit, since, pause = _outage_seconds(), math.inf, _FIRST_PAUSE
         while True:
+            started = time.monotonic()
             try:
                 result = attempt()
             except Outage as outage:
                 now = time.monotonic()
-                since = min(since, now)
+                # The wait for an answer is part of the outage. The sound start of a long transfer is not.
+                since = min(since, max(started, now - request_timeout()))
                 left = since + limit - now
                 if left <= 0 or self.exhausted:
                     self.exhausted = True

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import os
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,7 +17,7 @@ from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.store.patience import Outage, Patience, is_outage
+from kfp_rlhf.trainer.store.patience import OUTAGE_VARIABLE, Outage, Patience, is_outage, request_timeout
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -43,17 +44,29 @@ _REFUSALS = {
 }
 # NoSuchUpload: the answer to the last request of a multipart upload was lost. BadDigest: bytes changed on the way.
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "NoSuchUpload", "ConditionalRequestConflict", "BadDigest")
+_PASSING_AT_STS = ("Throttling", "IDPCommunicationError")
+_METADATA_TRIES = 3
 _BROKEN = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, RetriesExceededError)
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # Amazon's, and their access points. They take no Content-MD5.
 
 
 class Server:
     def __init__(self) -> None:
-        try:
-            self.client = _client()
-        except (ValueError, exceptions.BotoCoreError) as error:
-            raise InputError(f"Cannot reach S3: {first_line(error)}. Check the AWS_* variables.") from None
         self.patience = Patience("Check the server and AWS_ENDPOINT_URL.")
+        self._made: S3Client | None = None
+        self._making = threading.Lock()
+
+    @property
+    def client(self) -> "S3Client":
+        """Made within the first request, because fetching the keys can meet an outage too."""
+        with self._making:
+            try:
+                self._made = self._made or _client()
+            except (exceptions.CredentialRetrievalError, exceptions.NoCredentialsError):
+                raise
+            except (ValueError, exceptions.BotoCoreError) as error:
+                raise InputError(f"Cannot reach S3: {first_line(error)}. Check the AWS_* variables.") from None
+            return self._made
 
     def ask(self, request: Callable[["S3Client"], T], bucket: str, failed: str) -> T:
         """Wait out an outage, and explain a refusal. `failed` starts either message."""
@@ -67,8 +80,21 @@ class Server:
         return self.patience.outlast(attempt)
 
 
+def _session() -> botocore.session.Session:
+    """One that has credentials. The SDK gives an instance's metadata service a second, and then does without."""
+    for _ in range(_METADATA_TRIES if _asks_instance_metadata() else 1):
+        session = botocore.session.get_session()
+        if session.get_credentials():
+            return session
+    raise exceptions.NoCredentialsError
+
+
+def _asks_instance_metadata() -> bool:
+    return os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
+
+
 def _client() -> "S3Client":
-    session = botocore.session.get_session()
+    session = _session()
 
     def users_choice(setting: str) -> Any:
         return os.environ.get(f"AWS_{setting.upper()}") or session.get_scoped_config().get(setting)
@@ -77,16 +103,24 @@ def _client() -> "S3Client":
     checksums = users_choice("request_checksum_calculation")
     config = Config(
         retries={"mode": "standard"},  # These quick retries repeat one part of a file, and ours all of it.
-        connect_timeout=10,
+        connect_timeout=min(10, request_timeout()),
+        read_timeout=request_timeout(),
         max_pool_connections=100,
         request_checksum_calculation=checksums or "when_required",
         response_checksum_validation=users_choice("response_checksum_validation") or "when_required",
     )
     client = boto3.Session(botocore_session=session).client("s3", config=config)
+    client.meta.events.register_first("needs-retry.s3", _raise_timeout)
     if not checksums:
         for operation in ("PutObject", "UploadPart"):
             client.meta.events.register(f"before-parameter-build.s3.{operation}", _add_md5)
     return client
+
+
+def _raise_timeout(caught_exception: Exception | None, **_: Any) -> None:
+    """The SDK's own retries would multiply the wait for a silent server."""
+    if isinstance(caught_exception, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError):
+        raise caught_exception
 
 
 def _add_md5(params: dict[str, Any], **_: Any) -> None:
@@ -102,7 +136,7 @@ def _add_md5(params: dict[str, Any], **_: Any) -> None:
 
 
 def server() -> Server:
-    return _server(frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+    return _server(frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", OUTAGE_VARIABLE))))
 
 
 @functools.lru_cache(maxsize=1)
@@ -140,8 +174,15 @@ def _explained(error: Exception, bucket: str, failed: str) -> Exception:
             return InputError(f"{failed}: {_NO_CHECKSUM}")
         if status in (401, 403):
             return InputError(f"{failed}: the server refused ({code}). {_KEYS}")
-        if is_outage(status) or code in _PASSING:
+        if is_outage(status) or code in (*_PASSING, *_PASSING_AT_STS):
             return Outage(f"{failed}: the server answered {status} ({code})")
+    if isinstance(error, exceptions.CredentialRetrievalError | exceptions.MetadataRetrievalError):
+        return Outage(f"{failed}: the credentials service gave no keys ({first_line(error)})")
+    if isinstance(error, exceptions.NoCredentialsError) and _asks_instance_metadata():
+        if "AWS_EC2_METADATA_SERVICE_ENDPOINT" in os.environ:
+            return Outage(f"{failed}: the instance's metadata service gave no keys")
+        # A machine without that service cannot be told from one whose service is away.
+        return RlhfError(f"{failed}: no S3 credentials were found, and no metadata service gave any. {_KEYS}")
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         return InputError(f"{failed}: no S3 credentials were found. {_KEYS}")
     if isinstance(error, exceptions.ParamValidationError):
