@@ -28,7 +28,7 @@ setup: .venv/installed
 	touch $@
 
 quickstart: setup
-	$(BIN)/rlhf run quickstart
+	$(BIN)/rlhf run quickstart --root artifacts-quickstart
 
 test: setup tools
 	$(PYTEST)

@@ -127,6 +127,7 @@ def evaluate(
     data: str,
     metrics: Output[Metrics],
     summary: Output[Markdown],
+    base: str = "",
     settings: str = "{}",
     run: str = "",
     step: str = "",
@@ -134,7 +135,7 @@ def evaluate(
     """Compare a candidate with a baseline on held-out prompts, and say whether it may be promoted."""
     from kfp_rlhf.components.step import run_step
 
-    models = {"model": model, "baseline": baseline, "judge": judge}
+    models = {"model": model, "baseline": baseline, "base": base, "judge": judge}
     return run_step("evaluate", root, settings, (run, step), metrics, summary, data=data, **models)
 
 

@@ -14,13 +14,14 @@ from kfp import dsl
 from kfp_rlhf.components import kfp_variables, promotion
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.components.summary import markdown, stage_summary
-from kfp_rlhf.trainer.config import RewardGateSettings
+from kfp_rlhf.trainer.config import STAGES, RewardGateSettings, Use
 from kfp_rlhf.trainer.console import emit, say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.gates import require_heldout, reward_figures, reward_gate
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.registry import Registry
 from kfp_rlhf.trainer.store.runs import Run, StepRecord
 
 # A condition compares text, which KFP, its local runner and Argo all do alike.
@@ -37,7 +38,12 @@ def run_step(
     **inputs: Any,
 ) -> str:
     with recorded(*record) as note, _announced():
+        plan = note.run.plan() if note.run else None
         given = {name: as_typed(value) for name, value in {**inputs, "output": root}.items() if value}
+        if plan:  # Every step of a run reads the same commit of a model on the hub.
+            given |= {
+                name: plan.pins.get(given[name], given[name]) for name in given.keys() & STAGES[stage].marked(Use.MODEL)
+            }
         request = Request.parse(stage, parse_json(settings, f"The settings of {stage}") | given, where=stage)
         if request.launch.launcher == "local" and find_spec("torch") is None:
             raise InputError(
@@ -46,13 +52,14 @@ def run_step(
             )
         job = Job.plan(request.settings, under_root=True)
         note(uri=job.output.location.uri)  # From here on, `rlhf gc` leaves it alone.
-        artifact, reused = launch(Request(job.settings, request.launch))
+        is_evidence = "judge" in job.models and Registry(locate(given["output"])).cites(job.output.location.uri)
+        artifact, reused = launch(Request(job.settings, request.launch), is_evidence=is_evidence)
         note(reused=reused, done=True)
         for name, value in artifact.metrics.items():
             if isinstance(value, int | float):
                 metrics.log_metric(name, float(value))
         show(summary, stage_summary(artifact, reused))
-        if stage == "prepare" and note.run and (plan := note.run.plan()):
+        if stage == "prepare" and plan:
             require_heldout(artifact.metrics, plan.min_heldout)
         return artifact.uri
 

@@ -1,5 +1,6 @@
 """A model's ancestors, as nested records and as indented lines."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +13,25 @@ from kfp_rlhf.trainer.store.registry import Registry
 
 Node = dict[str, Any]
 
+_DEEPEST = 12
+
 
 def family_tree(artifact: Artifact, root: Location) -> Node:
-    """An ancestor that several lines share is spelt out once, and named by its address after that."""
-    history, judged = list(Registry(root).history()), list(evaluations(root))
-    seen: set[str] = set()
+    """An ancestor that several lines share is spelt out once, and named by its address after that.
 
-    def node(artifact: Artifact) -> Node:
-        seen.add(artifact.uri)
+    A line of many weeks would nest too deeply to print or to parse. It goes on in further trees, under `earlier`.
+    """
+    versions, verdicts = defaultdict(list), defaultdict(list)
+    for entry in Registry(root).history():
+        if entry.action == "promote":
+            versions[entry.evaluation].append(entry.version)
+    for each in evaluations(root):
+        figures = {name: value for name, value in each.metrics.items() if name in ("passed", "win_rate", "reasons")}
+        verdict = {"evaluation": each.uri, **figures, "promoted_as": versions[each.uri]}
+        verdicts[each.input("model").content].append(verdict)
+    seen, waiting = {artifact.uri}, deque([artifact])
+
+    def node(artifact: Artifact, depth: int) -> Node:
         manifest, content = artifact.manifest, f"sha256:{artifact.content('model/')}"
         inputs, unshown = [], set(STAGES[manifest.stage].marked(*Use))
         for setting, entries in manifest.inputs.items():
@@ -27,14 +39,13 @@ def family_tree(artifact: Artifact, root: Location) -> Node:
                 found = parent(setting, entry)
                 if found and found.manifest.stage == "prepare":  # It keeps its own split.
                     unshown.add("heldout_fraction")
-                made = {"made_by": node(found)} if found and found.uri not in seen else {}
-                inputs.append({"setting": setting, **entry.model_dump(), **made})
-        verdicts = [
-            {"evaluation": each.uri, **{name: each.metrics[name] for name in ("passed", "win_rate", "reasons")}}
-            | {"promoted_as": [e.version for e in history if e.evaluation == each.uri and e.action == "promote"]}
-            for each in judged
-            if each.input("model").content == content
-        ]
+                inputs.append({"setting": setting, **entry.model_dump()})
+                if found and found.uri not in seen:
+                    seen.add(found.uri)
+                    if depth < _DEEPEST:
+                        inputs[-1]["made_by"] = node(found, depth + 1)
+                    else:
+                        waiting.append(found)
         return {
             "stage": manifest.stage,
             "uri": artifact.uri,
@@ -42,11 +53,14 @@ def family_tree(artifact: Artifact, root: Location) -> Node:
             "image": manifest.image,
             "libraries": manifest.libraries,
             "settings": {name: value for name, value in manifest.settings.items() if name not in unshown},
-            "verdicts": verdicts,
+            "verdicts": verdicts[content],
             "inputs": inputs,
         }
 
-    return node(artifact)
+    trees = []
+    while waiting:
+        trees.append(node(waiting.popleft(), depth=1))
+    return trees[0] | {"earlier": trees[1:]}
 
 
 def tree_lines(node: Node) -> Iterator[str]:
@@ -62,3 +76,5 @@ def tree_lines(node: Node) -> Iterator[str]:
     for each in node["inputs"]:
         yield f"  {each['setting']}: {each['uri']}  {each['content']}"
         yield from (f"    {line}" for line in (tree_lines(each["made_by"]) if "made_by" in each else ()))
+    for tree in node.get("earlier", ()):
+        yield from tree_lines(tree)

@@ -1,11 +1,11 @@
 """Finds every input from outside a recipe, so that a later stage's mistake shows before an earlier one spends hours."""
 
-import functools
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.roots import require_own_line
 from kfp_rlhf.pipelines.wiring import BASE, PRODUCTION
 from kfp_rlhf.trainer.config import STAGES, PrepareSettings, RewardGateSettings, StageSettings, Use
 from kfp_rlhf.trainer.data.inputs import DataInput
@@ -17,6 +17,7 @@ from kfp_rlhf.trainer.gates import reward_figures
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store.runs import kept_pins
 
 
 @dataclass(frozen=True)
@@ -26,23 +27,35 @@ class Found:
     reads: list[str]  # The addresses of the models and the prepared data.
     key: str  # Equal for two runs that would do the same, whatever is in production.
 
+    def pins(self) -> dict[str, str]:
+        """For each model on the hub, its name with the commit that was found."""
+        named = {name: model for name, model in self.models.items() if name not in (BASE, PRODUCTION)}
+        return {name: model.pinned for name, model in named.items() if model.revision}
+
 
 def preflight(recipe: Recipe, root: str) -> Found:
     location, probe = locate(root), f"probe-{uuid.uuid4().hex}"
     location.write(probe, b"")
     location.delete([probe])
     location.require_atomic_swap()
+    require_own_line(recipe, location)
 
     requests = recipe.requests(root)
     prepare = requests["prepare"].settings.model_dump() if "prepare" in requests else {}
     sources = {name: open_sources(prepare[name]) for name in PrepareSettings.marked(Use.SOURCES) if prepare.get(name)}
-    find_model = functools.cache(ModelSource.find)
+    pins = kept_pins(location)
     models: dict[str, ModelSource] = {}
     reads: list[str] = []
 
+    def find_model(uri: str, setting: str) -> ModelSource:
+        if uri not in models:
+            models[uri] = ModelSource.find(pins.get(uri, uri), setting)
+        return models[uri]
+
     def contents(settings: StageSettings) -> Iterator[tuple[str, object]]:
         """Each setting that counts, with an input's content in place of its address."""
-        for name, value in settings.model_dump(mode="json").items():
+        inputs = settings.marked(Use.SOURCES, Use.TEMPLATE, Use.MODEL, Use.DATA)
+        for name, value in settings.model_dump(mode="json", include=set(inputs)).items():
             if name in settings.marked(Use.SOURCES):
                 value = [source.content for source in sources.get(name, [])]
             elif name in settings.marked(Use.TEMPLATE):
@@ -52,13 +65,16 @@ def preflight(recipe: Recipe, root: str) -> Found:
                 if name in settings.marked(Use.DATA):
                     found = DataInput.find(value, settings.kinds(), 0)
                 else:
-                    found = models[value] = find_model(value, name)
+                    found = find_model(value, name)
                 reads.append(found.uri)
                 value = found.content
             elif value == "prepare" and name in settings.marked(Use.DATA):
                 _require_kinds(settings, sources)
-            if value is not None and name not in settings.marked(Use.PLACEMENT):
+            if value is not None:
                 yield name, value
+        yield from settings.fingerprinted().items()
+        if getattr(settings, "trust_remote_code", False):  # A model that an earlier step makes may bring code too.
+            yield "trust_remote_code", True
 
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
     if "reward_gate" in recipe.steps and recipe.steps["reward_gate"].inputs["reward_model"] not in recipe.steps:

@@ -9,16 +9,17 @@ from typing import Any
 from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
 from kfp_rlhf.components.step import NO, YES, as_typed, parse_json, recorded
 from kfp_rlhf.pipelines import lost_steps
-from kfp_rlhf.pipelines.preflight import preflight
+from kfp_rlhf.pipelines.preflight import Found, preflight
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.snapshot import freeze
+from kfp_rlhf.trainer.rl.function_judge import is_current
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import SNAPSHOTS, Plan, Result, Run, last_finished
+from kfp_rlhf.trainer.store.runs import SNAPSHOTS, Plan, Result, Run, keep_pins, last_finished
 
 SECTIONS = (*STAGES, "reward_gate")
 
@@ -34,14 +35,26 @@ def start_step(parameters: dict[str, Any]) -> tuple[str, ...]:
         if POD_NAME_VARIABLE in os.environ:
             StepPods.of(recipe, root.uri).require_mounted()
         found = preflight(recipe, root.uri)
-        repeats = _repeated(root, found.key)
+        repeats = _repeated(root, recipe, found)
         # Only now is production looked up, or each promotion would be a change that causes another run.
         production = None if repeats else Registry(root).production
         reads = [*found.reads, *([production.artifact] if production else [])]
         least = _min_heldout(recipe, root)
-        run.begin(Plan(steps=list(recipe.steps), key=found.key, reads=reads, min_heldout=least, repeats=repeats))
+        plan = Plan(
+            recipe=recipe.name,
+            steps=list(recipe.steps),
+            key=found.key,
+            reads=reads,
+            pins=found.pins(),
+            min_heldout=least,
+            repeats=repeats,
+        )
+        run.begin(plan)
+        keep_pins(root, plan)
 
         settings = {kind: recipe.section(kind) for kind in recipe.settings}
+        if production and recipe.model and "promote" in recipe.steps:  # Production may be worse than a new base.
+            settings["evaluate"]["base"] = plan.pins.get(recipe.model, recipe.model)
         if repeats:
             say(f"The data, the recipe and the stages are those of run {repeats.run}. There is nothing to do.")
         elif found.sources:
@@ -90,7 +103,14 @@ def _min_heldout(recipe: Recipe, root: Location) -> dict[str, int]:
     return least
 
 
-def _repeated(root: Location, key: str) -> Result | None:
+def _repeated(root: Location, recipe: Recipe, found: Found) -> Result | None:
     last = last_finished(root)
-    same = last is not None and last.key == key and all(Artifact.at(stage.uri) for stage in last.stages.values())
-    return last if same else None
+    if last is None or last.key != found.key or not all(Artifact.at(stage.uri) for stage in last.stages.values()):
+        return None
+    evaluations = [stage.uri for step, stage in last.stages.items() if recipe.steps[step].kind == "evaluate"]
+    judge = found.models.get(recipe.steps["evaluate"].inputs["judge"]) if evaluations else None
+    # After a promotion there is nothing left for a judge to decide.
+    if judge is None or not judge.function or any(map(Registry(root).cites, evaluations)):
+        return last
+    here = recipe.requests(root.uri)["evaluate"].launch.launcher == "local"
+    return last if all(is_current(Artifact.open(uri), judge, here) for uri in evaluations) else None

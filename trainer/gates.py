@@ -58,11 +58,12 @@ def promotion_gate(metrics: Metrics, limits: EvaluateSettings) -> list[str]:
         return _figure(metrics, "candidate", name), _figure(metrics, "baseline", name)
 
     (length, old_length), (stops, old_stops) = sides("response_length"), sides("stop_rate")
-    low = _figure(metrics, "win_rate_interval", 0)
+    low, over_base = _figure(metrics, "win_rate_interval", 0), _figure(metrics, "base", "win_rate")
     return [
         *_enough("prompts", _figure(metrics, "prompts"), limits.min_prompts),
         *_require("The gain in the judge's mean score", operator.sub(*sides("score")), "above", -math.inf),
         *_require("The lower end of the win rate", low, "above", limits.min_win_rate),
+        *_require("The win rate against the base model", over_base, "at least", 0.5 if "base" in metrics else None),
         *_require("The KL from the baseline", _figure(metrics, "kl"), "at most", limits.max_kl),
         *_require(
             "The growth in reply length", length / (old_length or math.nan) - 1, "at most", limits.max_length_growth

@@ -10,7 +10,9 @@ from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.rl.function_judge import is_current
 from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.output import remove_output
 
 
 class Launched(NamedTuple):
@@ -26,13 +28,17 @@ def run_stage(stage: str, /, **settings: object) -> Artifact:
     return launch(Request.parse(stage, values, where=stage)).artifact
 
 
-def launch(request: Request, under_root: bool = False) -> Launched:
-    """A stage whose output exists starts nothing."""
+def launch(request: Request, under_root: bool = False, is_evidence: bool = False) -> Launched:
+    """A stage whose output exists starts nothing. `is_evidence` says that a promotion rests on it, so it must stay."""
     job = Job.plan(request.settings, under_root)
     stage, uri = job.settings.stage, job.output.location.uri
     if artifact := job.output.finished():
-        say(f"{stage}: reusing {uri}")
-        return Launched(artifact, reused=True)
+        judge = job.models.get("judge")
+        if is_evidence or not judge or is_current(artifact, judge, runs_here=request.launch.launcher == "local"):
+            say(f"{stage}: reusing {uri}")
+            return Launched(artifact, reused=True)
+        say(f"{stage}: judging again, since {judge.uri} may no longer give the scores in {uri}")
+        remove_output(artifact.location)
     if "model" in job.models:
         request.require_mesh(stage, job.models["model"].config)
     say(f"{stage}: writing {uri}")

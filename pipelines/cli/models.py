@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from kfp_rlhf.pipelines.cli.flags import Json, with_flags
-from kfp_rlhf.pipelines.cli.recipes import DEFAULT_ROOT
 from kfp_rlhf.pipelines.cli.results import print_json, printable
+from kfp_rlhf.pipelines.roots import default_root
 from kfp_rlhf.pipelines.wiring import PRODUCTION
 from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.console import say
@@ -19,12 +19,12 @@ def generate(
     prompt: Annotated[str, Parameter(help="The user's turn, or the text to continue.")],
     /,
     *,
-    root: Annotated[str, Parameter(help="Where `--model production` is looked up.")] = DEFAULT_ROOT,
+    root: Annotated[str | None, Parameter(help="Where `--model production` is looked up.")] = None,
     as_json: Json = False,
     **values: Any,
 ) -> None:
     if values.get("model") == PRODUCTION:
-        values["model"] = Registry(locate(root)).require_production().artifact
+        values["model"] = Registry(locate(root or default_root())).require_production().artifact
     settings = GenerateSettings.parse(values, "rlhf generate")
     from kfp_rlhf.trainer import inference
 

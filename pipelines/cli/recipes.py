@@ -10,6 +10,7 @@ from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe_file import built_in_names
+from kfp_rlhf.pipelines.roots import default_root_of
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, error_for
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -23,15 +24,14 @@ Overrides = Annotated[
     list[str] | None, Parameter(name="--set", help="KEY=VALUE, such as sft.lr=1e-5 or moe=false. May be repeated.")
 ]
 _ROOT = "Where the stages, the registry and the reports go: a folder, or an s3:// prefix."
-Root = Annotated[str, Parameter(help=_ROOT)]
-DEFAULT_ROOT = "artifacts"
+Root = Annotated[str | None, Parameter(help=f"{_ROOT} By default artifacts, or artifacts-NAME for a second recipe.")]
 
 
 def run(
     recipe: RecipeName,
     /,
     *,
-    root: Root = DEFAULT_ROOT,
+    root: Root = None,
     overrides: Overrides = None,
     launcher: Annotated[
         Launcher,
@@ -42,7 +42,7 @@ def run(
     loaded = Recipe.load(recipe, overrides or ()).on(launcher)
     from kfp_rlhf.pipelines.local import run_locally
 
-    result = run_locally(loaded, root)
+    result = run_locally(loaded, root or default_root_of(loaded))
     if as_json:
         print_json(result.summary())
     elif result.outcome != "failed":
@@ -69,7 +69,7 @@ def check(
     recipe: RecipeName,
     /,
     *,
-    root: Root = DEFAULT_ROOT,
+    root: Root = None,
     overrides: Overrides = None,
     cluster: Annotated[bool, Parameter(negative=(), help="Also check the cluster of the current kubeconfig.")] = False,
     as_json: Json = False,
@@ -77,7 +77,7 @@ def check(
     loaded = Recipe.load(recipe, overrides or ())
     from kfp_rlhf.pipelines import check
 
-    findings = check.check(loaded, root, on_cluster=cluster)
+    findings = check.check(loaded, root or default_root_of(loaded), on_cluster=cluster)
     if as_json:
         print_json({"checked": list(findings)})
         return

@@ -6,9 +6,10 @@ from cyclopts import Parameter, validators
 
 from kfp_rlhf.components import promotion
 from kfp_rlhf.pipelines.cli.flags import Json
-from kfp_rlhf.pipelines.cli.recipes import DEFAULT_ROOT, Root
+from kfp_rlhf.pipelines.cli.recipes import Root
 from kfp_rlhf.pipelines.cli.results import print_json, printable
 from kfp_rlhf.pipelines.family_tree import family_tree, tree_lines
+from kfp_rlhf.pipelines.roots import default_root
 from kfp_rlhf.pipelines.wiring import PRODUCTION
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -20,10 +21,10 @@ from kfp_rlhf.trainer.store.registry import Registry
 def promote(
     *,
     evaluation: Annotated[list[str], Parameter(help="The artifact of `rlhf evaluate`. Of several, the best wins.")],
-    root: Root = DEFAULT_ROOT,
+    root: Root = None,
     as_json: Json = False,
 ) -> None:
-    decision = promotion.promote(locate(root), [Artifact.open(uri) for uri in evaluation])
+    decision = promotion.promote(locate(root or default_root()), [Artifact.open(uri) for uri in evaluation])
     if as_json:
         entry = decision.entry and decision.entry.model_dump(mode="json")
         print_json({"outcome": "promoted" if entry else "rejected", "reasons": decision.reasons, "production": entry})
@@ -33,27 +34,28 @@ def promote(
 
 def rollback(
     *,
-    root: Root = DEFAULT_ROOT,
+    root: Root = None,
     to: Annotated[int | None, Parameter(help="A version from `rlhf history`. By default the model before.")] = None,
     as_json: Json = False,
 ) -> None:
-    registry = Registry(locate(root))
+    registry = Registry(locate(root or default_root()))
+    earlier = list(registry.history())  # Read first, so that nothing can fail once production has changed.
     entry = registry.rollback(to)
     if as_json:
         print_json(entry.model_dump(mode="json"))
     else:
-        first = min(each.version for each in registry.history() if each.content == entry.content)
+        first = min(each.version for each in earlier if each.content == entry.content)
         print(f"The model of version {first} is in production again, as version {entry.version}: {entry.model}")
 
 
-def history(*, root: Root = DEFAULT_ROOT, as_json: Json = False) -> None:
-    registry = Registry(locate(root))
+def history(*, root: Root = None, as_json: Json = False) -> None:
+    registry = Registry(locate(root or default_root()))
     entries, withdrawn = list(registry.history()), registry.withdrawn()
     if as_json:
         print_json([entry.model_dump(mode="json") | {"withdrawn": entry.content in withdrawn} for entry in entries])
         return
     if not entries:
-        say(f"Nothing has been promoted under {locate(root).uri}.")
+        say(f"Nothing has been promoted under {registry.root.uri}.")
     for entry in entries:
         state = "in production" if entry is entries[0] else "withdrawn" if entry.content in withdrawn else ""
         what = f"{entry.version:>3}  {entry.at:%Y-%m-%d %H:%M}Z  {entry.action:<8}  won {entry.win_rate:>6.1%}"
@@ -68,7 +70,7 @@ def lineage(
     as_json: Json = False,
 ) -> None:
     if model == PRODUCTION:
-        root = root or DEFAULT_ROOT
+        root = root or default_root()
         model = Registry(locate(root)).require_production().artifact
     artifact = Artifact.at(locate(model).uri) or Artifact.open(model)
     root = root or artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
@@ -81,7 +83,7 @@ def lineage(
 
 def gc(
     *,
-    root: Root = DEFAULT_ROOT,
+    root: Root = None,
     keep: Annotated[
         int, Parameter(help="Entries of the history whose models stay.", validator=validators.Number(gte=1))
     ] = 5,
@@ -91,7 +93,7 @@ def gc(
     delete: Annotated[bool, Parameter(negative=(), help="Delete what is listed. Without it, only list.")] = False,
     as_json: Json = False,
 ) -> None:
-    location = locate(root)
+    location = locate(root or default_root())
     garbage = find_garbage(location, keep, min_age_days)
     if as_json:
         print_json({"delete": delete, "garbage": [each._asdict() for each in garbage]})

@@ -12,6 +12,7 @@ from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 
 _SAMPLES_SHOWN = 4
+_COMPILED = re.compile(rb"((# PIPELINE DEFINITION|apiVersion: argoproj\.io).*kfp_rlhf\.pipelines\..*)?", re.DOTALL)
 
 
 def print_json(result: object) -> None:
@@ -24,7 +25,10 @@ def printable(text: str) -> str:
 
 
 def write_output(path: Path, text: str) -> None:
+    """Write a compiled pipeline, over nothing but an earlier one."""
     try:
+        if path.is_file() and not _COMPILED.fullmatch(path.read_bytes()):
+            raise InputError(f"{path} exists, and is no pipeline that rlhf compiled. Choose another --output.")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:

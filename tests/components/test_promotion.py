@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import uuid
 
 import pytest
@@ -153,3 +154,18 @@ def test_eight_racing_promotions_have_exactly_one_winner(store):
         assert (production(store)["evaluation"], production(store)["version"]) == (winner, version)
         assert len((locate(store) / "registry/history").names()) == version
         baseline = Artifact.open(production(store)["artifact"])
+
+
+def test_a_line_longer_than_the_stack_is_promoted_and_shown_whole(root, rlhf, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    line = [BASE]
+    for week in range(1100):
+        line.append(model(root, f"week{week}", model=line[-1]))
+    assert promote(locate(root), [evaluation(root, line[-1])]).entry
+
+    lines = rlhf("lineage", "production", "--root", root).out.splitlines()
+    assert [each.split()[1] for each in lines if each.lstrip().startswith("sft  ")] == [e.uri for e in line[:0:-1]]
+    assert max(len(each) - len(each.lstrip()) for each in lines) < 60
+    tree = rlhf("lineage", "production", "--root", root, "--json").json
+    assert (tree["verdicts"][0]["promoted_as"], tree["inputs"][0]["made_by"]["uri"]) == ([1], line[-2].uri)
+    assert json.dumps(tree).count('"stage"') == 1100

@@ -26,10 +26,12 @@ class EvaluateSettings(RolloutSettings):
 
     baseline: Annotated[Uri, Use.MODEL]
     """The model to beat."""
+    base: Annotated[Uri | None, Use.MODEL] = None
+    """A model that the candidate must also not lose to. A recipe that promotes gives its base model."""
     judge: Annotated[Uri, Use.MODEL]
     """What scores both sides: a reward model, any sequence classifier, or a Python function as FILE.py:NAME."""
     judge_label: str | None = None
-    """For a classifier, the class whose log-odds are the score. By default the second of two."""
+    """For a classifier, the class whose log-odds are the score. It must be named if there are several."""
     heldout_fraction: float = Field(0.0, ge=0, lt=1)
     """Evaluate on this held-out share of a raw file; 0 takes the whole file. A prepared artifact keeps its split."""
     max_prompts: int | None = Field(None, ge=1)

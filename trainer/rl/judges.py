@@ -1,18 +1,16 @@
 """What scores a reply. A judge always reads text, and never a policy's ids."""
 
 import functools
-import numbers
-import runpy
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from kfp_rlhf.trainer.data.records import Conversation
 from kfp_rlhf.trainer.data.samples import Comparison
-from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, scored_class
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import Strategy
+from kfp_rlhf.trainer.rl.function_judge import Score, load_function
 from kfp_rlhf.trainer.rl.scoring import raw_scores
 
 
@@ -24,9 +22,9 @@ class Judge(Protocol):
 def open_judge(
     source: ModelSource, max_length: int, label: str | None = None, plain: bool = False
 ) -> Callable[[Strategy], Judge]:
-    """Check a judge of either kind now. What is returned loads it."""
+    """Checks a judge of either kind now, and returns a function that loads it."""
     if source.function:
-        return functools.partial(FunctionJudge, source.uri, _load_function(source, source.function))
+        return functools.partial(FunctionJudge, load_function(source))
     pretrained = Pretrained(source, max_length)
     scored_class(pretrained, label)
     return functools.partial(ModelJudge, pretrained, label=label, plain=plain)
@@ -64,33 +62,11 @@ class ModelJudge:
 
 
 class FunctionJudge:
-    """A user's `function(prompt, reply) -> float`, where `prompt` is a list of messages and `reply` is text."""
+    """A user's function. The ranks share the calls."""
 
-    def __init__(self, name: str, function: Callable[[Conversation, str], object], strategy: Strategy) -> None:
-        self.name, self.function, self.world = name, function, strategy.world
+    def __init__(self, score: Score, strategy: Strategy) -> None:
+        self.score, self.world = score, strategy.world
 
     def compare(self, prompts: Sequence[Conversation], replies: Sequence[Sequence[str]]) -> list[list[float]]:
         mine = self.world.share([1] * len(prompts))
-        return self.world.collect({row: [self._score(prompts[row], text) for text in replies[row]] for row in mine})
-
-    def _score(self, prompt: Conversation, reply: str) -> float:
-        try:
-            score = self.function([turn.copy() for turn in prompt], reply)
-        except Exception as error:
-            # It may call a service, so trying again can help.
-            cause = f"{type(error).__name__}: {first_line(error)}"
-            raise RlhfError(f"The judge {self.name} failed on the reply {reply[:80]!r}: {cause}.") from error
-        if not isinstance(score, numbers.Real):
-            raise InputError(f"The judge {self.name} returned a {type(score).__name__}. It must return a number.")
-        return float(score)
-
-
-def _load_function(source: ModelSource, name: str) -> Callable[[Conversation, str], object]:
-    try:
-        defined = runpy.run_path(str(source.fetch()), run_name="rlhf_judge")
-    except Exception as error:
-        raise InputError(f"Cannot load the judge {source.uri}: {type(error).__name__}: {first_line(error)}.") from None
-    functions: dict[str, Callable[[Conversation, str], object]] = {k: v for k, v in defined.items() if callable(v)}
-    if name not in functions:
-        raise InputError(f"The judge {source.uri} names no function of its file. {suggest(name, functions)}")
-    return functions[name]
+        return self.world.collect({row: [self.score(prompts[row], text) for text in replies[row]] for row in mine})

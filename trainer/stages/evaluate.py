@@ -35,25 +35,34 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     settings, strategy, prompts = job.settings, strategy_for(job.settings), _prompts(job)
     candidate = _Side(job, "model", prompts, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
-    baseline = _Side(job, "baseline", prompts, templates.PLAIN if candidate.renderer.plain else templates.DEFAULT)
+    fallback = templates.PLAIN if candidate.renderer.plain else templates.DEFAULT
+    baseline = _Side(job, "baseline", prompts, fallback)
+    sides = {"candidate": candidate, "baseline": baseline}
+    if "base" in job.models and job.models["base"].content != job.models["baseline"].content:
+        sides["base"] = _Side(job, "base", prompts, fallback)
     load_judge = open_judge(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
 
-    engine_for = _start_shared_engine(candidate.pretrained, baseline.pretrained, settings, strategy)
+    engine_for = _start_shared_engine([side.pretrained for side in sides.values()], settings, strategy)
     candidate.answer(engine_for, strategy)
     kl = baseline.kl_from_here(candidate, baseline.answer(engine_for, strategy), strategy)
-    texts = list(zip(candidate.texts(), baseline.texts(), strict=True))
-    scores = load_judge(strategy).compare(prompts, texts)
+    if "base" in sides:
+        sides["base"].answer(engine_for, strategy)
+    texts = {name: side.texts() for name, side in sides.items()}
+    judged = load_judge(strategy).compare(prompts, list(zip(*texts.values(), strict=True)))
+    scores = {name: [row[place] for row in judged] for place, name in enumerate(sides)}
 
-    rows = [
-        {"prompt": prompt, "candidate": text[0], "baseline": text[1], "candidate_score": our, "baseline_score": their}
-        for prompt, text, (our, their) in zip(prompts, texts, scores, strict=True)
-    ]
+    columns = {"prompt": prompts, **texts, **{f"{name}_score": own for name, own in scores.items()}}
+    rows = [{name: column[row] for name, column in columns.items()} for row in range(len(prompts))]
     (folder / SAMPLES).write_bytes(to_json_lines(rows))
-    metrics: Metrics = comparison_metrics([our - their for our, their in scores]) | {
-        "kl": kl,
-        "candidate": candidate.describe([our for our, _ in scores]),
-        "baseline": baseline.describe([their for _, their in scores]),
-    }
+
+    def against(name: str) -> Metrics:
+        return comparison_metrics(
+            [ours - theirs for ours, theirs in zip(scores["candidate"], scores[name], strict=True)]
+        )
+
+    metrics = against("baseline") | {"kl": kl} | {name: side.describe(scores[name]) for name, side in sides.items()}
+    if "base" in sides:
+        metrics["base"] |= against("base")
     if kl is None:  # Losses over different tokens cannot be compared either.
         metrics["baseline"]["heldout_loss"] = None
     reasons = promotion_gate(metrics, settings)
@@ -61,7 +70,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
 
 
 class _Side:
-    """One of the two models. Its weights are in memory only while it answers."""
+    """One of the models. Its weights are in memory only while it answers."""
 
     def __init__(self, job: Job[EvaluateSettings], name: str, prompts: list[Conversation], fallback: str) -> None:
         self.name, self.settings = name, job.settings
@@ -108,22 +117,20 @@ class _Side:
         }
 
 
-def _start_shared_engine(
-    candidate: Pretrained, baseline: Pretrained, settings: EvaluateSettings, strategy: Strategy
-) -> EngineFactory:
-    """Both sides use one engine, so that they draw the same random numbers. vLLM holds one architecture a process."""
-    ours, theirs = (
+def _start_shared_engine(models: list[Pretrained], settings: EvaluateSettings, strategy: Strategy) -> EngineFactory:
+    """All sides use one engine, so that they draw the same random numbers. vLLM holds one architecture a process."""
+    ours, *others = (
         {key: value for key, value in model.config.to_dict().items() if not key.endswith(_INCIDENTAL)}
-        for model in (candidate, baseline)
+        for model in models
     )
-    differing = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+    differing = sorted({key for theirs in others for key in ours | theirs if ours.get(key) != theirs.get(key)})
     if settings.rollout_engine and differing:
         say(
-            f"vLLM holds one architecture, and the two models differ in {', '.join(differing[:4])}. "
-            "The built-in sampler writes the replies of both."
+            f"vLLM holds one architecture, and the models differ in {', '.join(differing[:4])}. "
+            "The built-in sampler writes the replies of all."
         )
         settings = settings.model_copy(update={"rollout_engine": None})
-    return start_engine(candidate, settings, strategy)
+    return start_engine(models[0], settings, strategy)
 
 
 def _heldout(job: Job[EvaluateSettings], kind: str) -> Iterator[Record]:

@@ -17,8 +17,9 @@ DRAFT = ".draft"
 
 
 class Folder(Location):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_users: bool = False) -> None:
         self.path = path
+        self.is_users = is_users  # The user named it and it was there, so it stays even when it is empty.
         self.uri = str(path)
 
     def __truediv__(self, name: str) -> "Folder":
@@ -26,11 +27,14 @@ class Folder(Location):
 
     def files(self) -> dict[str, FileInfo]:
         found = {}
-        # Another process may remove a folder or a file meanwhile.
-        for file in (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                stat = file.stat()
-                found[file.relative_to(self.path).as_posix()] = FileInfo(stat.st_size, stat.st_mtime)
+        for folder, _, names in os.walk(self.path, onerror=_refuse_unless_gone):
+            for file in (Path(folder, name) for name in names):
+                try:
+                    stat = file.stat()
+                except OSError as error:
+                    _refuse_unless_gone(error)
+                else:
+                    found[file.relative_to(self.path).as_posix()] = FileInfo(stat.st_size, stat.st_mtime)
         return found
 
     def read(self, name: str) -> bytes | None:
@@ -53,10 +57,11 @@ class Folder(Location):
         with replacing(self.path / name) as draft:
             draft.write_bytes(content)
 
-    def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
         with _explained(self.path / name), FileLock(self.path / LOCK):
-            if self.read(name) == expected:
+            if unchanged := self.read(name) == expected:
                 self.write(name, content)
+            return unchanged
 
     def require_atomic_swap(self) -> None:
         """One machine cannot tell whether its file locks hold on another."""
@@ -78,7 +83,7 @@ class Folder(Location):
             (self.path / name).unlink(missing_ok=True)
             # As in a bucket, a folder exists only while it holds something.
             with contextlib.suppress(OSError):
-                for parent in Path(name).parents:
+                for parent in Path(name).parents[: -1 if self.is_users else None]:
                     (self.path / parent).rmdir()
 
 
@@ -100,6 +105,12 @@ def replacing(target: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _refuse_unless_gone(error: OSError) -> None:
+    """Another process may remove a folder or a file while it is listed."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
 def _create(path: Path) -> None:

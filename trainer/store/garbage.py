@@ -14,7 +14,8 @@ from kfp_rlhf.trainer.errors import Damaged
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
-from kfp_rlhf.trainer.store.output import CHECKPOINTS, STARTED, is_ours
+from kfp_rlhf.trainer.store.output import CHECKPOINTS, is_ours, remove_checkpoints, remove_output
+from kfp_rlhf.trainer.store.publishing import STARTED, decided
 from kfp_rlhf.trainer.store.registry import PRODUCTION, Entry, Registry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
@@ -60,11 +61,10 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
 def remove(root: Location, garbage: Garbage) -> None:
     if garbage.kind == "snapshot":
         root.delete([garbage.path])
-        return
-    location = root / garbage.path
-    if manifest := location.read(MANIFEST):
-        location.write(STARTED, manifest)  # If this dies halfway, what is left is an unfinished output.
-    location.delete(sorted(location.names(), key=lambda name: (name == STARTED, not name.endswith(MANIFEST))))
+    elif garbage.kind == "checkpoints":
+        remove_checkpoints(root / garbage.path.removesuffix(f"/{CHECKPOINTS}"))
+    else:
+        remove_output(root / garbage.path)
 
 
 def _history(root: Location) -> Iterator[Entry]:
@@ -87,12 +87,12 @@ def _copies_made(runs: Iterable[Run]) -> set[str]:
 
 
 def _is_output(root: Location, path: str, files: Files) -> bool:
-    """Whether a stage wrote all of this folder."""
+    """Whether a stage wrote all of this folder, and chose its name. One that a user named with --output is theirs."""
     try:
-        manifest = Manifest.read(root / path, MANIFEST) or Manifest.read(root / path, STARTED)
+        manifest = decided(root / path) or Manifest.read(root / path, STARTED)
     except Damaged:
         return False
-    if manifest is None or path.partition("/")[0] != manifest.stage:
+    if manifest is None or path != f"{manifest.stage}/{manifest.fingerprint}":
         return False
     if strangers := [name for name in files if not is_ours(name, manifest)]:
         say(f"{root.uri}/{path} stays, because it holds files that no stage wrote, such as {strangers[0]}.")
@@ -105,7 +105,7 @@ def _path(uri: str) -> str:
 
 
 def _copy(content: str) -> str:
-    return f"{SNAPSHOTS}/{content.removeprefix('sha256:')}"
+    return f"{SNAPSHOTS}/{content.removeprefix('sha256:').partition(' ')[0]}"
 
 
 def _with_ancestors(root: Location, uris: Iterable[str]) -> set[str]:

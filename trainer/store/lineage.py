@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.config import STAGES, Use
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, InputEntry
@@ -15,22 +15,33 @@ def parent(setting: str, entry: InputEntry) -> Artifact | None:
     return Artifact.at(entry.uri) if setting in _ARTIFACT_INPUTS else None
 
 
-def ancestry(artifact: Artifact, seen: set[str] | None = None) -> Iterator[Artifact]:
-    """The artifact and every ancestor, each once, nearest first along each line."""
-    seen = set() if seen is None else seen
-    if artifact.uri not in seen:
-        seen.add(artifact.uri)
-        yield artifact
-        for setting, entries in artifact.manifest.inputs.items():
-            for found in filter(None, (parent(setting, entry) for entry in entries)):
-                yield from ancestry(found, seen)
+def ancestry(artifact: Artifact) -> Iterator[Artifact]:
+    """The artifact and every ancestor, each once, nearest first along each line. A line may be thousands long."""
+    seen: set[str] = set()
+    waiting = [artifact]
+    while waiting:
+        if (artifact := waiting.pop()).uri not in seen:
+            seen.add(artifact.uri)
+            yield artifact
+            inputs = [(setting, entry) for setting, entries in artifact.manifest.inputs.items() for entry in entries]
+            waiting += filter(None, (parent(*each) for each in reversed(inputs) if each[1].uri not in seen))
 
 
 def descent(model: InputEntry) -> Iterator[InputEntry]:
     """A model, the one that it was trained from, and so on back to the base."""
-    yield model
-    if (artifact := Artifact.at(model.uri)) and "model" in artifact.manifest.inputs:
-        yield from descent(artifact.input("model"))
+    seen: set[str] = set()
+    while model.uri not in seen:
+        seen.add(model.uri)
+        yield model
+        if (artifact := Artifact.at(model.uri)) and "model" in artifact.manifest.inputs:
+            model = artifact.input("model")
+
+
+def data_sources(artifact: Artifact) -> Iterator[str]:
+    """The addresses of the raw data that the artifact and its ancestors were made from."""
+    for each in ancestry(artifact):
+        for setting in STAGES[each.manifest.stage].marked(Use.SOURCES, Use.DATA):
+            yield from (entry.uri for entry in each.manifest.inputs.get(setting, []) if not parent(setting, entry))
 
 
 def evaluations(root: Location) -> Iterator[Artifact]:

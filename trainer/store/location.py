@@ -1,5 +1,6 @@
 """A place that holds named files: the one interface in front of folders and buckets."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -50,8 +51,11 @@ class Location(ABC):
     def write(self, name: str, content: bytes) -> None: ...
 
     @abstractmethod
-    def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
-        """Write a file only if it still holds `expected`, or for None is still absent. Of racing writers, one does."""
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
+        """Write a file only if it still holds `expected`, or for None is still absent. Of racing writers, one does.
+
+        True if the write is known to have been made. After a lost answer, one that was made can give False.
+        """
 
     @abstractmethod
     def require_atomic_swap(self) -> None:
@@ -102,5 +106,5 @@ def locate(uri: str) -> Location:
     if scheme(uri) in ("", "file"):
         from kfp_rlhf.trainer.store.folder import Folder
 
-        return Folder(local_path(uri))
+        return Folder(local_path(uri), is_users=os.path.isdir(local_path(uri)))  # noqa: PTH112 (it never raises)
     raise InputError(f"{public(uri)} cannot hold an artifact. Give a path, or a file:// or s3:// URI.")

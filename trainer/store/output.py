@@ -17,22 +17,35 @@ from kfp_rlhf.trainer.store.folder import DRAFT, LOCK
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest
+from kfp_rlhf.trainer.store.publishing import STARTED
 
-# The manifest to be, without its files. It marks an unfinished output as ours, and says whose.
-STARTED = "started.json"
 CHECKPOINTS = "checkpoints"
+_DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
     r"((started|chosen|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl"
-    rf"|({'|'.join(KINDS)})/(train|heldout)\.parquet)(\.\w+\{DRAFT})?"
-    rf"|(model|tensorboard|{CHECKPOINTS}/step-\d+|{publishing.STAGED}/[0-9a-f]{{16}})/.+|{re.escape(LOCK)}"
+    rf"|({'|'.join(KINDS)})/(train|heldout)\.parquet"
+    rf"|{CHECKPOINTS}/step-\d+/((manifest|state)\.json|steps\.jsonl|\w+/rank-\d+\.safetensors))({_DRAFT})?"
+    rf"|tensorboard/events\.out\.tfevents\..+|{publishing.STAGED}/[0-9a-f]{{16}}/.+|{re.escape(LOCK)}"
 )
 
 
 def is_ours(name: str, manifest: Manifest) -> bool:
-    """Whether a stage wrote this file of its output. A finished one lists the files of its model."""
-    listed = name in manifest.files
-    return listed or bool(_OURS.fullmatch(name) and not (manifest.files and name.startswith("model/")))
+    """Whether a stage wrote this file of its output. Files enter `model/` only once a manifest lists them."""
+    return name in manifest.files or bool(_OURS.fullmatch(name))
+
+
+def remove_output(location: Location) -> None:
+    """Delete what a stage wrote here. If this dies halfway, what is left is an unfinished output."""
+    if manifest := publishing.decided(location) or Manifest.read(location, STARTED):
+        location.write(STARTED, manifest.encode())
+        names = [name for name in location.names() if is_ours(name, manifest)]
+        location.delete(sorted(names, key=_deletion_order))
+
+
+def remove_checkpoints(location: Location) -> None:
+    names = [name for name in location.names() if name.startswith(f"{CHECKPOINTS}/") and _OURS.fullmatch(name)]
+    location.delete(sorted(names, key=_deletion_order))
 
 
 @dataclass(frozen=True)
@@ -56,7 +69,8 @@ class Output:
         if started and (publishing.CHOSEN in names or self._checkpoint_names()):
             self._require_same_work(started, "an unfinished")
         names = [name for name in names if not name.startswith(STARTED)]
-        if strangers := [name for name in names if not (started and _OURS.fullmatch(name))]:
+        known = started and (publishing.decided(self.location) or started)
+        if strangers := [name for name in names if not (known and is_ours(name, known))]:
             raise InputError(
                 f"The output {self.location.uri} holds files that this stage did not write, such as {strangers[0]}. "
                 "Choose an empty or a new place."
@@ -66,6 +80,8 @@ class Output:
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         """Take the place, which also proves that it can be written. Bad input that is found early leaves nothing."""
+        if (left := Manifest.read(self.location, STARTED)) and left.files and not publishing.decided(self.location):
+            self.location.delete(list(left.files))
         self.location.write(STARTED, self.manifest.encode())
         try:
             yield
@@ -109,7 +125,7 @@ class Output:
         # The one before stays, to stand in for a damaged one. Later ones are damaged, or a faster run's.
         for name in [name for name in self._checkpoint_names() if name < _checkpoint_name(step)][1:]:
             old = [f"{name}/{file}" for file in (self.location / name).names() if not file.endswith(DRAFT)]
-            self.location.delete(sorted(old, key=lambda file: not file.endswith(MANIFEST)))
+            self.location.delete(sorted(filter(_OURS.fullmatch, old), key=_deletion_order))
 
     def checkpoints(self) -> Iterator[Location]:
         """The complete checkpoints, newest first."""
@@ -127,11 +143,10 @@ class Output:
         return [f"{CHECKPOINTS}/{step}" for step, _, name in places if name == MANIFEST]
 
     def _clear_leftovers(self, finished: Manifest) -> None:
-        """The mark of an unfinished output goes last, so that the next run goes on with this if it must."""
         kept = tuple(self._checkpoint_names()[:1]) if finished.settings.get("keep_checkpoint") else ()
         names = set(filter(_OURS.fullmatch, self.location.names())) - {MANIFEST, *finished.files}
         left = [name for name in names if not name.startswith(kept) or name.endswith(DRAFT)]
-        self.location.delete(sorted(left, key=lambda name: (name == STARTED, not name.endswith(MANIFEST))))
+        self.location.delete(sorted(left, key=_deletion_order))
 
     def _require_same_work(self, theirs: Manifest, state: str) -> None:
         ours = self.manifest
@@ -151,6 +166,11 @@ class Output:
             f"The output {self.location.uri} holds {state} {theirs.stage} run that other settings or inputs "
             f"made{why}. Choose another output, or delete that one."
         )
+
+
+def _deletion_order(name: str) -> tuple[bool, bool]:
+    """Manifests go first, so that nothing half deleted looks whole. The mark of an unfinished output goes last."""
+    return name == STARTED, not name.endswith((MANIFEST, publishing.CHOSEN))
 
 
 def _checkpoint_name(step: int) -> str:

@@ -12,6 +12,8 @@ from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.location import Location, in_parallel
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
 
+# The manifest to be. It marks an unfinished output as ours, and lists files only if they are to be removed.
+STARTED = "started.json"
 STAGED = "staged"
 CHOSEN = "chosen.json"  # The manifest to be. It goes only once the manifest is there.
 
@@ -45,6 +47,7 @@ def complete(location: Location) -> None:
     in_parallel(lambda name: location.move(f"{_staging(chosen)}/{name}", name), chosen.files)
     sizes = {name: file.size for name, file in location.files().items()}
     if lost := [name for name, entry in chosen.files.items() if sizes.get(name) != entry.size]:
+        location.write(STARTED, chosen.encode())  # With its files listed, the next run knows them for ours.
         location.delete([CHOSEN])
         raise RlhfError(f"{location.uri}/{lost[0]} was removed on its way there. The same command resumes.")
     location.write(MANIFEST, chosen.encode())

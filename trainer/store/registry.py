@@ -7,6 +7,7 @@ entry in `registry/history/`, and each entry names the one before it, so the his
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any, Literal
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import Versioned
+from kfp_rlhf.trainer.store.runs import Run
 
 PRODUCTION = "production.json"
 
@@ -29,6 +31,7 @@ class Entry(Versioned):
     win_rate: float
     card: str
     run: str | None = None
+    recipe: str | None = None  # The name of the recipe whose line of models this is.
     at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     name: str  # Of its file in history/.
     previous: str | None = Field(pattern=r"^[\w-]+$")
@@ -36,7 +39,7 @@ class Entry(Versioned):
 
 class Registry:
     def __init__(self, root: Location) -> None:
-        self.location = root / "registry"
+        self.root, self.location = root, root / "registry"
         self.reload()
 
     def reload(self) -> None:
@@ -60,8 +63,22 @@ class Registry:
                 Entry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}") if entry.previous else None
             )
 
+    def recipe(self, entry: Entry | None = None) -> str | None:
+        """The name of the recipe that an entry's model belongs to, by default of the one in production."""
+        if (entry := entry or self.production) is None:
+            return None
+        if entry.recipe:
+            return entry.recipe
+        # Format 1 may lack the name, which the run that promoted the model then has.
+        run = entry.run or next((e.run for e in self.history() if e.run and e.content == entry.content), None)
+        return self._recipe_of(run) if run else None
+
     def promotion_by(self, run: str | None) -> Entry | None:
         return next((entry for entry in self.history() if run and entry.run == run), None)
+
+    def cites(self, evaluation: str) -> bool:
+        """Whether a promotion rests on the evaluation at this address."""
+        return any(entry.evaluation == evaluation for entry in self.history())
 
     def withdrawn(self) -> set[str]:
         """The contents of the models that were rolled back, and not restored since."""
@@ -91,6 +108,7 @@ class Registry:
             win_rate=evaluation.metrics["win_rate"],
             card=f"{self.location.uri}/cards/{name}.md",
             run=run,
+            recipe=self._recipe_of(run) if run else self.recipe(),
         )
         if entry is None:
             self.location.delete([f"cards/{name}.md"])
@@ -103,14 +121,23 @@ class Registry:
         if target is None:
             which = "an earlier model" if to is None else f"a version {to} that differs from production"
             raise InputError(f"{self.location.uri} does not hold {which}. `rlhf history` shows what it holds.")
+        ours, theirs = self.recipe(), self.recipe(target)
+        if to is None and ours and theirs and ours != theirs:
+            raise InputError(
+                f"The model before, version {target.version}, is of the recipe {theirs}, and production is of {ours}. "
+                f"To serve it all the same, give --to {target.version}."
+            )
         if target.model != target.artifact and Artifact.at(target.artifact) is None:
             raise InputError(f"The model of version {target.version} is no longer at {target.artifact}.")
         self.location.require_atomic_swap()
         kept = target.model_dump(include={"model", "artifact", "content", "evaluation", "win_rate", "card"})
-        entry = self._advance(self._next_name(), action="rollback", **kept)
+        entry = self._advance(self._next_name(), action="rollback", recipe=theirs, **kept)
         if entry is None:
             raise RlhfError("Production changed during the rollback, which did nothing. Look at `rlhf history`.")
         return entry
+
+    def _recipe_of(self, run: str) -> str | None:
+        return Run(self.root / "runs" / run.rpartition("/")[2]).recipe()
 
     def _next_version(self) -> int:
         return self.production.version + 1 if self.production else 1
@@ -122,10 +149,24 @@ class Registry:
         previous = self.production.name if self.production else None
         entry = Entry(version=self._next_version(), name=name, previous=previous, **fields)
         self.location.write(f"history/{name}.json", entry.encode())
-        self.location.swap(PRODUCTION, self._seen, entry.encode())
+        unanswered = None
+        try:
+            if self.location.swap(PRODUCTION, self._seen, entry.encode()):
+                self._seen, self.production = entry.encode(), entry
+                return entry
+        except RlhfError as error:
+            unanswered = error
         # The answer to a write can be lost, and its retry refused, so the history is what tells who won.
-        self.reload()
-        if any(each.name == name for each in self.history()):
-            return entry
+        try:
+            self.reload()
+            if any(each.name == name for each in islice(self.history(), self._next_version() - entry.version)):
+                return entry
+        except RlhfError as error:
+            raise RlhfError(
+                f"It is not known whether production is now version {entry.version}. Look at `rlhf history` before "
+                f"you try again. {error}"
+            ) from None
+        if unanswered:  # The write may still arrive, so its entry stays.
+            raise unanswered
         self.location.delete([f"history/{name}.json"])
         return None

@@ -18,12 +18,15 @@ REPORT = "report.html"
 SNAPSHOTS = "snapshots"
 SNAPSHOT_SUFFIX = ".snapshot"
 _LATEST = "latest.json"
+_UNFINISHED = "unfinished.json"
 
 
 class Plan(Versioned):
+    recipe: str | None = None  # Its name.
     steps: list[str]
     key: str  # A hash of the snapshot, the recipe and the stages' versions.
     reads: list[str] = []  # The models and data from outside the run, production among them.
+    pins: dict[str, str] = {}  # For each model that the recipe names, the address of its commit on the hub.
     min_heldout: dict[str, int] = {}  # For a kind of data, the fewest held-out rows that its gate takes.
     repeats: "Result | None" = None  # The last finished run, if it had the same key.
 
@@ -78,6 +81,11 @@ class Run:
     def begin(self, plan: Plan) -> None:
         self.location.write(PLAN, plan.encode())
 
+    def recipe(self) -> str | None:
+        """The name of the recipe that it ran."""
+        plan, result = self.plan(), self.result()
+        return result.name if result else plan.recipe if plan else None
+
     def plan(self) -> Plan | None:
         return Plan.read(self.location, PLAN)
 
@@ -96,6 +104,19 @@ class Run:
         self.location.write(RESULT, result.encode())
         if result.outcome != "failed":
             (root / "runs").write(_LATEST, result.encode())
+        if result.exit_code in (0, InputError.exit_code) and kept_pins(root):  # A newer commit may mend bad input.
+            (root / "runs").delete([_UNFINISHED])
+
+
+def keep_pins(root: Location, plan: Plan) -> None:
+    """Until a run ends, those after it resume with its commits, though the hub has newer ones."""
+    if plan.pins:
+        (root / "runs").write(_UNFINISHED, plan.encode())
+
+
+def kept_pins(root: Location) -> dict[str, str]:
+    plan = Plan.read(root / "runs", _UNFINISHED)
+    return plan.pins if plan else {}
 
 
 def last_finished(root: Location) -> Result | None:

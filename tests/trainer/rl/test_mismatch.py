@@ -136,7 +136,7 @@ def test_equal_models_tie_with_no_kl_whatever_the_gap(evaluate, ppo, monkeypatch
 
 def test_models_of_two_architectures_are_compared_with_the_built_in_sampler(evaluate, tiny_model, capsys):
     asked = evaluate(baseline=tiny_model("gpt2"))
-    assert "The built-in sampler writes the replies of both" in capsys.readouterr().err
+    assert "The built-in sampler writes the replies of all" in capsys.readouterr().err
     plain = evaluate("plain", baseline=tiny_model("gpt2"), rollout_engine=None)
     assert asked.rows("samples.jsonl") == plain.rows("samples.jsonl")
     assert "engine_gap" not in asked.metrics["candidate"]

@@ -63,6 +63,40 @@ def test_a_damaged_or_missing_file_is_named(publish, place):
 
 
 @pytest.mark.parametrize(
+    ("content", "fault"),
+    [(b'{"loss": 0.5, "broken": null}', "does not match"), (b"", "does not match"), (None, "is missing")],
+)
+def test_a_small_file_is_checked_as_it_is_read(publish, place, content, fault):
+    artifact = publish()
+    size = artifact.manifest.files["metrics.json"].size
+    locate(place).delete(["metrics.json"]) if content is None else locate(place).write(
+        "metrics.json", content and content.ljust(size)
+    )
+    with pytest.raises(InputError, match=f"metrics.json {fault}"):
+        artifact.read("metrics.json")
+
+
+@pytest.mark.parametrize("name", ["model/model.gguf", "tensorboard/notes.txt", "checkpoints/step-00000001/notes.txt"])
+def test_clearing_up_after_a_stage_spares_what_a_user_has_added(tmp_path, name):
+    output = Output(locate(str(tmp_path)), MANIFEST)
+    with output.claimed():
+        output.complete_checkpoint(1, {})
+        output.location.write(name, b"precious")
+        for step in (2, 3):
+            output.complete_checkpoint(step, {})
+        output.publish(folder_with("model/weights", "ours"), {})
+    assert output.location.names() == sorted(["manifest.json", "metrics.json", "model/weights", name])
+
+
+def test_a_users_empty_folder_stays_and_one_that_we_made_goes(tmp_path):
+    (tmp_path / "theirs").mkdir()
+    for name in ("theirs", "ours"):
+        with pytest.raises(InputError, match="bad"), Output(locate(str(tmp_path / name)), MANIFEST).claimed():
+            raise InputError("bad")
+    assert [path.name for path in tmp_path.iterdir()] == ["theirs"]
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"format_version": 2}, "format version 2, and this release reads up to 1"),
@@ -83,13 +117,14 @@ def test_a_place_with_someones_files_is_not_an_output(place):
         Output(locate(place), MANIFEST).finished()
 
 
-def test_a_dead_runs_place_is_not_taken_again_once_it_holds_someones_files(place):
+@pytest.mark.parametrize("name", ["try2/model/weights", "model/weights"])
+def test_a_dead_runs_place_is_not_taken_again_once_it_holds_someones_files(place, name):
     output = Output(locate(place), MANIFEST)
     with output.claimed():
         output.show("steps.jsonl", b"{}")
     assert output.finished() is None
-    locate(place).write("try2/model/weights", b"precious")
-    with pytest.raises(InputError, match="such as try2/model/weights"):
+    locate(place).write(name, b"precious")
+    with pytest.raises(InputError, match=f"such as {name}"):
         output.finished()
 
 

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 import time
@@ -11,7 +12,7 @@ from kfp_rlhf.trainer.store.garbage import find_garbage, remove
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry
 from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StageResult, StepRecord
-from tests.artifacts import BASE, evaluation, model, output
+from tests.artifacts import BASE, evaluation, folder_with, model, output
 
 
 def garbage(root, keep=1, days=0):
@@ -40,7 +41,7 @@ def test_the_kept_history_and_its_ancestors_stay_and_the_rest_goes(place, rlhf):
         promote(locate(place), [evaluation(place, weeks[-1], baseline)])
         baseline = weeks[-1]
     model(place, "rejected")
-    tuned.location.write("checkpoints/step-00000001/model.pt", b"state")
+    tuned.location.write("checkpoints/step-00000001/model/rank-0.safetensors", b"state")
     locate(place).write("sft/notes/mine.txt", b"not an artifact")
 
     found = garbage(place, keep=2)
@@ -73,6 +74,8 @@ def test_the_kept_history_and_its_ancestors_stay_and_the_rest_goes(place, rlhf):
         ("sft/old/notes.txt", b"why this one was better"),
         ("sft/old/model/model.gguf", b"a conversion"),
         ("sft/old/checkpoints/best.pt", b"picked by hand"),
+        ("sft/old/checkpoints/step-00000001/notes.txt", b"the loss spiked here"),
+        ("sft/old/tensorboard/plot.png", b"a picture"),
     ],
 )
 def test_a_file_that_no_run_wrote_stays_and_so_does_an_artifact_that_holds_one(tmp_path, name, content):
@@ -100,6 +103,36 @@ def test_where_it_cannot_read_what_is_needed_it_deletes_nothing(tmp_path, rlhf, 
     before, ended = root.names(), rlhf("gc", "--root", root.uri, "--min-age-days", 0, "--delete")
     assert (ended.code, root.names()) == (2, before)
     assert cause in ended.err
+
+
+def test_a_folder_that_cannot_be_listed_stops_it(tmp_path, rlhf, monkeypatch):
+    root = Folder(tmp_path)
+    Run.of(root.uri, "1").record("sft", StepRecord(uri=model(root.uri, "in-use").uri, done=True))
+    before, scandir = root.names(), os.scandir
+
+    def as_another_user(path):  # The tests may run as root, whom no permission stops.
+        if str(path).endswith("runs/1"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", as_another_user)
+        ended = rlhf("gc", "--root", root.uri, "--min-age-days", 0, "--delete")
+    assert (ended.code, root.names()) == (2, before)
+    assert "runs/1: Permission denied" in ended.err
+
+
+def test_an_output_that_a_user_named_stays(tmp_path):
+    shutil.copytree(model(str(tmp_path), "old").uri, tmp_path / "sft" / "best")
+    assert garbage(str(tmp_path)) == {"sft/old": "artifact"}
+
+
+def test_a_file_that_arrives_after_the_listing_stays(tmp_path):
+    model(str(tmp_path), "old")
+    [found] = find_garbage(Folder(tmp_path), 1, -1)
+    Folder(tmp_path).write("sft/old/model/model.gguf", b"a conversion")
+    remove(Folder(tmp_path), found)
+    assert Folder(tmp_path).names() == ["sft/old/model/model.gguf"]
 
 
 def test_someones_new_folder_among_the_artifacts_is_no_obstacle(tmp_path):
@@ -168,7 +201,12 @@ def test_a_removal_that_breaks_off_leaves_a_place_that_a_stage_can_use_again(tmp
     monkeypatch.setattr(Folder, "delete", lambda self, names: [delete(self, names[:2]), 1 / 0])
     with pytest.raises(ZeroDivisionError):
         remove(Folder(tmp_path), found)
-    assert output(str(tmp_path), "sft", "old").finished() is None
+    monkeypatch.undo()
+    again = output(str(tmp_path), "sft", "old")
+    assert again.finished() is None
+    with again.claimed():
+        again.publish(folder_with("model/shard", "new"), {})
+    assert again.location.names() == ["manifest.json", "metrics.json", "model/shard"]
 
 
 @pytest.mark.parametrize("name", ["link", "copy", "link/../root"])

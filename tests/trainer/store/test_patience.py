@@ -1,6 +1,8 @@
 """A real S3 server behind a faulty network."""
 
 import collections
+import http.server
+import json
 import os
 import threading
 
@@ -12,6 +14,7 @@ from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
 from tests.artifacts import evaluation, folder_with, model, output
+from tests.s3_server import WRITER
 
 
 @pytest.fixture
@@ -100,6 +103,97 @@ def test_a_promotion_whose_answer_is_lost_happens_once(proxy, clock, s3):
         proxy.fault = each_fails_once("unanswered")
         assert Registry(locate(s3)).promote(each, str).version == version
     assert [entry.version for entry in Registry(locate(s3)).history()] == [2, 1]
+
+
+def test_a_server_that_never_answers_is_asked_once_within_the_limit(proxy, s3, monkeypatch):
+    monkeypatch.setenv("RLHF_OUTAGE_SECONDS", "1")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
+    over = threading.Event()
+    proxy.fault = lambda request: over.wait(30) and "reset"  # A client that waited longer would get an answer.
+    with pytest.raises(RlhfError, match="ReadTimeoutError") as raised:
+        locate(s3).read("a")
+    over.set()
+    assert (raised.value.exit_code, len(proxy.requests)) == (1, 1)
+
+
+@pytest.mark.parametrize("lost", ["the answer", "the answer and the server", "the server after its answer"])
+@pytest.mark.parametrize("action", ["promote", "rollback"])
+def test_a_change_of_production_that_was_made_is_never_reported_as_failed(proxy, s3, rlhf, monkeypatch, lost, action):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    first, second = model(s3, "first"), model(s3, "second")
+    Registry(locate(s3)).promote(evaluation(s3, first), str)
+    judged, written = evaluation(s3, second, first), threading.Event()
+    if action == "rollback":
+        Registry(locate(s3)).promote(judged, str)
+
+    def fault(request):
+        if written.is_set():
+            return "reset" if "server" in lost else None
+        if request.method == "PUT" and request.path.endswith("production.json"):
+            written.set()
+            return "unanswered" if lost.startswith("the answer") else None
+        return None
+
+    proxy.fault = fault
+    ended = rlhf(action, "--root", s3, *(["--evaluation", judged.uri] if action == "promote" else []))
+    proxy.fault = lambda request: None
+    assert Registry(locate(s3)).production.action == action
+    assert Registry(locate(s3)).production.version == {"promote": 2, "rollback": 3}[action]
+    if lost == "the answer and the server":
+        assert (ended.code, "It is not known whether production is now version" in ended.err) == (1, True)
+    else:
+        assert ended.code == 0, ended.err
+
+
+@pytest.fixture(params=["container", "instance"])
+def credentials_service(request, proxy, monkeypatch):
+    """Stands in for a cloud's, on the loopback interface. It answers 503 to as many requests as its `misses` says."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.misses -= 1
+            keys = {
+                "AccessKeyId": WRITER[0],
+                "SecretAccessKey": WRITER[1],
+                "Token": "",
+                "Expiration": "2999-01-01T00:00:00Z",
+            }
+            body = b"role" if self.path.endswith(("/token", "credentials/")) else json.dumps(keys).encode()
+            self.send_response(503 if server.misses >= 0 else 200)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_PUT = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/"
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.delenv(name)
+        if request.param == "container":
+            monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{address}keys")
+            monkeypatch.setattr("botocore.utils.ContainerMetadataFetcher.SLEEP_TIME", 0)
+        else:
+            monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", address)
+            monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
+        yield server
+        server.shutdown()
+
+
+def test_a_credentials_service_that_misses_replies_is_waited_for(credentials_service, clock, s3):
+    credentials_service.misses = 10
+    locate(s3).write("a", b"kept")
+    assert (locate(s3).read("a"), clock.now > 0) == (b"kept", True)
+
+
+def test_a_credentials_service_that_stays_away_is_not_the_users_fault(credentials_service, s3):
+    credentials_service.misses = 1000
+    with pytest.raises(RlhfError, match="service gave no keys") as raised:
+        locate(s3).read("a")
+    assert raised.value.exit_code == 1
 
 
 @pytest.mark.parametrize(
