@@ -5,13 +5,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.store.location import locate
-from tests import oracle, tiny
-from tests.stages import curve, model_of, run, settings_of
+from tests import hub_server, oracle, tiny
+from tests.stages import curve, model_of, opened, run, settings_of
+
+hub = hub_server.hub
 
 # A Llama whose logits are all 0, so that its loss shows whose code ran.
 CODE = """
@@ -97,6 +103,95 @@ def test_other_code_is_other_work(with_code, six_steps, tmp_path):
     before = Job.plan(settings).output.manifest.fingerprint
     Path(settings.model, "own.py").write_text("")
     assert Job.plan(settings).output.manifest.fingerprint != before
+
+
+def edit(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
+def trusted(model):
+    return ModelSource.find(str(model)).trusting(True)
+
+
+def logits(source):
+    return oracle.logits(LanguageModel.load(Pretrained(source, 64)).model, [1])
+
+
+def test_what_other_code_computed_is_not_reused(with_code, six_steps, tmp_path):
+    values = six_steps("sft") | {"model": with_code("llama"), "max_steps": 1}
+    plain = run("sft", tmp_path / "out", **values)
+    with pytest.raises(InputError, match="model_code had other content"):
+        run("sft", tmp_path / "out", **values, trust_remote_code=True)
+    own = run("sft", tmp_path / "own", **values, trust_remote_code=True)
+    assert own.input("model") == plain.input("model")
+    assert trusted(own.uri).content != ModelSource.find(own.uri).content == trusted(own.uri).trusting(False).content
+
+
+def test_the_flag_changes_nothing_for_a_model_that_names_no_code(six_steps, mark, tmp_path):
+    folder = tiny.build(tmp_path / "base", "llama")
+    locate(folder).write("custom_generate/generate.py", f"open({str(mark)!r}, 'w')\ngenerate = print".encode())
+    values = six_steps("sft") | {"model": folder, "output": tmp_path / "out"}
+    jobs = [Job.plan(settings_of("sft", **values, trust_remote_code=flag)) for flag in (False, True)]
+    assert jobs[0].output.manifest.fingerprint == jobs[1].output.manifest.fingerprint
+    LanguageModel.load(Pretrained(jobs[1].models["model"], 64))
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize("auto_map", [{"AutoTokenizer": ["own.Slow", None]}, [None, "own.Fast"]])
+def test_a_tokenizers_code_counts_and_no_export_names_it_untrusted(tmp_path, auto_map):
+    folder = Path(tiny.build(tmp_path / "base", "llama"))
+    edit(folder / "tokenizer_config.json", auto_map=auto_map)
+    assert trusted(folder).content != ModelSource.find(str(folder)).content
+    opened(folder).tokenizer.save_pretrained(tmp_path / "export")
+    assert "auto_map" not in (tmp_path / "export/tokenizer_config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [("layers/norm.py", True), ("own.tiktoken", True), (".git/index", False), ("tuned/steps.jsonl", False)],
+)
+def test_every_file_that_own_code_may_read_counts(with_code, name, counts):
+    folder = locate(str(with_code("own")))
+    folder.write("tuned/started.json", b"")
+    before = trusted(folder.uri).content
+    folder.write(name, b"")
+    assert (trusted(folder.uri).content != before) == counts
+
+
+def test_a_known_architecture_is_refused_where_its_own_code_visibly_differs(with_code):
+    folder = with_code("llama")
+    weights = {name: weight.clone() for name, weight in oracle.weights(folder).items()}
+    save_file(weights | {"model.norm.bias": torch.ones(32)}, folder / "model.safetensors")
+    with pytest.raises(InputError, match=r"no use for its model\.norm\.bias.*--trust-remote-code"):
+        LanguageModel.load(opened(folder))
+    edit(folder / "config.json", architectures=["OwnForCausalLM"])
+    with pytest.raises(InputError, match=r"OwnForCausalLM, which transformers lacks.*--trust-remote-code"):
+        opened(folder)
+
+
+def test_code_on_the_hub_comes_down_only_if_it_is_trusted(hub, with_code):
+    folder = with_code("llama")
+    (folder / "own.py").write_text(
+        "from .zero import ZERO\n" + (folder / "own.py").read_text().replace("* 0", "* ZERO")
+    )
+    (folder / "zero.py").write_text("ZERO = 0")
+    hub.push("org/m", folder)
+    LanguageModel.load(opened("org/m"))
+    assert not any(request.endswith(".py") for request in hub.requests)
+    assert not logits(trusted("org/m")).any()
+
+
+def test_code_in_another_repository_counts_and_runs_at_its_commit(hub, with_code):
+    folder = with_code("own")
+    code, classes = (folder / "own.py").read_text(), json.loads((folder / "config.json").read_text())["auto_map"]
+    edit(folder / "config.json", auto_map={use: f"org/code--{name}" for use, name in classes.items()})
+    hub.push("org/code", {"own.py": code})
+    before = trusted(folder)
+    hub.push("org/code", {"own.py": code.replace("* 0", "* 0 + 1")})
+    after = trusted(folder)
+    hub.requests.clear()
+    assert before.content != after.content
+    assert (logits(before).unique().tolist(), logits(after).unique().tolist(), hub.requests) == ([0], [1], [])
 
 
 class Touch:

@@ -29,6 +29,12 @@ def anchored(
     return {name: anchor(name, value) for name, value in values.items()}
 
 
+def is_hub_name(model: str) -> bool:
+    """Whether a model's address is `NAME` or `NAME@REVISION` on the hub. A folder of that name comes first."""
+    is_path = model.startswith((".", "/", "~")) or model.partition("@")[0].count("/") > 1 or ".py:" in model
+    return not (scheme(model) or is_path or os.path.lexists(model))
+
+
 def anchored_model(value: str, folder: Path) -> str:
     """`org/name` is a model on the hub, unless there is such a folder."""
     is_path = value.startswith((".", "~")) or ".py:" in value or (folder / value).exists()

@@ -4,17 +4,18 @@
 number and `NA` into nothing.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
 
+from kfp_rlhf.trainer.data.hub_requests import Revision, ask_hub
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.store.patience import is_outage
+from kfp_rlhf.trainer.store.location import scheme
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 _OPTIONS = ("config", "split", "revision")
@@ -30,12 +31,11 @@ class HubSplit:
     @classmethod
     def find(cls, uri: str) -> Self:
         """This needs no `datasets`, which a launcher does not have."""
-        name, options = _parse(uri)
+        name, options, revision = _parse(uri)
         from huggingface_hub import HfApi
 
-        with _explained(uri):
-            commit = str(HfApi().dataset_info(name, revision=options.pop("revision", None)).sha)
-        return cls(name, dict(sorted(options.items())), commit)
+        info = _ask(uri, lambda: HfApi().dataset_info(name, revision=revision.commit or revision.ref))
+        return cls(name, options, revision.commit or str(info.sha))
 
     @property
     def uri(self) -> str:
@@ -48,12 +48,9 @@ class HubSplit:
     def download(self) -> Iterator[tuple[str, Path]]:
         from huggingface_hub import hf_hub_download
 
+        download = functools.partial(hf_hub_download, repo_type="dataset", revision=self.commit, cache_dir=_downloads())
         for path in self._paths:
-            with _explained(self.uri):
-                local = hf_hub_download(
-                    self.name, path, repo_type="dataset", revision=self.commit, cache_dir=_downloads()
-                )
-            yield f"{self.name}/{path}", Path(local)
+            yield f"{self.name}/{path}", Path(ask_hub(self.uri, functools.partial(download, self.name, path)))
 
     @functools.cached_property
     def _paths(self) -> list[str]:
@@ -63,8 +60,10 @@ class HubSplit:
         # `datasets` prefers a local folder of the same name, whose content the commit does not cover.
         if Path(self.name).exists():
             raise InputError(f"The local path {self.name} hides {uri}. Run the command in another folder.")
-        with _explained(uri):
-            config = datasets.load_dataset_builder(self.name, self.options.get("config"), revision=self.commit).config
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or the name goes to a bucket, whatever HF_ENDPOINT says.
+        config = _ask(
+            uri, lambda: datasets.load_dataset_builder(self.name, self.options.get("config"), revision=self.commit)
+        ).config
         if config.data_files is None:  # It fell back on an old copy in its cache.
             raise RlhfError(f"Cannot read {uri}: the hub did not list its files. Try again later.")
         splits = {str(split): urls for split, urls in config.data_files.items()}
@@ -77,7 +76,18 @@ class HubSplit:
         return paths
 
 
-def _parse(uri: str) -> tuple[str, dict[str, str]]:
+def pinned_data(uri: str, earlier: str = "") -> str:
+    """An address of data with its commit. It is that of `earlier`, if that pinned the same branch of the same data."""
+    if scheme(uri) != "hf":
+        return uri
+    name, options, revision = _parse(uri)
+    if scheme(earlier) == "hf" and (before := _parse(earlier))[:2] == (name, options):
+        revision = revision.kept(before[2])
+    revision = Revision(revision.ref, revision.commit or HubSplit.find(uri).commit)
+    return f"hf://{name}?{urlencode(options | {'revision': str(revision)})}"
+
+
+def _parse(uri: str) -> tuple[str, dict[str, str], Revision]:
     name, _, query = uri[len("hf://") :].partition("?")
     pairs = parse_qsl(query, keep_blank_values=True)
     options = dict(pairs)
@@ -86,29 +96,22 @@ def _parse(uri: str) -> tuple[str, dict[str, str]]:
     for option in options:
         if option not in _OPTIONS:
             raise InputError(f"hf://{name} has an unknown option '{option}'. {suggest(option, _OPTIONS)}")
-    return name, options
+    revision = Revision.parse(options.pop("revision", ""))
+    return name, dict(sorted(options.items())), revision
 
 
-@contextlib.contextmanager
-def _explained(uri: str) -> Iterator[None]:
+def _ask(uri: str, call: Callable[[], Any]) -> Any:
+    """These errors are about the data set itself, so no waiting mends them."""
     from huggingface_hub import errors
-    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
-    failed = f"Cannot read {uri}"
-    try:
-        yield
-    except errors.OfflineModeIsEnabled:
-        raise InputError(f"{failed}: HF_HUB_OFFLINE is set. Unset it, or give the data as a file.") from None
-    except errors.RevisionNotFoundError:
-        raise InputError(f"{failed}: it has no such revision. Give a branch, a tag or a commit.") from None
-    except errors.HfHubHTTPError as error:
-        answer = f"{failed}: the hub answered {error.response.status_code}."
-        if is_outage(error.response.status_code):
-            raise RlhfError(f"{answer} Try again later.") from None
-        raise InputError(f"{answer} Check the name, and set HF_TOKEN for a private or gated data set.") from None
-    except (OSError, httpx.HTTPError) as error:
-        if isinstance(error, FileNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
-            raise InputError(f"{failed}: {first_line(error)}. Check that it holds data files.") from None
-        raise RlhfError(f"{failed}: {first_line(error)}. Check the network and HF_ENDPOINT.") from None
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"{failed}: {' '.join(str(error).splitlines()[:2])}") from None
+    def explained() -> Any:
+        try:
+            return call()
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, json.JSONDecodeError):
+            raise
+        except FileNotFoundError as error:
+            raise InputError(f"Cannot read {uri}: {first_line(error)}. Check that it holds data files.") from None
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"Cannot read {uri}: {' '.join(str(error).splitlines()[:2])}") from None
+
+    return ask_hub(uri, explained)

@@ -2,19 +2,24 @@
 
 import contextlib
 import copy
+import json
+import os
 import pickle
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.data.hub_requests import waiting_out_outages
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.models.attention import attention_options
 from kfp_rlhf.trainer.models.grouped import experts_options
+from kfp_rlhf.trainer.models.hub_kernels import keep_kernels_local
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.vocabulary import add_tokens, initialise_embeddings
 
@@ -33,12 +38,18 @@ class Pretrained:
         fallback_template: str = templates.DEFAULT,
     ) -> None:
         self.uri, self._trusted = source.uri, source.trusted
-        self._address = {"pretrained_model_name_or_path": str(source.fetch()), "revision": source.revision}
+        self._source, self._runs_code = source, source.without_code is not None
+        self.folder = Path((source.fetch_small or source.fetch)())
         with self._explained():
-            self.config = AutoConfig.from_pretrained(**self._address, trust_remote_code=self._trusted)
-            self.tokenizer = AutoTokenizer.from_pretrained(**self._address, trust_remote_code=self._trusted)
-        if not self._trusted and vars(self.config).pop("auto_map", None):
-            say(f"{self.uri} brings its own code, but without trust_remote_code it runs on that of transformers.")
+            self.config = AutoConfig.from_pretrained(self.folder, **self._code_options(AutoConfig))
+            named = copy.deepcopy(self.config)
+            named.name_or_path = source.hub_name or self.folder  # Transformers corrects some tokenizers by name.
+            self.tokenizer = AutoTokenizer.from_pretrained(
+                str(self.folder), config=named, **self._code_options(AutoTokenizer)
+            )
+            stop_ids = self._listed_stop_ids()
+        keep_kernels_local(self.config)
+        self._ignores_code = not self._runs_code and self._drop_own_code()
         if not hasattr(self.tokenizer, "backend_tokenizer") or self.tokenizer.vocab_size <= len(
             self.tokenizer.all_special_ids
         ):
@@ -55,7 +66,8 @@ class Pretrained:
         self.has_template = chat_template != "auto" or bool(self.tokenizer.chat_template)
         self._choose_template(templates.read_template(chat_template), fallback_template)
         self.new_tokens = add_tokens(self.tokenizer, added_tokens)
-        self.renderer = Renderer(self.tokenizer, self._listed_stop_ids(), self._fitting(max_length))
+        stop_ids = [id_ for id_ in stop_ids if 0 <= id_ < len(self.tokenizer)]
+        self.renderer = Renderer(self.tokenizer, stop_ids, self._fitting(max_length))
 
     def is_a(self, suffix: str) -> bool:
         """Whether its weights were saved from a class such as `...ForSequenceClassification`."""
@@ -77,14 +89,15 @@ class Pretrained:
         """
         config = copy.deepcopy(self.config)
         config.update({"dtype": None, **overrides})  # A configuration may name another type than the weights have.
+        folder = self._source.fetch() if self._source.fetch_small else self.folder
         with self._explained():
             model, report = auto_class.from_pretrained(
-                **self._address,
+                str(folder),
+                **self._code_options(auto_class),
                 **({} if self.brings(auto_class) else attention_options(self.config) | experts_options(self.config)),
                 config=config,
                 dtype="auto",
                 use_kernels=False,  # Or transformers would fetch code from the hub, and run it.
-                trust_remote_code=self._trusted,
                 weights_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -93,10 +106,39 @@ class Pretrained:
         in_body = {name for name in fresh if name.startswith(f"{model.base_model_prefix}.") and "pooler" not in name}
         if lacking := in_body if new_head else fresh:
             raise InputError(f"{self.uri} has no weights of the right shape for {min(lacking)}, which it needs here.")
+        unused = [name for name in report["unexpected_keys"] if name.startswith(f"{model.base_model_prefix}.")]
+        if self._ignores_code and (unused := [name for name in unused if "pooler" not in name]):
+            raise self._needs_code(f", for transformers' code has no use for its {min(unused)}")
         # With a padding index, the stop token's embedding would not learn wherever it doubles as the pad token.
         model.get_input_embeddings().padding_idx = None
         initialise_embeddings(model, self.new_tokens)
         return model, fresh
+
+    def _code_options(self, auto_class: Any) -> dict[str, Any]:
+        commit = self._source.code_commits.get(auto_class.__name__)
+        return {"trust_remote_code": self._runs_code} | ({"code_revision": commit} if commit else {})
+
+    def _drop_own_code(self) -> bool:
+        """Whether it has any. An export must not name code that it lacks, and that did not train it.
+
+        Many models still bring code that transformers has since taken in. So it takes a sign of a difference to refuse.
+        """
+        of_model = vars(self.config).pop("auto_map", None) or {}
+        if not any([of_model, self.tokenizer.init_kwargs.pop("auto_map", None)]):
+            return False
+        own = {str(reference).rpartition(".")[2] for reference in of_model.values()}
+        known = {name.lower() for name in dir(transformers)}
+        for name in own.intersection(self.config.architectures or ()):
+            if name.lower() not in known:
+                raise self._needs_code(f", for its weights are those of a {name}, which transformers lacks")
+        say(f"{self.uri} brings its own code, but without trust_remote_code it runs on that of transformers.")
+        return True
+
+    def _needs_code(self, why: str = "") -> InputError:
+        return InputError(
+            f"{self.uri} needs Python code of its own to load{why}. Read that code, and if you trust it, give "
+            "--trust-remote-code."
+        )
 
     def _choose_template(self, chosen: str | None, fallback: str) -> None:
         tokenizer = self.tokenizer
@@ -115,11 +157,10 @@ class Pretrained:
 
     def _listed_stop_ids(self) -> list[int]:
         listed = [getattr(self.config.get_text_config(), "eos_token_id", None)]
-        with contextlib.suppress(OSError, ValueError):
-            name, revision = self._address.values()
-            listed.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
+        if os.path.lexists(file := self.folder / "generation_config.json"):
+            listed.append(json.loads(file.read_bytes()).get("eos_token_id"))
         ids = [id_ for entry in listed for id_ in (entry if isinstance(entry, list) else [entry])]
-        return [id_ for id_ in ids if id_ is not None and 0 <= id_ < len(self.tokenizer)]
+        return [id_ for id_ in ids if id_ is not None]
 
     def _fitting(self, max_length: int) -> int:
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or max_length
@@ -132,15 +173,14 @@ class Pretrained:
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            yield
-        except (MemoryError, RuntimeError):
+            # A model's own code may ask the hub for more.
+            with waiting_out_outages(self.uri) if self._runs_code else contextlib.nullcontext():
+                yield
+        except (MemoryError, RuntimeError, RlhfError):
             raise
         except Exception as error:  # A damaged file makes the libraries fail in ways of all kinds.
             if not self._trusted and "trust_remote_code=True" in str(error):
-                raise InputError(
-                    f"{self.uri} needs Python code of its own to load. Read that code, and if you trust it, give "
-                    "--trust-remote-code."
-                ) from None
+                raise self._needs_code() from None
             if isinstance(error, pickle.UnpicklingError):
                 raise InputError(
                     f"The pickled weights of {self.uri} are damaged, or hold more than tensors and so could run code. "

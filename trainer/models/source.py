@@ -1,18 +1,23 @@
 """What a model setting names: a hub model, a folder, an artifact or a built-in tiny model. Imports no torch."""
 
-import json
+import contextlib
+import functools
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
+from kfp_rlhf.trainer.config.paths import is_hub_name
+from kfp_rlhf.trainer.data.hub_requests import Revision
 from kfp_rlhf.trainer.data.sources import open_source
-from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.masking import public
+from kfp_rlhf.trainer.models.files import CONFIG, ModelFiles
+from kfp_rlhf.trainer.models.repository import Repository, split_address
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import in_parallel, local_path, locate, scheme
+from kfp_rlhf.trainer.store.location import in_parallel, locate, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry, digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -27,52 +32,64 @@ _MODEL_FILES = (*_WEIGHTS, ".json", ".jinja", ".model", ".txt", ".py")
 
 @dataclass(frozen=True)
 class ModelSource:
-    uri: str
+    uri: str  # A hub model's is NAME@COMMIT.
     content: str
-    fetch: Callable[[], Path | str]  # Gives what `from_pretrained` takes: a local folder, or a hub name.
-    revision: str | None = None
+    fetch: Callable[[], Path]  # Gives a local folder, for `from_pretrained`.
     function: str | None = None  # A judge may be this function, in the Python file that `fetch` gives.
     config: Callable[[], Any] = dict  # Gives what its config.json holds, and fetches no weights.
     trusted: bool = False  # Whether code that comes with the model may run.
     download_bytes: int = 0  # What `fetch` takes from a bucket. The hub's files are not counted.
+    fetch_small: Callable[[], Path] | None = None  # Gives the folder of `fetch`, perhaps still without the weights.
+    hub_name: str | None = None
+    # Gives the same model as its own code runs it, if it brings any.
+    with_code: Callable[["ModelSource"], "ModelSource | None"] = field(default=lambda _: None, repr=False)
+    without_code: "ModelSource | None" = None  # Set where its own code runs.
+    code_commits: Mapping[str, str] = field(default_factory=dict)  # By Auto class, for code in another repository.
+
+    @property
+    def pinned(self) -> str:
+        """An address that gives this same model later, and on another machine."""
+        return self.uri
 
     def trusting(self, trusted: bool) -> "ModelSource":
-        return replace(self, trusted=trusted)
+        """Other code computes another result, so a model that runs its own has other `content`."""
+        source = self.without_code or self
+        with _named(self.uri, "model"):
+            return replace((trusted and source.with_code(source)) or source, trusted=trusted)
 
     @staticmethod
     def find(uri: str, setting: str = "model") -> "ModelSource":
-        try:
+        with _named(uri, setting):
             if uri in BUILT_IN:
                 return ModelSource(uri, f"{uri}:1", lambda: _build_tiny(uri), config=BUILT_IN[uri].copy)
             if setting == "judge" and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
                 return _function(*match.groups())
-            if scheme(uri) or local_path(uri).exists() or uri.startswith((".", "/", "~")) or uri.count("/") > 1:
-                return _stored(uri)
-            return _on_the_hub(uri)
-        except InputError as error:
-            raise InputError(f"Cannot use '{public(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
+            return _on_the_hub(uri) if is_hub_name(uri) else _stored(uri)
+
+
+def pinned_model(uri: str, setting: str, earlier: str = "") -> str:
+    """A model's address with its commit. It is that of `earlier`, if that pinned the same branch of the same model."""
+    if not is_hub_name(uri):
+        return uri
+    (name, revision), (earlier_name, earlier_revision) = split_address(uri), split_address(earlier)
+    if name == earlier_name:
+        revision = revision.kept(earlier_revision)
+    with _named(uri, setting):
+        return f"{name}@{Revision(revision.ref, revision.commit or _repository(uri).commit)}"
+
+
+@contextlib.contextmanager
+def _named(uri: str, setting: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot use '{public(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
 
 
 def _build_tiny(uri: str) -> Path:
     from kfp_rlhf.trainer.models.tiny import build_test_openmoe, build_tiny_llama
 
     return (build_tiny_llama if uri == TINY else build_test_openmoe)(scratch_folder())
-
-
-def _adapted(source: ModelSource, config: bytes) -> ModelSource:
-    """OpenMoE's published checkpoints call themselves Llamas, and need another config and a tokenizer to load."""
-
-    def fetch() -> Path:
-        from kfp_rlhf.trainer.models.openmoe.published import adopt, download
-
-        published = download(source.uri, source.revision) if source.revision else Path(source.fetch())
-        try:
-            return adopt(published, scratch_folder())
-        except InputError as error:
-            raise InputError(f"Cannot load {source.uri} as OpenMoE. {error}") from None
-
-    source = replace(source, config=lambda: _parsed(config))
-    return replace(source, fetch=fetch) if is_published_openmoe(_parsed(config)) else source
 
 
 def _function(file: str, name: str) -> ModelSource:
@@ -87,43 +104,102 @@ def _stored(uri: str) -> ModelSource:
     if artifact := Artifact.at(location.uri):
         if not artifact.files("model/"):
             raise InputError(f"It is a {artifact.manifest.stage} artifact, which holds no model.")
-        source = ModelSource(artifact.uri, f"sha256:{artifact.content('model/')}", lambda: artifact.fetch("model/"))
-        size = sum(entry.size for entry in artifact.files("model/").values()) if in_a_bucket else 0
-        return replace(source, config=lambda: _parsed(artifact.read("model/config.json")), download_bytes=size)
+        names = [name.removeprefix("model/") for name in artifact.files("model/")]
+        files = ModelFiles(names, lambda name: artifact.read(f"model/{name}"))
+        return ModelSource(
+            artifact.uri,
+            f"sha256:{artifact.content('model/')}",
+            lambda: artifact.fetch("model/"),
+            config=lambda: _config(files),
+            download_bytes=sum(entry.size for entry in artifact.files("model/").values()) if in_a_bucket else 0,
+            with_code=lambda source: _with_code(source, files, lambda: source),
+        )
 
-    config = location.read("config.json")
-    if config is None:
+    if location.read(CONFIG) is None:
         raise InputError(f"There is neither a finished artifact nor a model folder (config.json) at {location.uri}.")
-    names = [name for name in location.names() if "/" not in name and name.endswith(_MODEL_FILES)]
+    files = ModelFiles(location.names(), functools.cache(lambda name: location.read(name) or b""))
+    names = [name for name in files.names if "/" not in name and name.endswith(_MODEL_FILES)]
+    names = sorted({*names, *files.small(), *files.weights()})
     if not any(name.endswith(_WEIGHTS) for name in names):
         raise InputError("Its folder holds no weights (model.safetensors).")
-    # A plain folder has no manifest, so one in a bucket must come down to be hashed.
-    folder = location.local(names)
-    content = digest(dict(in_parallel(lambda name: (f"model/{name}", FileEntry.of(folder / name).sha256), names)))
-    size = sum((folder / name).stat().st_size for name in names) if in_a_bucket else 0
-    return _adapted(ModelSource(location.uri, f"sha256:{content}", lambda: folder, download_bytes=size), config)
+
+    def holding(names: list[str]) -> ModelSource:
+        # A plain folder has no manifest, so one in a bucket must come down to be hashed.
+        folder = location.local(names)
+        content = digest(dict(in_parallel(lambda name: (f"model/{name}", FileEntry.of(folder / name).sha256), names)))
+        size = sum((folder / name).stat().st_size for name in names) if in_a_bucket else 0
+        return ModelSource(location.uri, f"sha256:{content}", lambda: folder, download_bytes=size)
+
+    return _published(holding(names), files, lambda: holding(sorted({*names, *files.for_own_code()})))
 
 
-def _on_the_hub(name: str) -> ModelSource:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        # The cache files it under its commit, and answers when the hub is out of reach.
-        config = Path(hf_hub_download(name, "config.json"))
-    except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError, OSError) as error:
-        response: Any = getattr(error, "response", None)
-        if response is not None and (response.status_code >= 500 or response.status_code == 429):
-            raise RlhfError(f"The hub did not serve {name}: {first_line(error)}.") from None
+def _on_the_hub(address: str) -> ModelSource:
+    repository = _repository(address)
+    if "adapter_config.json" in repository.names:
         raise InputError(
-            f"It is not a folder here, and the Hugging Face hub gave no such model ({type(error).__name__}). "
-            "Check the name and the network, and set HF_TOKEN for a private or gated model."
-        ) from None
-    source = ModelSource(name, f"revision:{config.parent.name}", lambda: name, revision=config.parent.name)
-    return _adapted(source, config.read_bytes())
+            "It is a PEFT adapter, whose commit does not cover its base model. Merge the two with `merge_and_unload`, "
+            "and give the folder of the result."
+        )
+    if CONFIG not in repository.names:
+        raise InputError(f"Its repository on the hub has no {CONFIG}. Give a model in transformers' format.")
+    files = ModelFiles(repository.names, functools.cache(repository.read))
+
+    def holding(small: Callable[[], list[str]]) -> ModelSource:
+        return ModelSource(
+            repository.uri,
+            f"revision:{repository.commit}",
+            lambda: repository.local({*small(), *files.weights()}),
+            fetch_small=lambda: repository.local(small()),
+            hub_name=repository.name,
+        )
+
+    return _published(holding(files.small), files, lambda: holding(files.beside_weights))
 
 
-def _parsed(config: bytes) -> Any:
+def _repository(address: str) -> Repository:
     try:
-        return json.loads(config)
-    except ValueError as error:
-        raise InputError(f"Its config.json is not valid JSON: {first_line(error)}.") from None
+        return Repository.find(address)
+    except InputError as error:
+        raise InputError(f"It is not a folder here, and the Hugging Face hub gave no such model. {error}") from None
+
+
+def _published(source: ModelSource, files: ModelFiles, whole: Callable[[], ModelSource]) -> ModelSource:
+    """A model that we did not write. `whole` gives it with every file that its own code may read."""
+    config = _config(files)
+    source = replace(source, config=lambda: _config(files))
+    if not is_published_openmoe(config):
+        return replace(source, with_code=lambda source: _with_code(source, files, whole))
+
+    def adopted() -> Path:
+        """OpenMoE's published checkpoints call themselves Llamas, and need another config and a tokenizer to load."""
+        from kfp_rlhf.trainer.models.openmoe.published import adopt
+
+        published = source.fetch()
+        try:
+            return adopt(published, scratch_folder())
+        except InputError as error:
+            raise InputError(f"Cannot load {source.uri} as OpenMoE. {error}") from None
+
+    return replace(source, fetch=adopted, fetch_small=None)
+
+
+def _with_code(source: ModelSource, files: ModelFiles, whole: Callable[[], ModelSource]) -> ModelSource | None:
+    if not (classes := files.own_classes()):
+        return None
+    homes = {use: reference.partition("--")[0] for use, reference in classes.items() if "--" in reference}
+    others = {name: Repository.find(source.uri if name == source.hub_name else name) for name in set(homes.values())}
+    for repository in others.values():  # Transformers then finds the code in the hub's cache.
+        repository.local(name for name in repository.names if name.endswith(".py"))
+    found = whole()
+    return replace(
+        found,
+        content=" ".join([found.content, "code:own", *sorted(f"code:{each.uri}" for each in others.values())]),
+        config=source.config,
+        without_code=source,
+        code_commits={use: others[name].commit for use, name in homes.items()},
+    )
+
+
+def _config(files: ModelFiles) -> dict[str, Any]:
+    """Without its choice of kernels, which may name code on the hub."""
+    return {key: value for key, value in files.parsed(CONFIG).items() if not key.endswith("_implementation")}

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -28,6 +29,32 @@ def test_a_folder_counts_by_its_content_wherever_it_is(folder, tiny_model, place
     assert opened(place).config.model_type == "llama"
     locate(place).write("chat_template.jinja", b"other")
     assert ModelSource.find(place).content != ModelSource.find(tiny_model("llama")).content
+
+
+def test_an_ordinary_folder_counts_by_the_same_files_in_every_release(folder):
+    """If this changes, an upgrade retrains everything that began with a folder."""
+    for name in ("notes.txt", "extra.py"):
+        (folder / name).write_text(name)
+    hashes = {f"model/{file.name}": hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
+    for name in ("README.md", "tokenizer.model.v3", "optimizer.pt", "original/tokenizer.model", "step-1/config.json"):
+        locate(str(folder)).write(name, b"{}")
+    expected = hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
+    assert ModelSource.find(str(folder)).content == f"sha256:{expected}"
+
+
+@pytest.mark.parametrize(
+    "name", ["additional_chat_templates/default.jinja", "source.spm", "shards/one.safetensors", "v/tokenizer.4.0.json"]
+)
+def test_each_file_that_transformers_reads_counts(folder, name):
+    (folder / "model.safetensors").rename(folder / "two.safetensors")
+    index = {"weight_map": {"a": "shards/one.safetensors", "b": "two.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"fast_tokenizer_files": ["v/tokenizer.4.0.json"]}))
+    contents = set()
+    for content in (b"one", b"two"):
+        locate(str(folder)).write(name, content)
+        contents.add(ModelSource.find(str(folder)).content)
+    assert len(contents) == 2
 
 
 def test_a_hub_model_counts_by_its_revision_and_loads_at_it(folder, tmp_path, monkeypatch):
@@ -61,6 +88,7 @@ def test_a_model_that_is_not_there_is_named(name):
             lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin").write_text("v1"),
             "pickled weights of .* are damaged",
         ),
+        (lambda folder: (folder / "generation_config.json").write_text("{"), "Cannot load"),
         (lambda folder: edit_config(folder, hidden_size="32"), "Cannot load"),
         (lambda folder: edit_config(folder, vocab_size=9), "too few for its tokenizer"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "is quantized"),

@@ -7,35 +7,22 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, is_offline_mode, snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 from tokenizers import processors
 from transformers import PreTrainedTokenizerFast, T5Tokenizer
 
-from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.models.openmoe.config import SIZE_FIELDS, OpenMoeConfig
+from kfp_rlhf.trainer.models.repository import Repository
 
-TOKENIZER = "google/umt5-small"
+# At a fixed commit, because a fingerprint covers only the checkpoint.
+TOKENIZER, TOKENIZER_COMMIT = "google/umt5-small", "8c63c2b77efbf8e41206a2c8d994846cc9392360"
 _WEIGHTS = (
     ["model*.safetensors", "model.safetensors.index.json"],
     ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
 )
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 _OPTIONAL_FIELDS = ("num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "capacity_factor")
-
-
-def download(name: str, revision: str) -> Path:
-    """A hub model's files, with its pickled weights only if it has no others."""
-    for weights in _WEIGHTS:
-        try:
-            patterns = ["config.json", *_TOKENIZER_FILES, *weights]
-            offline = is_offline_mode()  # The client's 1.x would still ask the hub for the list of files.
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, local_files_only=offline))
-        except OSError as error:
-            raise RlhfError(f"The hub did not serve {name}: {first_line(error)}.") from None
-        if _matching(folder, weights):
-            break
-    return folder
 
 
 def adopt(published: Path, folder: Path) -> Path:
@@ -70,18 +57,23 @@ def adopted_config(published: dict[str, Any]) -> OpenMoeConfig:
         raise InputError(f"Its config.json is wrong: {error.__cause__}.") from None
 
 
+def _download_tokenizer() -> Path:
+    """Without tokenizer.json, T5's class would make up an empty vocabulary."""
+    repository = Repository(TOKENIZER, TOKENIZER_COMMIT)
+    return repository.local({"tokenizer.json", *(name for name in _TOKENIZER_FILES if name in repository.names)})
+
+
 def _tokenizer(published: Path) -> PreTrainedTokenizerFast:
     """umT5's, made to start a text with <pad> and to add no </s>. T5's class would undo that whenever it loads."""
-    has_own = (published / "tokenizer.json").exists()
+    remedy = f"Put the tokenizer.json and tokenizer_config.json of {TOKENIZER} beside the weights."
     try:
-        if not has_own:  # Where it cannot reach this file, the class would make up an empty vocabulary.
-            hf_hub_download(TOKENIZER, "tokenizer.json")
-        t5 = T5Tokenizer.from_pretrained(published if has_own else TOKENIZER)
+        folder = published if (published / "tokenizer.json").exists() else _download_tokenizer()
+    except InputError as error:
+        raise InputError(f"It has no tokenizer. {error} {remedy}") from None
+    try:
+        t5 = T5Tokenizer.from_pretrained(folder)
     except Exception as error:  # A damaged file makes the libraries fail in ways of all kinds.
-        raise InputError(
-            f"Its tokenizer does not load: {first_line(error)}. "
-            f"Put the tokenizer.json and tokenizer_config.json of {TOKENIZER} beside the weights."
-        ) from None
+        raise InputError(f"Its tokenizer does not load: {first_line(error)}. {remedy}") from None
     backend, start = t5.backend_tokenizer, t5.pad_token
     backend.post_processor = processors.TemplateProcessing(f"{start} $A", special_tokens=[(start, t5.pad_token_id)])
     return PreTrainedTokenizerFast(

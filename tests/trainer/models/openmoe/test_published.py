@@ -6,10 +6,13 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.models.language import LanguageModel
-from tests import openmoe, oracle, tiny
+from kfp_rlhf.trainer.models.openmoe.published import TOKENIZER_COMMIT
+from tests import hub_server, openmoe, oracle, tiny
 from tests.stages import opened
+
+hub = hub_server.hub
 
 
 def assert_loads(name):
@@ -20,20 +23,6 @@ def assert_loads(name):
     assert -model(pack(examples)).logprobs.mean().item() == pytest.approx(openmoe.mean_loss(examples), abs=1e-5)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Gives the place of a hub model's files in the client's cache, which answers when it is offline."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-
-    def snapshot(name):
-        repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
-        (repository / "refs").mkdir(parents=True)
-        (repository / "refs" / "main").write_text("ab" * 20)
-        return repository / "snapshots" / ("ab" * 20)
-
-    return snapshot
-
-
 @pytest.mark.parametrize(
     ("pickled", "shards", "model_type"), [(False, 1, None), (False, 3, "llama"), (True, 2, "llama")]
 )
@@ -41,11 +30,17 @@ def test_a_checkpoint_loads_in_each_form(tmp_path, pickled, shards, model_type):
     assert_loads(openmoe.write(tmp_path, pickled, shards, model_type=model_type))
 
 
-def test_a_hub_checkpoint_gets_the_tokenizer_of_umt5(hub):
-    openmoe.write(hub("hpcai-tech/openmoe-base"), pickled=True, tokenizer=False)
+def test_a_hub_checkpoint_gets_the_tokenizer_of_umt5_at_a_fixed_commit(hub, tmp_path):
+    hub.push("hpcai-tech/openmoe-base", openmoe.write(tmp_path / "model", pickled=True, tokenizer=False))
     with pytest.raises(InputError, match=r"Put the tokenizer\.json .* of google/umt5-small beside the weights"):
         opened("hpcai-tech/openmoe-base")
-    openmoe.write_tokenizer(hub("google/umt5-small"))
+    openmoe.write_tokenizer(tmp_path / "umt5")
+    hub.commits[TOKENIZER_COMMIT] = hub.commits[hub.push("google/umt5-small", tmp_path / "umt5")]
+    hub.refs["google/umt5-small"] = {TOKENIZER_COMMIT: TOKENIZER_COMMIT}
+    hub.fail("umt5.*tokenizer_config", 503, times=1)
+    with pytest.raises(RlhfError, match="503") as failure:
+        opened("hpcai-tech/openmoe-base")
+    assert failure.value.exit_code == 1
     assert_loads("hpcai-tech/openmoe-base")
 
 
