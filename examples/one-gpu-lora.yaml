@@ -11,7 +11,6 @@ data:
 
 sft:
   lora_rank: 16
-  lr: 2.0e-4
   max_length: 1024
   gradient_checkpointing: true
 

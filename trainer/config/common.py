@@ -146,10 +146,3 @@ class SupervisedSettings(TrainSettings):
     """Tokens to add, each as `TOKEN=TEXT`. The new token's embedding starts from that of TEXT."""
     eval_interval: int = Field(0, ge=0)
     """Steps between measurements on the held-out data; 0 measures only for the final figures."""
-
-    @model_validator(mode="after")
-    def _the_engine_can_train_new_tokens(self) -> Self:
-        # Their rows would be gathered once for each chunk of logits, and the ranks have different numbers of those.
-        if STRATEGIES[self.strategy].engine == GEMINI and self.lora_rank and self.added_tokens:
-            raise ValueError("Gemini cannot train added_tokens beside a LoRA adapter. Set strategy to fsdp")
-        return self

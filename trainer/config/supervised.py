@@ -1,8 +1,8 @@
 """The settings of SFT and of the reward model."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from kfp_rlhf.trainer.config.common import SupervisedSettings
 
@@ -14,6 +14,20 @@ class SftSettings(SupervisedSettings):
 
     train_on: Literal["all", "last"] = "all"
     """Which assistant turns are in the loss."""
+    lora_control_tokens: bool | None = Field(None, validate_default=True)
+    """With LoRA, also train the rows of the chat template's control tokens, such as the end of turn. By default on."""
+
+    @field_validator("lora_control_tokens")
+    @classmethod
+    def _on_under_lora(cls, given: bool | None, info: ValidationInfo) -> bool | None:
+        """A base model may never have seen those tokens, and no adapter can tell equal rows apart."""
+        return given is not False if info.data.get("lora_rank") else None
+
+    def fingerprinted(self) -> dict[str, Any]:
+        values = super().fingerprinted()
+        if self.lora_control_tokens is False:  # The same work as with no value.
+            del values["lora_control_tokens"]
+        return values
 
     def kinds(self) -> tuple[str, ...]:
         return ("instructions",)

@@ -1,5 +1,6 @@
 """The one place where a conversation becomes token ids and a loss mask."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from kfp_rlhf.trainer.data.tokens import TextEncoder
 from kfp_rlhf.trainer.errors import InputError, first_line
 
 _QUESTION, _ANSWER = Message(role="user", content="Q7"), Message(role="assistant", content="A7")
+_SYSTEM = Message(role="system", content="S7")
 _OTHER_TEMPLATE = "Set chat_template to `default`, or to a file with a template of your own."
 
 
@@ -101,6 +103,15 @@ class Renderer:
         least = max(math.ceil(prompt_share * self.max_length), min(self._cue_length + 2, self.max_length // 2))
         ids = self.prompt(prompt, reserve=min(max(map(len, encoded)), self.max_length - least)).ids
         return Comparison(ids, [reply[: self.max_length - len(ids)] for reply in encoded])
+
+    def template_ids(self) -> set[int]:
+        """The special and added tokens that the template writes around a conversation's text, with the stop token."""
+        texts = [self._opening([_QUESTION]), self._last_reply([_QUESTION], _ANSWER)]
+        for prompt in ([_QUESTION, _ANSWER, _QUESTION], [_SYSTEM, _QUESTION]):
+            with contextlib.suppress(InputError):  # A template may refuse a second exchange, or a system turn.
+                texts.append(self._opening(prompt))
+        added = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        return added.intersection(id_ for text in texts for id_ in self._encoder.encode(text))
 
     def scoring_template(self) -> str:
         """The template, made to end a conversation at its stop token, which is where a reward model is read."""

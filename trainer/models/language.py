@@ -17,6 +17,7 @@ from kfp_rlhf.trainer.models.export import export_policy
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
+from kfp_rlhf.trainer.models.token_rows import Correction, logit_correction
 from kfp_rlhf.trainer.models.weights import Weights
 
 _LOGITS_AT_ONCE = 2**25  # Or more, where there is memory for them.
@@ -47,7 +48,7 @@ class LanguageModel(Network):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         head = model.get_output_embeddings()
-        if self.packed and _is_plain(head):
+        if self.packed:  # The head of each such architecture is a linear layer with no bias.
             head.forward = functools.partial(_project, head)
 
     @classmethod
@@ -59,7 +60,8 @@ class LanguageModel(Network):
         with self.autocast():
             if self.packed:
                 states, routers = self.hidden(batch, **options)
-                return Predictions(*self._chunked(self._score, states[before], targets, temperature), routers)
+                score = functools.partial(self._score, logit_correction(self.model.get_output_embeddings()))
+                return Predictions(*self._chunked(score, states[before], targets, temperature), routers)
             # Other architectures scale, cap or transform their logits, each in its own way, so they compute them.
             rows = batch.padded()
             output = self.model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
@@ -69,8 +71,7 @@ class LanguageModel(Network):
 
     def logits(self, states: Tensor) -> Tensor:
         """A packed architecture's logits, in fp32. [N, d] -> [N, V]"""
-        logits: Tensor = self.model.get_output_embeddings()(states).float()
-        return logits if self._logits_scaling == 1 else logits / self._logits_scaling
+        return self._scaled(self.model.get_output_embeddings()(states))
 
     def export(self, pretrained: Pretrained, folder: Path, weights: Weights | None = None) -> None:
         export_policy(self, pretrained, folder, weights)
@@ -79,11 +80,15 @@ class LanguageModel(Network):
     def _logits_scaling(self) -> float:
         return getattr(self.model.config, "logits_scaling", 1.0)
 
-    def _score(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def _scaled(self, logits: Tensor) -> Tensor:
+        return logits.float() if self._logits_scaling == 1 else logits.float() / self._logits_scaling
+
+    def _score(self, correct: Correction, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         head = self.model.get_output_embeddings()
-        if self.fused and _is_plain(head):
-            return fused_softmax_statistics(*_shifted(head, states), targets, temperature * self._logits_scaling)
-        return softmax_statistics(self.logits(states), targets, temperature)
+        if self.fused:
+            logits, shift = _shifted(head, states)
+            return fused_softmax_statistics(correct(states, logits), shift, targets, temperature * self._logits_scaling)
+        return softmax_statistics(self._scaled(correct(states, _project(head, states))), targets, temperature)
 
     def _chunked(
         self, score: Callable[[Tensor, Tensor, float], Tensor], inputs: Tensor, targets: Tensor, temperature: float
@@ -101,10 +106,6 @@ class LanguageModel(Network):
 
 def _score_a_copy(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     return softmax_statistics(logits.to(torch.float32, copy=True), targets, temperature)
-
-
-def _is_plain(head: nn.Module) -> bool:
-    return type(head) is nn.Linear and head.bias is None
 
 
 def _project(head: nn.Linear, states: Tensor) -> Tensor:

@@ -15,15 +15,16 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from kfp_rlhf.trainer.models.grouped import MATRICES, LowRank, experts_in
+from kfp_rlhf.trainer.models.token_rows import TokenRows
 from kfp_rlhf.trainer.models.weights import PlainTensor, Update, tensor_names
 
 _NAME = "default"  # What peft calls a model's only adapter.
 
 
 class Adapter:
-    """Adapts every projection of a model's body in place, experts included. Of the rest, only new tokens learn."""
+    """Adapts every projection of a model's body in place, experts included. Of the tables, only `tokens` learn."""
 
-    def __init__(self, model: PreTrainedModel, rank: int, alpha: float | None, new_tokens: Collection[int]) -> None:
+    def __init__(self, model: PreTrainedModel, rank: int, alpha: float | None, tokens: Collection[int]) -> None:
         from peft import LoraConfig, get_peft_model  # Slow to import, and most runs do without.
 
         before = tensor_names(model)
@@ -32,8 +33,6 @@ class Adapter:
         tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
         whole = [m for m in names if _is_router(m) or "pooler" in names[m] or (m not in body and m not in tables)]
         self._whole = [parameter for module in whole for parameter in module.parameters(recurse=False)]
-        if len(tables) == 2 and tables[0].weight is tables[1].weight:
-            tables.pop()  # peft follows the tie.
 
         # peft adds an expert's factors to its matrix in every pass, which costs as much as training the matrix.
         self._stacks = [(experts, name) for experts in experts_in(model) for name in MATRICES]
@@ -45,18 +44,20 @@ class Adapter:
             target_modules=[names[m] for m in body if isinstance(m, nn.Linear | Conv1D) and m not in whole],
             target_parameters=[] if self._stacks else stacked,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in body),
-            trainable_token_indices={names[table]: sorted(new_tokens) for table in tables} if new_tokens else None,
         )
         with warnings.catch_warnings(action="ignore"):
             self._peft = get_peft_model(model, config)
         self._factors = [LowRank(experts.get_parameter(name).shape, rank, alpha) for experts, name in self._stacks]
         for (experts, name), factors in zip(self._stacks, self._factors, strict=True):
             experts.add_module(f"{name}_lora", factors)
+        tied = {table.weight: [each for each in tables if each.weight is table.weight] for table in tables if tokens}
+        self._rows = [TokenRows(sharing, tokens) for sharing in tied.values()]
 
         after = tensor_names(model)
         self._renamed = {name: after[tensor] for tensor, name in before.items()}
         self._updates: dict[str, list[Update]] = defaultdict(list)
-        for weight, parameters, merge in self._learned(model):
+        replaced = [(weight, [rows.rows], rows.merged) for weight, rows in zip(tied, self._rows, strict=True)]
+        for weight, parameters, merge in (*replaced, *self._learned(model)):
             self._updates[before[weight]].append(Update(tuple(after[each] for each in parameters), merge))
 
     def adapted(self, tensor: PlainTensor) -> PlainTensor:
@@ -71,15 +72,14 @@ class Adapter:
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
         with self._peft.disable_adapter(), contextlib.ExitStack() as stack:
-            for factors in self._factors:
-                stack.callback(setattr, factors, "enabled", factors.enabled)
-                factors.enabled = False
+            for part in (*self._factors, *self._rows):
+                stack.callback(setattr, part, "enabled", part.enabled)
+                part.enabled = False
             yield
 
     def _learned(self, model: PreTrainedModel) -> Iterator[tuple[Tensor, list[Tensor], Callable[..., Tensor]]]:
         """Each adapted weight, the adapter's parameters for it, and the function that merges their values."""
         from peft.tuners.lora import LoraLayer, ParamWrapper
-        from peft.tuners.trainable_tokens import TrainableTokensLayer
 
         for (experts, name), factors in zip(self._stacks, self._factors, strict=True):
             merge = functools.partial(torch.baddbmm, alpha=factors.scale)
@@ -89,9 +89,6 @@ class Adapter:
                 weight = layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
                 pair = [layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight]
                 yield weight, pair, functools.partial(_with_product, layer)
-            elif isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
-                merge = functools.partial(_with_rows, layer.token_indices[_NAME])
-                yield layer.get_base_layer().weight, [layer.trainable_tokens_delta[_NAME]], merge
 
 
 def _with_product(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -101,10 +98,6 @@ def _with_product(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
     vars(whole).update(factors, get_param=lambda: weight)
     product: Tensor = whole.get_delta_weight(_NAME)
     return product.add_(weight).contiguous()
-
-
-def _with_rows(tokens: list[int], table: Tensor, rows: Tensor) -> Tensor:
-    return table.index_copy(0, torch.tensor(tokens, device=table.device), rows)
 
 
 def _is_router(module: nn.Module) -> bool:

@@ -89,11 +89,10 @@ class Network(nn.Module):
         """The least pass that touches every weight, for a rank that others need to take part."""
         self(pack([Example.of([0], [0])], self.device))
 
-    def make_trainable(
-        self, settings: TrainSettings, new_tokens: Collection[int] = (), adapter_only: bool = False
-    ) -> None:
+    def make_trainable(self, settings: TrainSettings, tokens: Collection[int] = (), adapter_only: bool = False) -> None:
+        """Under LoRA the embeddings and a language model's head are frozen, but for the rows of `tokens`."""
         if settings.lora_rank:
-            self.adapter = Adapter(self.model, settings.lora_rank, settings.lora_alpha, new_tokens)
+            self.adapter = Adapter(self.model, settings.lora_rank, settings.lora_alpha, tokens)
             self.plain = {name: self.adapter.adapted(tensor) for name, tensor in self.plain.items()}
             if not adapter_only:
                 self.adapter.train_heads_and_routers()

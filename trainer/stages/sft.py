@@ -17,6 +17,7 @@ from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.loop import Step, Task, planned_tokens, train
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.vocabulary import ready_control_tokens
 from kfp_rlhf.trainer.parallel import Loss, Strategy, strategy_for
 from kfp_rlhf.trainer.rl import scoring
 
@@ -61,7 +62,8 @@ def fine_tune(
     torch.manual_seed(settings.seed)
     with strategy.loading():
         model = load(pretrained)
-    model.make_trainable(settings, pretrained.new_tokens)
+    control_tokens = pretrained.renderer.template_ids() if settings.lora_control_tokens else ()
+    model.make_trainable(settings, {*pretrained.new_tokens, *ready_control_tokens(model.model, control_tokens)})
     learner = strategy.learner(model, settings)
     strategy.expect(planned_tokens(settings, data, settings.batch_size))
 

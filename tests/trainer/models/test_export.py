@@ -1,11 +1,13 @@
 """Transformers' `save_pretrained` and peft's merge, on a model that is whole, are the measure for the export."""
 
+import copy
 import json
 import warnings
 import weakref
 
 import pytest
 import torch
+from peft import get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification
 
@@ -73,8 +75,19 @@ def test_an_adapter_with_added_tokens_is_merged_as_peft_merges_it(built, tmp_pat
         if weight.requires_grad:
             weight.data.normal_()
     model.export(pretrained, tmp_path / "ours")
+
+    plain = LanguageModel.load(pretrained).model
+    tables = [name for name, module in plain.named_modules() if module is plain.get_input_embeddings()]
+    tables += [] if plain.config.tie_word_embeddings else ["lm_head"]
+    config = copy.deepcopy(model.adapter._peft.peft_config["default"])
+    config.trainable_token_indices = {table: list(pretrained.new_tokens) for table in tables}
     with warnings.catch_warnings(action="ignore"):
-        model.adapter._peft.merge_and_unload().save_pretrained(tmp_path / "theirs")
+        theirs = get_peft_model(plain, config)
+        # By name, so the checkpoints of runs that trained these rows through peft still load.
+        for name, weight in plain.named_parameters():
+            if weight.requires_grad or name.endswith(".gate.weight"):  # Routers train whole.
+                weight.data.copy_(model.model.get_parameter(name))
+        theirs.merge_and_unload().save_pretrained(tmp_path / "theirs")
     torch.testing.assert_close(oracle.weights(tmp_path / "ours"), oracle.weights(tmp_path / "theirs"), atol=0, rtol=0)
 
 

@@ -43,7 +43,8 @@ IN_FP32 += [("fsdp", name) for name in ("sft-lora-tokens gpt2", "ppo-lora mixtra
 KINDS_IN_BF16 = ["sft-lora-recomputed-bf16 llama", "reward-frozen-bf16 llama", "ppo-once-hot-bf16 gpt2"]
 IN_BF16 = [(strategy, name) for strategy in GEMINI for name in KINDS_IN_BF16]
 IN_BF16 += [(GEMINI[0], "ppo-lora-offloaded-hot-bf16 llama")]
-IN_BF16 += [(GEMINI[0], "sft-recomputed-bf16 gpt2")]
+IN_BF16 += [(GEMINI[0], name) for name in ("sft-recomputed-bf16 gpt2", "sft-lora-tokens-bf16 gpt2")]
+IN_BF16 += [(GEMINI[0], "reward-lora-tokens-bf16 llama")]
 IN_BF16 += [(strategy, "sft-decayed-bf16 gpt2") for strategy in ENGINES]
 
 SLICING = "reward-bf16 deberta-v2"
@@ -194,7 +195,6 @@ def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(launched
     [
         ("sft", {"precision": "fp32"}, "only in bf16 or fp16"),
         ("moe", {"precision": "bf16"}, "mixture of experts"),
-        ("reward", {"precision": "bf16", "lora_rank": 2, "added_tokens": ["a=b"]}, "added_tokens beside a LoRA"),
     ],
 )
 def test_what_gemini_cannot_do_is_refused_with_the_settings(stage, values, reason):

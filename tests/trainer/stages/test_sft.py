@@ -10,6 +10,8 @@ from kfp_rlhf.trainer.models.language import LanguageModel
 from tests import oracle, tiny
 from tests.stages import assert_same_weights, curve, model_of, opened, run
 
+CONTROLS = {"gpt2": ["<|eos|>"], "llama": ["<s>", "<|turn|>", "<|end|>"]}  # What each base's template writes.
+
 
 @pytest.fixture
 def sft(tmp_path):
@@ -123,13 +125,14 @@ def test_added_tokens_start_from_an_old_one_learn_and_survive_export(base, sft, 
     tokenizer, original = AutoTokenizer.from_pretrained(model_of(trained)), oracle.causal(base)
     [new], [old] = (tokenizer(text, add_special_tokens=False).input_ids for text in ("<pet>", " cat"))
     assert new == original.config.vocab_size
+    frozen = sorted({*range(new)} - {*tokenizer.convert_tokens_to_ids(CONTROLS[original.config.model_type])})
     for table in ("get_input_embeddings", "get_output_embeddings"):
         before, start, end = (
             getattr(m, table)().weight for m in (original, *(oracle.causal(model_of(a)) for a in (fresh, trained)))
         )
         torch.testing.assert_close(start[new], before[old])
         assert (end[new] - before[old]).abs().max() > 5e-3
-        assert end[:new].equal(before) == bool(lora_rank)
+        assert end[frozen].equal(before[frozen]) == bool(lora_rank)
 
 
 def test_an_added_token_that_the_template_writes_cannot_come_from_text(tiny_model, sft, tmp_path):
