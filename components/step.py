@@ -14,7 +14,7 @@ from kfp import dsl
 from kfp_rlhf.components import kfp_variables, promotion
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.components.summary import markdown, stage_summary
-from kfp_rlhf.trainer.config import STAGES, RewardGateSettings, Use
+from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.console import emit, say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.gates import require_heldout, reward_figures, reward_gate
@@ -40,10 +40,9 @@ def run_step(
     with recorded(*record) as note, _announced():
         plan = note.run.plan() if note.run else None
         given = {name: as_typed(value) for name, value in {**inputs, "output": root}.items() if value}
-        if plan:  # Every step of a run reads the same commit of a model on the hub.
-            given |= {
-                name: plan.pins.get(given[name], given[name]) for name in given.keys() & STAGES[stage].marked(Use.MODEL)
-            }
+        if plan:  # Every step of a run reads the same commit of what is on the hub.
+            named = given.keys() & STAGES[stage].artifact_inputs()
+            given |= {name: plan.pins.get(given[name], given[name]) for name in named}
         request = Request.parse(stage, parse_json(settings, f"The settings of {stage}") | given, where=stage)
         if request.launch.launcher == "local" and find_spec("torch") is None:
             raise InputError(

@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.data.templates import read_template
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.gates import reward_figures
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.runs import kept_pins
 
@@ -26,11 +26,7 @@ class Found:
     models: dict[str, ModelSource]  # By the input that names them. The base model stands in for `production`.
     reads: list[str]  # The addresses of the models and the prepared data.
     key: str  # Equal for two runs that would do the same, whatever is in production.
-
-    def pins(self) -> dict[str, str]:
-        """For each model on the hub, its name with the commit that was found."""
-        named = {name: model for name, model in self.models.items() if name not in (BASE, PRODUCTION)}
-        return {name: model.pinned for name, model in named.items() if model.revision}
+    pins: dict[str, str]  # For each input on the hub, its address with the commit that was found.
 
 
 def preflight(recipe: Recipe, root: str) -> Found:
@@ -43,17 +39,20 @@ def preflight(recipe: Recipe, root: str) -> Found:
     requests = recipe.requests(root)
     prepare = requests["prepare"].settings.model_dump() if "prepare" in requests else {}
     sources = {name: open_sources(prepare[name]) for name in PrepareSettings.marked(Use.SOURCES) if prepare.get(name)}
-    pins = kept_pins(location)
+    kept, pins = kept_pins(location), {}
     models: dict[str, ModelSource] = {}
     reads: list[str] = []
 
     def find_model(uri: str, setting: str) -> ModelSource:
         if uri not in models:
-            models[uri] = ModelSource.find(pins.get(uri, uri), setting)
+            models[uri] = ModelSource.find(kept.get(uri, uri), setting)
+            if models[uri].hub_name:
+                pins[uri] = models[uri].pinned
         return models[uri]
 
     def contents(settings: StageSettings) -> Iterator[tuple[str, object]]:
         """Each setting that counts, with an input's content in place of its address."""
+        trusted = getattr(settings, "trust_remote_code", False)
         inputs = settings.marked(Use.SOURCES, Use.TEMPLATE, Use.MODEL, Use.DATA)
         for name, value in settings.model_dump(mode="json", include=set(inputs)).items():
             if name in settings.marked(Use.SOURCES):
@@ -63,9 +62,11 @@ def preflight(recipe: Recipe, root: str) -> Found:
             elif name in settings.artifact_inputs() and value not in (None, PRODUCTION, *recipe.steps):
                 found: DataInput | ModelSource
                 if name in settings.marked(Use.DATA):
-                    found = DataInput.find(value, settings.kinds(), 0)
+                    found = DataInput.find(pins.get(value) or kept.get(value, value), settings.kinds(), 0)
+                    if scheme(value) == "hf":
+                        pins[value] = found.uri
                 else:
-                    found = find_model(value, name)
+                    found = find_model(value, name).trusting(trusted)
                 reads.append(found.uri)
                 value = found.content
             elif value == "prepare" and name in settings.marked(Use.DATA):
@@ -73,7 +74,7 @@ def preflight(recipe: Recipe, root: str) -> Found:
             if value is not None:
                 yield name, value
         yield from settings.fingerprinted().items()
-        if getattr(settings, "trust_remote_code", False):  # A model that an earlier step makes may bring code too.
+        if trusted:  # A model that an earlier step makes may bring code too.
             yield "trust_remote_code", True
 
     work = {name: dict(contents(request.settings)) for name, request in requests.items()}
@@ -87,9 +88,8 @@ def preflight(recipe: Recipe, root: str) -> Found:
     base = recipe.model and models[BASE].content
     versions = {stage: settings.version for stage, settings in STAGES.items()}
     gate = RewardGateSettings.parse(recipe.settings.get("reward_gate", {}), "reward_gate")
-    return Found(
-        sources, models, reads, digest([work, base, versions, list(recipe.steps), gate.model_dump(exclude_none=True)])
-    )
+    key = digest([work, base, versions, list(recipe.steps), gate.model_dump(exclude_none=True)])
+    return Found(sources, models, reads, key, pins)
 
 
 def _require_kinds(settings: StageSettings, sources: dict[str, list[Source]]) -> None:

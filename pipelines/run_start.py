@@ -45,7 +45,7 @@ def start_step(parameters: dict[str, Any]) -> tuple[str, ...]:
             steps=list(recipe.steps),
             key=found.key,
             reads=reads,
-            pins=found.pins(),
+            pins=found.pins,
             min_heldout=least,
             repeats=repeats,
         )

@@ -171,3 +171,13 @@ def test_a_package_that_a_recipe_for_a_cluster_lacks_here_is_only_a_warning(rlhf
 def test_a_fraction_is_not_rounded_where_a_whole_number_belongs(rlhf, flag, value):
     ended = rlhf("sft", "--model", "a", "--data", "b", "--output", "c", flag, value, "--dry-run")
     assert (ended.code, flag in ended.err, "should be a whole number" in ended.err) == (2, True, True)
+
+
+@pytest.mark.parametrize("target", ["kfp", "argo"])
+def test_compile_overwrites_its_own_output_and_no_other_file(rlhf, tmp_path, target):
+    (tmp_path / "recipe.yaml").write_text("the only copy")
+    ended = rlhf("compile", "smoke", "--target", target, "--output", tmp_path / "recipe.yaml")
+    assert (ended.code, (tmp_path / "recipe.yaml").read_text()) == (2, "the only copy")
+    for root in ("s3://team/first", "s3://team/second"):
+        assert rlhf("compile", "smoke", "--target", target, "--root", root, "--output", tmp_path / "out.yaml").code == 0
+        assert root in (tmp_path / "out.yaml").read_text()

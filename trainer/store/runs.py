@@ -26,7 +26,7 @@ class Plan(Versioned):
     steps: list[str]
     key: str  # A hash of the snapshot, the recipe and the stages' versions.
     reads: list[str] = []  # The models and data from outside the run, production among them.
-    pins: dict[str, str] = {}  # For each model that the recipe names, the address of its commit on the hub.
+    pins: dict[str, str] = {}  # For each input on the hub, the address of the commit that the run reads.
     min_heldout: dict[str, int] = {}  # For a kind of data, the fewest held-out rows that its gate takes.
     repeats: "Result | None" = None  # The last finished run, if it had the same key.
 

@@ -68,6 +68,20 @@ def test_a_worse_candidate_fails_with_the_reason(evaluate):
     assert metrics["reasons"] == ["The lower end of the win rate is 0, and must be above 0.5."]
 
 
+def test_a_candidate_that_beats_production_is_refused_if_it_loses_to_its_own_base(evaluate, models, tmp_path):
+    (tmp_path / "judge.py").write_text("def rank(prompt, reply):\n    return {'good': 2, 'bad cat': 1}.get(reply, 0)")
+    toy = Artifact.open(models["good"]).input("model").uri
+    result = evaluate("bad", toy, base=models["good"], judge=f"{tmp_path}/judge.py:rank")
+    assert (result.metrics["win_rate"], result.metrics["base"]["win_rate"]) == (1, 0)
+    assert result.metrics["reasons"] == ["The win rate against the base model is 0, and must be at least 0.5."]
+    assert {(row["base"], row["base_score"]) for row in result.rows("samples.jsonl")} == {("good", 2)}
+
+
+def test_a_candidate_that_only_ties_with_its_base_may_replace_a_worse_production(evaluate, models):
+    metrics = evaluate("good", "bad", base=models["good"]).metrics
+    assert (metrics["base"]["win_rate"], metrics["passed"]) == (0.5, True)
+
+
 def test_a_model_ties_with_itself(evaluate, base):
     metrics = evaluate(base, base, temperature=1).metrics
     assert (metrics["win_rate"], metrics["ties"], metrics["passed"]) == (0.5, 30, False)

@@ -1,0 +1,116 @@
+"""What a run reuses is never stale. Its steps are called in this process, with the arguments that the graph gives."""
+
+import json
+
+import pytest
+from kfp import dsl
+
+from kfp_rlhf.components.step import YES
+from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Parameter, RunId, build_graph
+from kfp_rlhf.pipelines.preflight import preflight
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.registry import Registry
+from kfp_rlhf.trainer.store.runs import Run
+from tests import hub_server, tiny
+
+hub = hub_server.hub
+
+JUDGE = """
+import os, pathlib
+
+def score(prompt, reply):
+    return float(reply == os.environ.get("BEST", pathlib.Path(__file__).with_name("rubric.txt").read_text()))
+"""
+
+
+@pytest.fixture
+def monday(tmp_path, tiny_model):
+    """Runs a recipe whose model learns to say "good", and whose judge likes what its rubric says."""
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n} hello", "completion": "good"} for n in range(99)])
+    (tmp_path / "judge.py").write_text(JUDGE)
+    (tmp_path / "rubric.txt").write_text("cat cat cat")
+    sections = {
+        "prepare": {"heldout_fraction": 0.4},
+        "sft": {"lr": 1e-2, "max_steps": 25, "precision": "fp32"},
+        "evaluate": {"judge": "judge.py:score", "max_new_tokens": 3, "temperature": 0.2, "precision": "fp32"},
+    }
+    recipe = {"model": str(tiny_model("gpt2")), "data": {"instructions": str(rows)}, **sections}
+    (tmp_path / "desk.yaml").write_text(json.dumps(recipe))
+    root, ids = str(tmp_path / "root"), map(str, range(99))
+
+    def run(*overrides, launcher="local", only=None, meanwhile=lambda: None):
+        graph = build_graph(Recipe.load(str(tmp_path / "desk.yaml"), overrides).on(launcher), root)
+        run_id, outputs = next(ids), {}
+
+        def value(each):
+            if isinstance(each, From):
+                return getattr(outputs[each.task], each.output, outputs[each.task])
+            return each.default if isinstance(each, Parameter) else run_id if isinstance(each, RunId) else each
+
+        for task in (*graph.tasks, graph.last):
+            if all(value(condition) == YES for condition in task.conditions):
+                component = ALL_COMPONENTS[task.component]
+                kinds = {"metrics": dsl.Metrics, "summary": dsl.Markdown, "report": dsl.HTML}
+                shown = {n: kinds[n](uri=str(tmp_path / n)) for n in component.component_spec.outputs if n in kinds}
+                outputs[task.name] = component.python_func(**{n: value(a) for n, a in task.arguments.items()}, **shown)
+            if task.name == only:
+                return outputs[only]
+            meanwhile()
+        return Run.of(root, run_id).result()
+
+    return run
+
+
+@pytest.mark.parametrize("changed", ["a file", "a variable"])
+def test_a_verdict_stands_only_while_its_judge_gives_the_same_scores(monday, tmp_path, monkeypatch, changed):
+    assert [monday().outcome, monday().outcome] == ["rejected", "unchanged"]
+    assert monday(launcher="pytorchjob", only="start").Output == YES  # There the judge cannot be asked first.
+
+    monkeypatch.setenv("BEST", "good") if changed == "a variable" else (tmp_path / "rubric.txt").write_text("good")
+    result = monday()
+    assert result.outcome == "promoted"
+    assert {name: stage.reused for name, stage in result.stages.items()} == {
+        "prepare": True,
+        "sft": True,
+        "evaluate": False,
+    }
+    assert monday(launcher="pytorchjob", only="start").Output != YES
+
+
+def test_the_evaluation_that_a_promotion_rests_on_is_never_replaced(monday, tmp_path):
+    (tmp_path / "rubric.txt").write_text("good")
+    assert monday().outcome == "promoted"
+    (tmp_path / "rubric.txt").write_text("cat cat cat")
+    assert monday("promote=false", "evaluate.baseline=model").stages["evaluate"].reused
+    assert Artifact.open(Registry(locate(str(tmp_path / "root"))).production.evaluation).metrics["passed"]
+
+
+def test_a_judge_that_has_broken_costs_no_evaluation(monday, tmp_path):
+    evaluation = monday().stages["evaluate"].uri
+    (tmp_path / "rubric.txt").unlink()
+    with pytest.raises(SystemExit, match="1"):
+        monday()
+    assert Artifact.open(evaluation).metrics["prompts"]
+
+
+def test_a_run_keeps_the_commit_that_it_began_with_and_so_does_its_resumption(monday, hub, tiny_model):
+    def commits(result):
+        sft, evaluation = (Artifact.open(result.stages[name].uri) for name in ("sft", "evaluate"))
+        return {sft.input("model").content, evaluation.input("baseline").content}
+
+    pushed = [hub.push("org/m", tiny_model("gpt2"))]
+    monday("model=org/m", only="sft", meanwhile=lambda: pushed.append(hub.push("org/m", tiny_model("gpt2"))))
+    resumed = monday("model=org/m")
+    assert (commits(resumed), resumed.stages["sft"].reused) == ({f"revision:{pushed[0]}"}, True)
+    assert commits(monday("model=org/m")) == {f"revision:{pushed[-1]}"}
+
+
+def test_a_runs_key_follows_a_setting_that_counts_only_beside_another(tmp_path):
+    def key(*overrides):
+        return preflight(Recipe.load("smoke", overrides), str(tmp_path)).key
+
+    assert key("moe.micro_batch_tokens=64") == key()
+    assert key("moe.capacity_factor=1.25", "moe.micro_batch_tokens=64") != key("moe.capacity_factor=1.25")
+    assert key("ppo.trust_remote_code=true") != key()
