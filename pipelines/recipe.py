@@ -1,16 +1,18 @@
 """A recipe: which steps run, what each reads, and with which settings."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from kfp_rlhf.components.launch import LaunchSettings, Request, all_settings
-from kfp_rlhf.components.launch.reach import for_pods, local_paths, require_reachable
-from kfp_rlhf.components.launch.settings import AUTO, LAUNCHER_IMAGE
+from kfp_rlhf.components.launch.credentials import require_no_credentials
+from kfp_rlhf.components.launch.reach import local_paths, require_reachable
+from kfp_rlhf.components.launch.settings import AUTO, LAUNCHER_IMAGE, POD_NAME_VARIABLE
 from kfp_rlhf.components.launch.shapes import Image, matching
 from kfp_rlhf.pipelines import wiring
-from kfp_rlhf.pipelines.notify import NotifySettings, holds_a_key
+from kfp_rlhf.pipelines.notify import NotifySettings
 from kfp_rlhf.pipelines.recipe_file import read_recipe
 from kfp_rlhf.trainer.config import KINDS, STAGES, RewardGateSettings, Settings
 from kfp_rlhf.trainer.config.base import Uri, with_underscores
@@ -134,11 +136,13 @@ class Recipe:
             merged[kind] = merged[kind] | override
         recipe = replace(self, settings=merged, **changes)
         recipe.check("The run's parameters")
+        if POD_NAME_VARIABLE in os.environ:
+            recipe.require_no_credentials(reader="the run's parameters")
         return recipe
 
     def require_remote(self, root: str | None) -> None:
         """Refuse what a cluster could not reach."""
-        self.require_no_credentials()
+        self.require_no_credentials(root)
         for request in self.on(None).requests(root or "s3://given/later").values():
             require_reachable(_without_step_names(request, self.steps))
 
@@ -147,12 +151,19 @@ class Recipe:
         requests = self.requests(root or "s3://given/later").values()
         return [path for request in requests for path in local_paths(_without_step_names(request, self.steps))]
 
-    def require_no_credentials(self) -> None:
-        """Compiled YAML is there for all to read."""
-        for request in self.requests("s3://given/later").values():
-            for_pods(request)
-        if holds_a_key(self.notify.get("webhook") or ""):
-            raise InputError("notify.webhook seems to hold a key. Put the address in a Secret, and set notify.secret.")
+    def require_no_credentials(self, root: str | None = None, reader: str = "the compiled pipeline") -> None:
+        """Compiled YAML is there for all to read. It holds the whole recipe, even a value that no stage uses."""
+        if self.notify.get("webhook"):
+            raise InputError(
+                f"notify.webhook is an address that {reader} would show, and whoever has it can post there. Put it in "
+                "a Secret under the key RLHF_WEBHOOK, and set notify.secret in its place."
+            )
+        # As they are parsed, since `env` and the patches may be given as text.
+        cluster = ClusterSettings.parse(self.cluster, "cluster").model_dump(exclude_unset=True)
+        require_no_credentials({"root": root, "model": self.model, "data": self.data, "cluster": cluster}, reader)
+        for name, request in self.requests("s3://given/later").items():
+            for settings in (request.settings, request.launch):
+                require_no_credentials({name: settings.model_dump(exclude_unset=True)}, reader)
 
 
 def _take_inputs(stage: str, section: Section, where: str) -> dict[str, str]:

@@ -47,7 +47,7 @@ def finish_step(
         result.reasons.append(str(error))
         if result.outcome != "promoted":
             result.outcome, result.exit_code = "failed", error.exit_code
-    notify(result, parse_json(settings, "The settings of notify").get("webhook"))
+    notify(result, parse_json(settings, "The settings of notify").get("webhook"), finish_failed=not stored)
 
     lines = list(filter(None, [*result.reasons, result.model]))
     show(report, page or "".join(f"<p>{escape(line)}</p>" for line in [result.outcome, *lines]))

@@ -118,7 +118,7 @@ def _environment(launch: LaunchSettings) -> list[Object]:
         name: {"name": name, "value": text.replace("$", "$$")} for name, text in (plain | launch.variables()).items()
     }
     for secret, keys in launch.secrets().items():
-        values |= {name: secret_variable(name, secret, key) for key, name in keys.items()}
+        values |= {name: secret_variable(name, secret, key) for name, key in keys.items()}
     return list(values.values())
 
 

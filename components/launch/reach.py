@@ -1,30 +1,23 @@
 """Whether a job's pods can be told where its inputs and its output are."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
+from kfp_rlhf.components.launch.credentials import require_no_credentials
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.trainer.config import Use
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.store.location import local_path, scheme
-
-_CREDENTIAL = re.compile(r"^[^/]*//[^/?#]*@|[?&][^=&]*(sig|token|key|secret|password|credential|auth)[^=&]*=", re.I)
 
 
 def for_pods(request: Request) -> Request:
-    """The request with its paths made absolute, since the pods start in another folder."""
+    """The request with its paths made absolute, since the pods start in another folder. It holds no secret."""
+    for settings in (request.settings, request.launch):
+        require_no_credentials(settings.model_dump(exclude_unset=True), "the job")
     values: dict[str, Any] = {}
     for name, uris in _uris(request).items():
-        for uri in uris:
-            if scheme(uri) and _CREDENTIAL.search(uri):
-                raise InputError(
-                    f"{name} is {public(uri)}, whose credentials the job would show to all who can read it. "
-                    "Copy the file to S3, and give that address."
-                )
         uris = [str(_path(uri)) if _is_path(request, name, uri) else uri for uri in uris]
         values[name] = uris if name in request.settings.marked(Use.SOURCES) else uris[0]
     return Request(request.settings.model_copy(update=values), request.launch)
@@ -56,8 +49,9 @@ def _is_path(request: Request, name: str, uri: str) -> bool:
     if scheme(uri):
         return scheme(uri) == "file"
     if name in request.settings.marked(Use.MODEL):
-        # Otherwise it is a name on the hub. A judge may be FILE.py:NAME.
-        return uri.startswith((".", "/", "~")) or uri.count("/") > 1 or ".py:" in uri or local_path(uri).exists()
+        # Otherwise it is a name on the hub. Its @REVISION may hold slashes. A judge may be FILE.py:NAME.
+        is_nested = uri.partition("@")[0].count("/") > 1
+        return uri.startswith((".", "/", "~")) or is_nested or ".py:" in uri or local_path(uri).exists()
     return name not in request.settings.marked(Use.TEMPLATE) or uri not in templates.NAMED
 
 

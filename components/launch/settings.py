@@ -27,12 +27,13 @@ AUTO = "auto"
 POD_NAME_VARIABLE = "KFP_POD_NAME"
 CACHE_VARIABLE = "RLHF_CACHE"
 
-# For each setting that names a Secret: the Secret's keys, and the variable that each becomes.
+# For each setting that names a Secret: the Secret's keys, each of which becomes the variable of that name.
 SECRET_KEYS = {
-    "s3_secret": {key: key for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")},
-    "hub_secret": {"HF_TOKEN": "HF_TOKEN"},
+    "s3_secret": ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    "hub_secret": ("HF_TOKEN",),
 }
 OPTIONAL_KEYS = {"AWS_SESSION_TOKEN"}
+# The credentials that have a setting of their own. The rest are refused on their way to a cluster.
 _CREDENTIALS = {
     **dict.fromkeys(("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"), "s3_secret"),
     **dict.fromkeys(("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"), "hub_secret"),
@@ -67,15 +68,15 @@ class PlacementSettings(Settings):
     """The pods' PriorityClass."""
     queue: shapes.Name = None
     """The Kueue LocalQueue that the job waits in."""
-    volumes: shapes.Volumes = Field(default=[])
+    volumes: shapes.Volumes = Field(default=[], repr=False)
     """Volumes to mount, as JSON or YAML: [{mountPath: /data, persistentVolumeClaim: {claimName: NAME}}]."""
-    env: shapes.Pairs = Field(default={})
-    """The pods' environment, as JSON or YAML: {NAME: VALUE}. Anyone who can read the job can read it."""
-    s3_secret: shapes.Name = None
+    env: shapes.Variables = Field(default={}, repr=False)
+    """The pods' environment, as JSON or YAML: {NAME: VALUE}, or from a Secret {NAME: {secret: NAME, key: KEY}}."""
+    s3_secret: shapes.Name = Field(None, repr=False)
     """A Secret with AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and perhaps AWS_SESSION_TOKEN. Or the pods' identity."""
-    s3_endpoint: shapes.Endpoint = None
+    s3_endpoint: shapes.Endpoint = Field(None, repr=False)
     """The S3 server's address, as the pods see it. By default Amazon's."""
-    hub_secret: shapes.Name = None
+    hub_secret: shapes.Name = Field(None, repr=False)
     """A Secret with the key HF_TOKEN, for private and gated models and data."""
     deadline: int | None = Field(None, ge=1)
     """Seconds that a job may run, not counting its time in a queue. A job that passes it is not restarted."""
@@ -87,15 +88,14 @@ class PlacementSettings(Settings):
     """How often a job that fails or loses a pod starts again from its last checkpoint. Bad input is never retried."""
     runtime: shapes.Runtime = "torch-distributed"
     """A TrainJob's ClusterTrainingRuntime, or TrainingRuntime/NAME for one in the namespace."""
-    pod_patch: shapes.Patch = Field(default={})
+    pod_patch: shapes.Patch = Field(default={}, repr=False)
     """Merged into each pod template, as JSON or YAML. Lists merge by name, and null removes a key."""
-    patch: shapes.Patch = Field(default={})
+    patch: shapes.Patch = Field(default={}, repr=False)
     """Merged into the whole job last, in the same way as pod_patch."""
 
     @model_validator(mode="after")
     def _holds_no_credential(self) -> Self:
-        # Not a field's validator, whose error would quote the value.
-        for name in sorted(self.env.keys() & _CREDENTIALS):
+        for name in sorted(self.variables().keys() & _CREDENTIALS):
             raise ValueError(f"env sets {name}, which the job would show to all. Name a Secret in {_CREDENTIALS[name]}")
         if self.s3_endpoint and public(self.s3_endpoint) != self.s3_endpoint:
             raise ValueError("s3_endpoint holds credentials or a query. Give the address alone, and set s3_secret")
@@ -109,14 +109,21 @@ class PlacementSettings(Settings):
 
     def variables(self) -> dict[str, str]:
         """The pods' plain environment."""
-        return ({"AWS_ENDPOINT_URL": self.s3_endpoint} if self.s3_endpoint else {}) | dict(self.env)
+        given = ({"AWS_ENDPOINT_URL": self.s3_endpoint} if self.s3_endpoint else {}) | self.env
+        return {name: value for name, value in given.items() if isinstance(value, str)}
 
     def secrets(self) -> dict[str, dict[str, str]]:
-        """For each Secret in use: its keys, and the variable that each becomes."""
+        """For each Secret in use: the variables that it gives, and the key of each."""
+        sources = {
+            key: {"secret": secret, "key": key}
+            for setting, keys in SECRET_KEYS.items()
+            if (secret := getattr(self, setting))
+            for key in keys
+        }
+        sources |= {name: value for name, value in self.env.items() if isinstance(value, dict)}
         used: dict[str, dict[str, str]] = {}
-        for setting, keys in SECRET_KEYS.items():
-            if secret := getattr(self, setting):
-                used.setdefault(secret, {}).update(keys)
+        for name, source in sources.items():
+            used.setdefault(source["secret"], {})[name] = source["key"]
         return used
 
 

@@ -69,17 +69,26 @@ def _mounted(volume: Object) -> Object:
     return volume
 
 
+def _from_secret(reference: Object) -> Object:
+    patterns = {"secret": _NAME, "key": r"[A-Za-z0-9_.-]+"}
+    if reference.keys() != patterns.keys() or not all(re.fullmatch(patterns[key], reference[key]) for key in patterns):
+        raise ValueError("a value from a Secret has that Secret's name and one of its keys")
+    return reference
+
+
+_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 MOUNT_KEYS = {"mountPath", "subPath", "readOnly"}
 
 # YAML has already turned `1.10` into 1.1 and `on` into True, so of what is not text only whole numbers are safe.
 _Text = Annotated[str | StrictInt, AfterValidator(str)]
+_Key = Annotated[str, Field(pattern=r"^[^=\s]+$")]
 _from_number = BeforeValidator(
     lambda value: str(value) if isinstance(value, int | float) else value, json_schema_input_type=str | float | None
 )
 _from_one = BeforeValidator(
     lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=list[str] | str
 )
-_named = matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name has lower-case letters, digits, '-' and '.' only")
+_named = matching(_NAME, "a name has lower-case letters, digits, '-' and '.' only")
 
 Name = Annotated[str | None, _named]
 Names = Annotated[list[str], _from_one, _named]
@@ -90,10 +99,12 @@ Runtime = Annotated[
 ]
 Cores = Annotated[str | None, _from_number, matching(r"\d+m|\d+(\.\d+)?", "it should look like 4 or 500m")]
 Bytes = Annotated[str | None, _from_number, matching(r"\d+(\.\d+)?[MGT]i?", "it should look like 32Gi or 512Mi")]
-Pairs = Annotated[
+Pairs = Annotated[Any, _structured(dict[_Key, _Text], "{NAME: text}, with quotes around `true` or `1.5`")]
+Variables = Annotated[
     Any,
     _structured(
-        dict[Annotated[str, Field(pattern=r"^[^=\s]+$")], _Text], "{NAME: text}, with quotes around `true` or `1.5`"
+        dict[_Key, _Text | Annotated[dict[str, _Text], AfterValidator(_from_secret)]],
+        "{NAME: text} or {NAME: {secret: SECRET, key: KEY}}, with quotes around `true` or `1.5`",
     ),
 ]
 Tolerations = Annotated[Any, _structured(list[Object], "[{key: nvidia.com/gpu, operator: Exists}]")]

@@ -1,0 +1,137 @@
+"""The run's last step against a real HTTP server."""
+
+import base64
+import contextlib
+import http.server
+import json
+import ssl
+import subprocess
+import threading
+
+import pytest
+from kfp import dsl
+
+from kfp_rlhf.pipelines import notify, run_finish
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StepRecord
+
+RESULT = Result(name="desk", run="1", outcome="rejected", reasons=["The stop rate is 0.1, and must be at least 0.5."])
+
+
+class Hook(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        if self.path == "/trickle":
+            with contextlib.suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nX: ")
+                while not server.ended.wait(0.02):
+                    self.wfile.write(b"a")
+            return
+        status, location = server.moves.get(self.path, (200, None))
+        self.send_response(status)
+        if location:
+            self.send_header("Location", location)
+        else:
+            server.posted.append(json.loads(body))
+            server.logins.append(self.headers["Authorization"])
+        self.end_headers()
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setattr(notify, "_PAUSES", (0,))
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    with contextlib.ExitStack() as stack:
+
+        def start(tls=None):
+            server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hook))
+            server.posted, server.logins, server.moves, server.ended = [], [], {}, threading.Event()
+            server.url = f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
+            threading.Thread(target=server.serve_forever, args=[0.01]).start()
+            stack.callback(server.shutdown)
+            stack.callback(server.ended.set)
+            return server
+
+        yield start
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+def test_a_redirect_on_the_same_server_is_followed_with_the_notice(serve, capsys, status):
+    hook = serve()
+    hook.moves = {"/old": (status, "/older"), "/older": (status, f"{hook.url}/hook")}
+    notify.notify(RESULT, f"{hook.url}/old")
+    assert [each["text"] for each in hook.posted] == [f"desk: rejected. {RESULT.reasons[0]}"]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_redirect_goes_from_http_to_https_and_never_back(serve, tmp_path, monkeypatch, capsys):
+    certificate, key = tmp_path / "crt", tmp_path / "key"
+    request = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=hook -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    plain, secure = serve(), serve(tls)
+    plain.moves, secure.moves = {"/old": (301, f"{secure.url}/hook")}, {"/old": (301, f"{plain.url}/hook")}
+    notify.notify(RESULT, f"{plain.url}/old")
+    notify.notify(RESULT, f"{secure.url}/old")
+    assert (len(plain.posted), len(secure.posted)) == (0, 1)
+    assert capsys.readouterr().err.count("The webhook was not told") == 1
+
+
+@pytest.mark.parametrize("to", ["http://localhost:{own}/hunter2", "http://127.0.0.1:{other}/hunter2", "/hunter2-old"])
+def test_a_redirect_to_another_server_or_to_itself_is_reported_as_not_delivered(serve, capsys, to):
+    hook, other = serve(), serve()
+    hook.moves = {"/hunter2-old": (307, to.format(own=hook.server_port, other=other.server_port))}
+    notify.notify(RESULT, f"{hook.url}/hunter2-old")
+    said = capsys.readouterr().err
+    assert (hook.posted, other.posted, "hunter2" in said) == ([], [], False)
+    assert "The webhook was not told the outcome: it redirects" in said
+
+
+def test_an_answer_that_trickles_in_is_given_up(serve, monkeypatch, capsys):
+    monkeypatch.setattr(notify, "_SECONDS_A_TRY", 0.5)
+    telling = threading.Thread(target=notify.notify, args=[RESULT, f"{serve().url}/trickle"], daemon=True)
+    telling.start()
+    telling.join(30)
+    assert "it gave no answer in 0.5 s" in capsys.readouterr().err
+
+
+def test_only_the_addresss_own_password_is_sent_and_a_secrets_newline_is_not(serve, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login ann password hunter2")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    hook = serve()
+    hook.moves = {"/old": (301, f"{hook.url}/hook")}
+    notify.notify(RESULT, f"{hook.url}/old")
+    monkeypatch.setenv("RLHF_WEBHOOK", hook.url.replace("//", "//me:p%40ss@") + "/old\n")
+    notify.notify(RESULT, None)
+    assert hook.logins == [None, f"Basic {base64.b64encode(b'me:p@ss').decode()}"]
+
+
+@pytest.mark.parametrize("failing", ["step", "finish", "both"])
+def test_no_errors_text_reaches_the_webhook(serve, tmp_path, monkeypatch, failing):
+    def refuse(*_):
+        raise InputError("Cannot write jane@example.com.jsonl.")
+
+    hook, run = serve(), Run.of(str(tmp_path), "1")
+    run.begin(Plan(steps=[], key="key"))
+    run.record("start", StepRecord(done=True) if failing == "finish" else StepRecord(error="Row 3 ('I am jane')."))
+    if failing != "step":
+        monkeypatch.setattr(Run, "end", refuse)
+    shown = dsl.Markdown(uri=str(tmp_path / "shown"))
+    with contextlib.suppress(SystemExit):
+        run_finish.finish_step(str(tmp_path), "1", "desk", json.dumps({"webhook": hook.url}), shown, shown)
+    [notice] = hook.posted
+    assert "jane" in (tmp_path / "shown").read_text()
+    assert "jane" not in json.dumps(notice)
+    assert notice["outcome"] == "failed"
+    assert ("step start" in notice["text"], "step finish" in notice["text"]) == (failing != "finish", failing != "step")
