@@ -3,11 +3,11 @@
 import functools
 import re
 import shlex
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 from kfp_rlhf.trainer.data.records import Fields
+from kfp_rlhf.trainer.data.unicode import nfkc
 from kfp_rlhf.trainer.errors import InputError, suggest
 
 SYSTEMS = ("system", "system_prompt", "system_message")
@@ -53,13 +53,19 @@ KNOWN = frozenset().union(
     *(*PAIRS, *PAIR_SCORES, *SIDES),
 )
 IGNORE = "ignore"
+FEW = 256  # A cache of rows with more columns than this would take too much memory.
 _ABSENT = object()
+_LONGEST_NAME = 10_000
+
+
+def column_name(text: str) -> str:
+    """`Response A` and `response-a` are `response_a`. A very long text is no name, and is not kept in the cache."""
+    return _column_name(text) if len(text) <= _LONGEST_NAME else text
 
 
 @functools.lru_cache(maxsize=4096)
-def column_name(text: str) -> str:
-    """`Response A` and `response-a` are `response_a`."""
-    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", text).replace("\ufeff", "").strip().lower())
+def _column_name(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", nfkc(text).replace("\ufeff", "").strip().lower())
 
 
 def as_flags(*entries: str) -> str:

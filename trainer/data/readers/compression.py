@@ -22,7 +22,7 @@ _MARKS = re.compile(
 _CHUNK = 1 << 16
 
 
-class Damaged(InputError):
+class CutShort(InputError):
     """A compressed file that cannot be read to its end."""
 
 
@@ -56,7 +56,7 @@ class _Unpacked(io.RawIOBase):
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             if getattr(error, "errno", None):  # The disk failed, and not the file.
                 raise
-            raise Damaged(
+            raise CutShort(
                 f"{self._name}, line {self._lines + 1}: the {self._compression} file is cut short or damaged "
                 f"({first_line(error)}). Copy or compress it again."
             ) from None

@@ -60,13 +60,13 @@ def read_entries(name: str, path: Path, layout: Layout) -> Iterator[Entry]:
         from kfp_rlhf.trainer.data.readers.parquet_rows import parquet_rows
 
         with _unpacked(name, path) as whole:
-            for number, row in parquet_rows(name, whole):
+            for number, row in parquet_rows(name, whole, budget.packed):
                 yield _entry(f"{name}, row {number}", "Parquet", row)
     elif head.startswith(b"PK\x03\x04"):
         from kfp_rlhf.trainer.data.readers.sheet_rows import sheet_rows
 
         with _unpacked(name, path) as whole:
-            for sheet, number, row in sheet_rows(name, whole, layout):
+            for sheet, number, row in sheet_rows(name, whole, layout, budget):
                 yield Entry(f"{name}, sheet {sheet}, row {number}", f"sheet {sheet}", row)
     else:
         yield from _text_entries(name, path, layout, budget)

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.data import columns
+from kfp_rlhf.trainer.data import columns, limits
 from kfp_rlhf.trainer.data.columns import column_name
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.replies import Form, forms_of
@@ -27,13 +27,22 @@ class Dialect(NamedTuple):
     name: str
     forms: tuple[Form, ...]  # More than one must agree. With none, any reply is the end of the row's messages.
     grade: str | None  # The column that says how good the row's one reply is.
-    blank: tuple[str, ...]
+    blank: frozenset[str]
     unread: tuple[str, ...]
     has_lead: bool  # Whether it has a column for a prompt, which may be blank.
 
 
 def unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
     """The plain rows inside a row, each with a note on how it was taken out."""
+    rows, size = _unwrapped(row), 0
+    yield next(rows)
+    for plain in rows:
+        size += limits.size_of(plain[0])  # Each instance repeats the rest of the row.
+        limits.check_expanded(size, "instances")
+        yield plain
+
+
+def _unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
     if "instances" in row and (instances := _objects(row["instances"])):
         shared = {name: value for name, value in row.items() if name != "instances"}
         for instance in instances:
@@ -44,14 +53,15 @@ def unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
         yield {"ranked" if name == "output" else name: value for name, value in row.items()}, " output, best first"
     elif columns.KNOWN.isdisjoint(row) and (rows := _wrapped_rows(row)):
         for item in rows:
-            yield from unwrapped({column_name(str(key)): value for key, value in item.items()})
+            yield from _unwrapped({column_name(str(key)): value for key, value in item.items()})
     else:
         yield row, ""
 
 
 def recognise(row: Fields, kind: str) -> Dialect | None:
     """How the row can be read as `kind`, if it can."""
-    return _dialect(tuple(row), tuple(map(is_filled, row.values())), kind)
+    dialect = _dialect if len(row) <= columns.FEW else _dialect.__wrapped__
+    return dialect(tuple(row), tuple(map(is_filled, row.values())), kind)
 
 
 def richest_kind(row: Fields) -> str | None:
@@ -62,12 +72,13 @@ def richest_kind(row: Fields) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _dialect(names: tuple[str, ...], are_filled: tuple[bool, ...], kind: str) -> Dialect | None:
-    leads = [name for name in columns.LEADS if name in names]
+    present = frozenset(names)
+    leads = [name for name in columns.LEADS if name in present]
     has_chat = any(name in leads for name in columns.CHATS)
-    filled = list(itertools.compress(names, are_filled))
-    blank = tuple(name for name, is_set in zip(names, are_filled, strict=True) if not is_set)
+    filled = dict.fromkeys(itertools.compress(names, are_filled))
+    blank = present.difference(filled)
     # A table that mixes shapes has the columns of all of them, and a row is in the one that it fills.
-    possible = [form for form in forms_of(names) if leads or form.kind == "preferences"]
+    possible = [form for form in forms_of(present) if leads or form.kind == "preferences"]
     forms = [form for form in possible if _any(form.replies, filled)]
     forms = [form for form in forms if not any(set(form.replies) < set(other.replies) for other in forms)]
     if not forms and not _any(columns.CHATS, filled):
@@ -75,7 +86,7 @@ def _dialect(names: tuple[str, ...], are_filled: tuple[bool, ...], kind: str) ->
 
     pairs = [form for form in forms if form.kind == "preferences"]
     labels = [name for name in columns.LABELS if name in filled]
-    scores = [name for name in columns.SCORES if name in (names if kind == "preferences" else filled)]
+    scores = [name for name in columns.SCORES if name in (present if kind == "preferences" else filled)]
     grades = (scores or labels) if kind == "preferences" else (labels or scores)
     grade = grades[0] if grades and not pairs and kind != "prompts" else None
     if kind == "preferences" and not pairs and len(grades) != 1:
@@ -85,10 +96,11 @@ def _dialect(names: tuple[str, ...], are_filled: tuple[bool, ...], kind: str) ->
     if kind == "preferences":
         forms = pairs or forms
 
-    systems = [name for name in columns.SYSTEMS if name in names]
+    systems = [name for name in columns.SYSTEMS if name in present]
     read = [*systems, *leads, *(name for form in forms for name in form.replies + form.verdict), *filter(None, [grade])]
     family = next((f"{family} " for marks, family in _FAMILIES.items() if set(marks) <= set(read)), "")
-    unread = tuple(name for name in filled if name not in (*read, *columns.TOOLS))
+    placed = {*read, *columns.TOOLS}
+    unread = tuple(name for name in filled if name not in placed)
     return Dialect(family + "/".join(dict.fromkeys(read)), tuple(forms), grade, blank, unread, bool(leads))
 
 

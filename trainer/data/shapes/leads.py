@@ -1,7 +1,7 @@
 """What stands before a row's reply: its system turn, its earlier turns and its question."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from kfp_rlhf.trainer.data import columns
@@ -33,9 +33,11 @@ class Lead(NamedTuple):
         return conversation
 
 
-def read_lead(row: Fields, blank: Sequence[str]) -> Lead:
+def read_lead(row: Fields, blank: Collection[str]) -> Lead:
     """`row` has the columns that hold something, and `blank` names the others."""
-    systems, prompts, chats, passages = _lead_columns(tuple(row))
+    systems, prompts, chats, passages = _lead_columns(
+        tuple(row) if len(row) <= columns.FEW else tuple(columns.KNOWN & row.keys())
+    )
     if not (systems or prompts or chats or passages or "history" in row):
         return Lead(None, [], False)
     system, asked, chat = _only(row, systems), _only(row, prompts), _only(row, chats)

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.data import columns
+from kfp_rlhf.trainer.data import columns, limits
 from kfp_rlhf.trainer.data.columns import as_flags
 from kfp_rlhf.trainer.data.records import Conversation, Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect
 from kfp_rlhf.trainer.data.shapes.leads import Lead, read_lead, rivalry
-from kfp_rlhf.trainer.data.shapes.replies import Choice
+from kfp_rlhf.trainer.data.shapes.replies import Form
 from kfp_rlhf.trainer.data.shapes.turns import answered
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, number, score
 
@@ -22,9 +22,17 @@ class Reading(NamedTuple):
 
 def readings(dialect: Dialect, row: Fields, kind: str) -> list[Reading]:
     """As preferences, a row gives each of its pairs. As another kind it gives one reading, of its best reply."""
+    try:
+        return _readings(dialect, row, kind)
+    except limits.PastLimit as fault:
+        raise Unclear(str(fault)) from None  # The caller names the row's place.
+
+
+def _readings(dialect: Dialect, row: Fields, kind: str) -> list[Reading]:
     filled = {name: value for name, value in row.items() if name not in dialect.blank} if dialect.blank else row
     _refuse_doubts(dialect, filled, kind)
     lead = read_lead(filled, dialect.blank)
+    limits.check_turns(len(lead.turns))
     if not dialect.forms:
         return [Reading(lead.whole(lead.turns))]
     try:
@@ -52,17 +60,19 @@ def grade(column: str, value: object) -> float:
 
 def _agreed(dialect: Dialect, row: Fields, lead: Lead, kind: str) -> list[Reading]:
     first = dialect.forms[0]
-    found = _read(first.read(row), lead, kind)
+    found = _read(first, row, lead, kind)
     for other in dialect.forms[1:]:
-        if [each.conversation for each in _read(other.read(row), lead, kind)] != [each.conversation for each in found]:
+        if [each.conversation for each in _read(other, row, lead, kind)] != [each.conversation for each in found]:
             ours, theirs = first.replies + first.verdict, other.replies + other.verdict
             rivals = (next((name for name in a if name not in b), a[0]) for a, b in ((ours, theirs), (theirs, ours)))
             raise rivalry("what gives the reply", *rivals)
     return found
 
 
-def _read(choices: list[Choice], lead: Lead, kind: str) -> list[Reading]:
-    prompt = lead.turns
+def _read(form: Form, row: Fields, lead: Lead, kind: str) -> list[Reading]:
+    choices, prompt = form.read(row), lead.turns
+    if len(choices) > 1 and kind == "preferences":  # Each pair has the prompt, and one that is dropped the whole row.
+        limits.check_expanded(len(choices) * (limits.size_of(row) + limits.VALUE_SIZE * len(prompt)), "pairs")
     if prompt and prompt[-1]["role"] == "assistant":  # UltraFeedback's `messages` repeat the chosen side.
         if answered(prompt[:-1], choices[0].best, lead.ends_in_a_cue) != prompt:
             raise Unclear(
@@ -71,8 +81,13 @@ def _read(choices: list[Choice], lead: Lead, kind: str) -> list[Reading]:
             )
         prompt = prompt[:-1]
 
+    wholes: dict[int, Conversation] = {}  # A reply is in many pairs, and is read once.
+
     def whole(reply: object) -> Conversation:
-        return lead.whole(answered(prompt, reply, lead.ends_in_a_cue))
+        if id(reply) not in wholes:
+            wholes[id(reply)] = lead.whole(answered(prompt, reply, lead.ends_in_a_cue))
+            limits.check_turns(len(wholes[id(reply)]))
+        return wholes[id(reply)]
 
     if kind == "preferences":
         return [Reading(whole(best), whole(other), no_pair) for best, other, no_pair, _ in choices]

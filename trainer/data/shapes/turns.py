@@ -1,11 +1,12 @@
 """Read the value of a column as turns of a conversation: text, a transcript, or messages."""
 
 import re
-import unicodedata
 
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.columns import column_name
 from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
 from kfp_rlhf.trainer.data.shapes.values import is_filled, listed, number, text
+from kfp_rlhf.trainer.data.unicode import nfkc
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -18,6 +19,7 @@ _TRANSCRIPT = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _TAGGED = re.compile(r"\s*<Human>:.*<Assistant>:\s*\Z", re.DOTALL)
 _TAG = re.compile(r"<(Human|Assistant)>:")
+_COMPARED = 1 << 20  # Characters of a text. Normalising can make it 18 times as long.
 _MARKED = re.compile(r"\s*(?:Human:|<Human>:|\[)")  # Text that starts otherwise is plain: one turn, as it stands.
 _STORED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?:(?=.*["']role["']\s*:)(?=.*["']content["']\s*:)"""
@@ -28,7 +30,7 @@ _STORED_MESSAGES = re.compile(
 
 def normalised(words: str) -> str:
     """A text without its differences of Unicode form, case and white space."""
-    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", words).casefold())
+    folded = nfkc(nfkc(words[:_COMPARED]).casefold())
     # Splitting is slow, and the only white space that is printable is the space.
     return folded.strip() if folded.isprintable() and "  " not in folded else " ".join(folded.split())
 
@@ -50,7 +52,7 @@ def prompt_turns(prompt: object) -> Conversation:
     if is_open_transcript(prompt):
         return _transcript(str(prompt))[:-1]
     if _is_tagged(prompt):
-        return _spoken([part.strip() for part in _TAG.split(str(prompt))])[:-1]
+        return _spoken([part.strip() for part in _TAG.split(str(prompt), limits.TURNS + 1)])[:-1]
     return _turns(prompt, "user")
 
 
@@ -78,13 +80,16 @@ def joined(prompt: Conversation, rest: Conversation) -> Conversation:
 
 
 def messages(value: object) -> Conversation:
-    return [_message(item) for item in listed(value, "malformed_messages")]
+    items = listed(value, "malformed_messages")
+    limits.check_turns(len(items))
+    return [_message(item) for item in items]
 
 
 def history(value: object) -> Conversation:
     """Messages, or Alpaca's pairs of a question and its answer."""
     items = listed(value, "malformed_messages")
     if all(isinstance(item, list | tuple) and len(item) == 2 for item in items):
+        limits.check_turns(2 * len(items))
         return [each for asked, reply in items for each in (turn("user", asked), turn("assistant", reply))]
     return messages(items)
 
@@ -112,11 +117,12 @@ def _is_tagged(prompt: object) -> bool:
 
 def _transcript(words: str) -> Conversation:
     """Anthropic's HH form. The blank line before a speaker and the one space after are syntax."""
-    return _spoken(_SPEAKER.split("\n\n" + words.lstrip()))
+    return _spoken(_SPEAKER.split("\n\n" + words.lstrip(), limits.TURNS + 1))
 
 
 def _spoken(parts: list[str]) -> Conversation:
     """After what stands before the first speaker, the parts are a speaker and their words by turns."""
+    limits.check_turns(len(parts) // 2)
     return [{"role": _SPEAKERS[parts[at]], "content": text(parts[at + 1])} for at in range(1, len(parts), 2)]
 
 

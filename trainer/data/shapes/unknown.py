@@ -5,11 +5,13 @@ from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.data.shapes.dialects import recognise, richest_kind
 from kfp_rlhf.trainer.errors import InputError
 
+_SHOWN = 100
 _REPLY_NAMES = {"prompts": (), "instructions": ("completion",), "preferences": ("chosen", "rejected")}
 
 
 def unknown_shape(place: str, fields: Fields, kind: str | None) -> InputError:
-    found = ", ".join(f"{name!r:.60}" for name in fields) or "none"
+    found = ", ".join(f"{name!r:.60}" for name in list(fields)[:_SHOWN]) or "none"
+    found += f" and {len(fields) - _SHOWN:,} more" if len(fields) > _SHOWN else ""
     held = richest_kind(fields)
     needed = [] if fields.keys() & LEADS else ["prompt"]
     if not recognise({"prompt": "?"} | fields, kind or "prompts"):

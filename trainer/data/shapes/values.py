@@ -4,16 +4,21 @@ import ast
 import contextlib
 import math
 import re
-import unicodedata
 import warnings
 from typing import Any
 
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.json_cursor import DECODER
 from kfp_rlhf.trainer.data.records import Unusable
+from kfp_rlhf.trainer.data.unicode import nfkc
 
 # One that could as well part thousands, as in 1,234, is left alone, and so is no number.
 _DECIMAL_COMMA = re.compile(r"\s*[+-]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+\s*")
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}])(\s+(?=['"{\d-]))?""")
+_QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTALL)
+# No printed list has these outside its texts: a triple quote, a comment or an f-string. They would hide its size.
+_NOT_PRINTED = re.compile(r'""|#|[fF][rR]?"')
+_LONGEST_NUMBER = 10_000
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _TOOL_PARTS = ("tool_use", "tool_result", "tool_call")
 
@@ -57,9 +62,11 @@ def _part(part: object) -> str:
 def number(value: Any) -> float | None:
     """None for what is not a finite number."""
     if isinstance(value, str):
-        value = unicodedata.normalize("NFKC", value).replace("\N{MINUS SIGN}", "-")
+        if len(value) > _LONGEST_NUMBER:
+            return None
+        value = nfkc(value).replace("\N{MINUS SIGN}", "-")
         value = value.replace(",", ".") if _DECIMAL_COMMA.fullmatch(value) else value
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         return float(value) if math.isfinite(float(value)) else None
     return None
 
@@ -77,15 +84,27 @@ def listed(value: object, reason: str) -> list[Any]:
     if not is_filled(value):
         return []
     if isinstance(value, str) and value.lstrip().startswith("["):
-        value = _decoded(value.strip())
+        cell, value = value, _decoded(value.strip())
+        if cell.count("[") + cell.count("{") > limits.NESTING and isinstance(value, list) and limits.is_too_deep(value):
+            raise limits.PastLimit(f"a list in a cell is nested past the limit of {limits.NESTING} levels. Flatten it.")
     if not isinstance(value, list):
         raise Unusable(reason)
     return value
 
 
 def _decoded(cell: str) -> Any:
+    if limits.json_values(cell) > limits.VALUES:
+        raise limits.PastLimit(f"a list in a cell holds more values than the limit of {limits.VALUES:,}. Shorten it.")
     with contextlib.suppress(ValueError, RecursionError):
         return DECODER.decode(cell)
+    syntax = _QUOTED.sub('"', cell, count=limits.LITERAL_SIZE + 1)
+    if len(syntax) > limits.LITERAL_SIZE:
+        raise limits.PastLimit(
+            f"a list in a cell is not JSON, and has more than the limit of {limits.LITERAL_SIZE:,} characters outside "
+            "its quotes. Shorten it, or write it as JSON."
+        )
+    if _NOT_PRINTED.search(syntax):
+        return None
     # NumPy prints a list with no commas, and Python would join its texts into one.
     literal = _ITEM_END.sub(lambda match: match[1] + ("," if match[2] else ""), cell)
     faults = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
