@@ -36,6 +36,7 @@ def cron_workflow(recipe: Recipe, root: str, schedule: str) -> str:
 
 
 def _workflow(recipe: Recipe, root: str | None) -> dict[str, Any]:
+    recipe.require_no_credentials(root)
     graph = build_graph(recipe.on(None), root)
     cluster = graph.pods.cluster
     executor = (
@@ -130,7 +131,7 @@ def _environment(task: Task, graph: Graph) -> list[dict[str, Any]]:
     return [
         {"name": POD_NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         *({"name": name, "value": text} for name, text in graph.pods.variables().items()),
-        *(secret_variable(name, secret, key) for secret, keys in task.secrets.items() for key, name in keys.items()),
+        *(secret_variable(name, secret, key) for secret, keys in task.secrets.items() for name, key in keys.items()),
     ]
 
 

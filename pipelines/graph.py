@@ -35,7 +35,7 @@ class Task:
     name: str
     component: str
     arguments: dict[str, Any]  # Each is text, a Parameter, a From or a RunId.
-    secrets: dict[str, dict[str, str]]  # For each Secret: its keys, and the variable that each becomes.
+    secrets: dict[str, dict[str, str]]  # For each Secret: the variables that it gives, and the key of each.
     conditions: tuple[From, ...] = ()  # It runs only if each of these says yes.
 
 
@@ -76,7 +76,8 @@ def build_graph(recipe: Recipe, root: str | None) -> Graph:
             conditions += (From(name),)
 
     if secret := recipe.notify.get("secret"):
-        secrets = secrets | {secret: secrets.get(secret, {}) | {WEBHOOK_VARIABLE: WEBHOOK_VARIABLE}}
+        webhook = {WEBHOOK_VARIABLE: {"secret": secret, "key": WEBHOOK_VARIABLE}}
+        secrets = pods.cluster.model_copy(update={"env": pods.cluster.env | webhook}).secrets()
     ending = run | {"name": recipe.name, "settings": to_safe_json(recipe.notify)}
     if namespaces := {recipe.section(kind).get("namespace") for kind in recipe.settings} - {None}:
         ending["namespaces"] = " ".join(sorted(map(str, namespaces)))

@@ -27,6 +27,7 @@ def compile_pipeline(recipe: Recipe, path: Path, root: str | None = None, in_pod
     """
     graph = build_graph(recipe.on(None), root)
     if in_pods:
+        recipe.require_no_credentials(root)
         graph = replace(graph, pods=_as_kfp_can(graph.pods))
 
     def pipeline(*values: Any) -> None:
@@ -103,8 +104,12 @@ class _Builder:
         for name, value in pods.variables().items():
             added.set_env_variable(hidden(name), value)
         for secret, keys in task.secrets.items():
-            for optional in sorted({key in OPTIONAL_KEYS for key in keys}):
-                chosen = {key: hidden(name) for key, name in keys.items() if (key in OPTIONAL_KEYS) == optional}
+            # One call takes each key once, and several variables may share a key, as HTTP_PROXY and HTTPS_PROXY do.
+            calls: dict[tuple[bool, int], dict[str, str]] = {}
+            for place, (name, key) in enumerate(keys.items()):
+                repeat = list(keys.values())[:place].count(key)
+                calls.setdefault((key in OPTIONAL_KEYS, repeat), {})[key] = hidden(name)
+            for (optional, _), chosen in calls.items():
                 kubernetes.use_secret_as_env(added, secret, chosen, optional)
         if cluster.image_pull_secrets:
             kubernetes.set_image_pull_secrets(added, cluster.image_pull_secrets)

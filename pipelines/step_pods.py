@@ -27,12 +27,12 @@ class StepPods:
         cluster, paths = ClusterSettings.parse(recipe.cluster, "cluster"), recipe.local_paths(root)
         models = [recipe.model or "", *(each for step in recipe.steps.values() for each in step.inputs.values())]
         downloads = any(each.startswith("s3://") for each in models)  # A model's plain folder comes down to be hashed.
-        pointers = [text for name, text in cluster.env.items() if downloads or name != CACHE_VARIABLE]
+        pointers = [text for name, text in cluster.variables().items() if downloads or name != CACHE_VARIABLE]
         shared = [volume for volume in cluster.volumes if source(volume) not in _OF_ONE_POD]
         required = [volume for volume in shared if any(_holds(volume, path) for path in paths)]
 
         def is_read(volume: Object) -> bool:
-            may_get_the_root = root is None and not _holds(volume, cluster.env.get(CACHE_VARIABLE, ""))
+            may_get_the_root = root is None and not _holds(volume, cluster.variables().get(CACHE_VARIABLE, ""))
             is_pointed_into = source(volume) != "hostPath" and any(_holds(volume, text) for text in pointers)
             return volume in required or is_pointed_into or (may_get_the_root and "persistentVolumeClaim" in volume)
 

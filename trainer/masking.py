@@ -2,18 +2,19 @@
 
 import re
 
-# The second form is a password that holds an unescaped `/`, `?` or `#`, as S3's secret keys do. A port is not one.
-_USER = re.compile(r"^([^/]*//)(?:[^/?#:\[]*:(?!\d*(?:[/?#]|$)).*@|[^/?#]*@)")
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,30}://"
+# The first form is a password that holds an unescaped `/`, `?` or `#`, as S3's secret keys do. A port is not one.
+_USER = re.compile(r"(?<=://)(?:[^/?#:\[]*:(?!\d*(?:[/?#]|$)).*@|[^/?#]*@)")
+# In a bucket or a folder, `?` is a wildcard unless NAME= follows. The options of hf:// are ours, and hold no secret.
+_WILDCARD = r"(?:s3|file)://(?![^?]*\?[\w.%-]+=)"
+_HUB_OPTIONS = r"hf://[^?]*\?(?:(?:config|split|revision)=[^&?]*(?:&|$))*$"
+_QUERY = re.compile(rf"(?<![a-z0-9])(?!{_WILDCARD}|{_HUB_OPTIONS})({_SCHEME}[^?]*\?).*", re.IGNORECASE | re.DOTALL)
 _IN_TEXT = re.compile(rf"""{_SCHEME}[^\s"<>]*[^\s"<>'.,:;)\]\\]""")
 
 
 def public(uri: str) -> str:
-    """A URI without its credentials: the user and password, and a web address's query, where signatures go."""
-    if not re.match(_SCHEME, uri):
-        return uri
-    uri = _USER.sub(r"\1***@", uri)
-    return re.sub(r"\?.*", "?***", uri) if re.match("https?:", uri, re.IGNORECASE) else uri
+    """A URI without its credentials: the user and password, and the query, where signatures go."""
+    return _QUERY.sub(r"\1***", _USER.sub("***@", uri)) if re.match(_SCHEME, uri) else uri
 
 
 def masked(text: str) -> str:

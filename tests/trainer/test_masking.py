@@ -13,6 +13,11 @@ from kfp_rlhf.trainer.masking import masked, public
         ("s3://KEY:se/cr+et@bucket/a.csv", "s3://***@bucket/a.csv"),
         ("s3://bucket/week-?.csv", "s3://bucket/week-?.csv"),
         ("hf://org/name?split=train", "hf://org/name?split=train"),
+        ("hf://org/name?split=train&token=a", "hf://org/name?***"),
+        ("s3://bucket/a.csv?X-Amz-Signature=1", "s3://bucket/a.csv?***"),
+        ("postgres://host/db?password=a", "postgres://host/db?***"),
+        ("redis://:a@host", "redis://***@host"),
+        ("s3://bucket/a,https://me:a@host/b?c", "s3://bucket/a,https://***@host/b?***"),
         ("/data/me@home?.csv", "/data/me@home?.csv"),
     ],
 )

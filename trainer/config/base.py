@@ -17,6 +17,7 @@ from pydantic import (
 
 from kfp_rlhf.trainer.config.colossalai import what_replaces
 from kfp_rlhf.trainer.errors import InputError, suggest
+from kfp_rlhf.trainer.masking import public
 
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # In much of the world, 2.000 is two thousand.
 
@@ -54,7 +55,10 @@ def with_underscores(values: Mapping[Any, Any], where: str) -> dict[str, Any]:
 
 
 class Settings(BaseModel):
-    """A field's docstring is its help on the command line and its entry in the reference page."""
+    """A field's docstring is its help on the command line and its entry in the reference page.
+
+    A field with `repr=False` may hold a secret, so no error quotes its value.
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
@@ -88,11 +92,15 @@ class Settings(BaseModel):
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         name = str(problem["loc"][0]) if problem["loc"] else ""
         if problem["type"] == "extra_forbidden":
+            name = re.sub(r"([:=]).+", r"\1...", name)  # In YAML, `{name:value}` is all one key.
             return f"Unknown setting '{name}'. {what_replaces(name) or suggest(name, cls.model_fields)}"
         if problem["type"] == "missing":
             return f"'{name}' is required."
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        return f"'{name}' is {problem['input']!r}, but {reason}." if name else f"{reason}."
+        if name in cls.model_fields and not cls.model_fields[name].repr:
+            return f"'{name}' is not valid: {reason}."
+        given = public(problem["input"]) if isinstance(problem["input"], str) else problem["input"]
+        return f"'{name}' is {given!r}, but {reason}." if name else f"{reason}."
 
 
 class StageSettings(Settings):

@@ -1,5 +1,6 @@
 """Reading settings from YAML."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,9 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.{_slips(text)}") from None
+        # YAML takes a password that starts with `*` or `!` for an alias or a tag, which it would quote.
+        problem = re.sub(r"""(alias|tag|handle) ['"].*""", r"\1. Put the value in quotes", str(error.problem))
+        raise InputError(f"{where}{line}: not valid YAML: {problem}.{_slips(text)}") from None
     except yaml.YAMLError:
         raise InputError(f"{where}: not readable as text. Save it as UTF-8.") from None
 

@@ -40,12 +40,14 @@ def test_relative_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
     assert (settings.model, settings.data) == ("org/name", str(tmp_path / "rows.jsonl"))
 
 
-@pytest.mark.parametrize("uri", ["https://me:hunter2@h.example/a", "https://h.example/a?x=1&X-Amz-Signature=hunter2"])
+@pytest.mark.parametrize(
+    "uri", ["https://me:hunter2@h.example/a", "https://h.example/a?x=1&X-Amz-Signature=hunter2", "http://h/a?x=hunter2"]
+)
 def test_an_address_with_credentials_is_refused_without_showing_them(uri):
     with pytest.raises(InputError, match="whose credentials the job would show") as error:
         describe(request(data=uri))
     assert "hunter2" not in str(error.value)
 
 
-def test_an_address_with_a_harmless_query_is_kept():
-    assert "a.csv?download=true" in describe(request(data="https://h.example/a.csv?download=true"))
+def test_a_revision_with_slashes_is_no_path():
+    assert for_pods(request(model="org/name@refs/pr/1")).settings.model == "org/name@refs/pr/1"

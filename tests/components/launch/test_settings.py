@@ -35,8 +35,10 @@ def test_a_structured_setting_is_json_yaml_or_the_thing_itself(given):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"env": "A=b"}, "'env' is 'A=b', but it should look like {NAME: text}"),
+        ({"env": "A=b"}, "'env' is not valid: it should look like {NAME: text}"),
         ({"env": {"VERSION": 3.10}}, "with quotes around"),
+        ({"env": {"A": {"secret": "s"}}}, "{NAME: {secret: SECRET, key: KEY}}"),
+        ({"env": {"A": {"secret": "Not A Name", "key": "k"}}}, "{NAME: {secret: SECRET, key: KEY}}"),
         ({"volumes": "[{persistentVolumeClaim: {claimName: a}}]"}, "should look like [{mountPath: /data"),
         ({"tolerations": "[{"}, "should look like [{key:"),
         ({"memory": "32GB"}, "should look like 32Gi"),
