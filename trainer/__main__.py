@@ -11,9 +11,14 @@ from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.signals import leave_with_parent
 from kfp_rlhf.trainer.stages import execute, tune_host_memory
 
+SETTINGS_VARIABLE = "RLHF_SETTINGS"
+FROM_VARIABLE = "-"  # In place of the settings, it says that they are in that variable.
+
 
 def main(stage: str, settings: str) -> None:
     leave_with_parent()
+    if settings == FROM_VARIABLE:
+        settings = os.environ.pop(SETTINGS_VARIABLE)
     with recording_failure():
         if stage == "bench":
             tune_host_memory()

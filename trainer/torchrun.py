@@ -3,6 +3,7 @@
 A worker that fails says why. This leaves out the page of tracebacks that torchrun would print after it.
 """
 
+import argparse
 import logging
 import os
 import sys
@@ -13,6 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.failure import record_failure, recording_failure
+from kfp_rlhf.trainer.loopback import LOOPBACK, host_store
 from kfp_rlhf.trainer.shortage import LESS_MEMORY
 from kfp_rlhf.trainer.signals import PARENT_VARIABLE, leave_with_parent
 
@@ -30,12 +32,21 @@ def main(arguments: list[str]) -> None:
     os.environ[PARENT_VARIABLE] = str(os.getpid())
     with recording_failure():
         try:
-            run.run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
+            _run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
         except ChildFailedError as error:
             _record_death(stage, error)
             sys.exit(1)
         except SignalException as signal:
             sys.exit(128 + signal.sigval)
+
+
+def _run(options: argparse.Namespace) -> None:
+    """The processes of one node meet on its loopback interface, whatever address an operator has given."""
+    if options.nnodes in ("1", "1:1"):
+        store = host_store(LOOPBACK)  # It serves until this function returns.
+        options.standalone, options.rdzv_backend = False, "static"
+        options.rdzv_endpoint, options.local_addr = f"{LOOPBACK}:{store.port}", LOOPBACK
+    run.run(options)
 
 
 def _record_death(stage: str, error: ChildFailedError) -> None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.loopback import LOOPBACK, keep_collectives_on_loopback
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class World:
         if "LOCAL_RANK" not in os.environ or os.environ["WORLD_SIZE"] == "1":
             return cls(0, 1, device)
         if not dist.is_initialized():
+            if os.environ.get("MASTER_ADDR") == LOOPBACK:
+                keep_collectives_on_loopback()
             dist.init_process_group(_backend(device))
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
@@ -45,6 +48,7 @@ class World:
     def group(self) -> dist.ProcessGroup:
         """For the engines, which need a process group even where there is one process."""
         if not dist.is_initialized():
+            keep_collectives_on_loopback()
             dist.init_process_group(_backend(self.device), store=HashStore(), rank=0, world_size=1)
         group = self.channel or dist.group.WORLD
         assert group is not None

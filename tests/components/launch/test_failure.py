@@ -40,8 +40,7 @@ def test_a_death_noticed_late_replaces_its_consequence_but_not_bad_input(file, e
 
 @pytest.mark.slow
 def test_torchrun_speaks_for_a_worker_that_was_killed(file):
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "kfp_rlhf.trainer.torchrun", *rendezvous, "sft", "{}"]
+    command = [sys.executable, "-m", "kfp_rlhf.trainer.torchrun", "sft", "{}"]
     with subprocess.Popen(command) as torchrun:
 
         def workers():

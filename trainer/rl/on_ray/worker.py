@@ -1,16 +1,15 @@
 """One rank of one role: a Ray actor around the same class that the colocated placement uses."""
 
 import os
-import socket
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ray
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from kfp_rlhf.trainer.console import RELAY_VARIABLE
+from kfp_rlhf.trainer.loopback import host_store
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.parallel.state_files import Writer
 from kfp_rlhf.trainer.rl.on_ray.part import Part
@@ -42,10 +41,8 @@ class Worker:
     def host(self) -> dict[str, str]:
         """Open the store in which the group's ranks meet. Returns the environment that leads there."""
         ip = ray.util.get_node_ip_address()
-        listener = socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self.store = TCPStore(ip, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        return {"MASTER_ADDR": ip, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        self.store = host_store(ip)
+        return {"MASTER_ADDR": ip, "MASTER_PORT": str(self.store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
     def load(self, part: Part, meeting: dict[str, str]) -> None:
         os.environ.update(meeting)
