@@ -33,6 +33,7 @@ class Resource(NamedTuple):
 
 PODS = Resource("v1", "pods")
 EVENTS = Resource("v1", "events")
+POLICIES = Resource("networking.k8s.io/v1", "networkpolicies")
 WORKFLOWS = Resource("argoproj.io/v1alpha1", "workflows")
 
 

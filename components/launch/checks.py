@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from kfp_rlhf.components.launch import discovery, manifest
-from kfp_rlhf.components.launch.api import EVENTS, PODS, WORKFLOWS, Api, Refused, Resource
+from kfp_rlhf.components.launch.api import EVENTS, PODS, POLICIES, WORKFLOWS, Api, Refused, Resource
 from kfp_rlhf.components.launch.kind import JobKind
+from kfp_rlhf.components.launch.network_policy import policy_for
 from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS, STEP_ACCOUNT, STEP_ACCOUNTS, LaunchSettings, Request
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.components.launch.trainjob import RUNTIMES, named_runtimes
@@ -28,18 +29,20 @@ def check_cluster(request: Request, step_volumes: Sequence[Object] = ()) -> list
         request = discovery.with_launcher(api, request)
         kind = manifest.KINDS[request.launch.launcher]
         built = manifest.build(request, schema=discovery.schema_of(api, kind))
-        problems = [*_permissions(api, kind, built), *_objects(api, request.launch, built, step_volumes)]
-        return problems or list(_dry_runs(api, kind, built))
+        policy = policy_for(request, built)
+        problems = [*_permissions(api, kind, built, policy), *_objects(api, request.launch, built, step_volumes)]
+        return problems or list(_dry_runs(api, kind, built, policy))
     except RlhfError as error:
         return [str(error)]
 
 
-def _dry_runs(api: Api, kind: JobKind, built: manifest.Built) -> Iterator[str]:
+def _dry_runs(api: Api, kind: JobKind, built: manifest.Built, policy: Object | None) -> Iterator[str]:
     """The job meets its schema and its operator's webhook. A pod like its own meets Pod Security and the policies."""
     # Under a name of its own, or a job that runs now would be in the way.
     fresh = {"metadata": built.job["metadata"] | {"name": f"{built.job['metadata']['name']}-check"}}
     pod = built.template | {"metadata": built.template.get("metadata", {}) | {"name": fresh["metadata"]["name"]}}
     own = [(RUNTIMES, built.runtime, "the job's runtime")] if built.runtime else []
+    own += [(POLICIES, policy, "the job's NetworkPolicy")] if policy else []
     for resource, body, title in [*own, (kind.resource, built.job | fresh, "the job"), (PODS, pod, "the job's pod")]:
         try:
             api.create(resource, body, dryRun="All")
@@ -53,10 +56,11 @@ def _dry_runs(api: Api, kind: JobKind, built: manifest.Built) -> Iterator[str]:
                 return
 
 
-def _permissions(api: Api, kind: JobKind, built: manifest.Built) -> Iterator[str]:
+def _permissions(api: Api, kind: JobKind, built: manifest.Built, policy: Object | None) -> Iterator[str]:
     """Of each account in the namespace that a pipeline's steps may run as."""
     needed = {kind.resource: ["create", "list", "delete"], PODS: ["get", "list"], _LOGS: ["get"], EVENTS: ["list"]}
     needed |= {WORKFLOWS: ["get"]} | ({RUNTIMES: ["create"]} if built.runtime else {})
+    needed |= {POLICIES: ["create", "list", "patch", "delete"]} if policy else {}
     try:
         for account in [name for name in STEP_ACCOUNTS if api.get(_ACCOUNTS, name)] or [STEP_ACCOUNT]:
             denied = [
@@ -109,7 +113,7 @@ def _objects(api: Api, launch: LaunchSettings, built: manifest.Built, step_volum
             where = f"the namespace {api.namespace}" if resource.namespaced else "the cluster"
             yield f"There is no {title} in {where}. Create it, or name another."
         elif resource == _SECRETS:
-            absent = keys[name].keys() - OPTIONAL_KEYS - found.get("data", {}).keys()
+            absent = set(keys[name].values()) - OPTIONAL_KEYS - found.get("data", {}).keys()
             yield from (f"The {title} has no key {key}. Add it." for key in sorted(absent))
         elif resource == _CLAIMS and (launch.nodes > 1 or name in _claims(step_volumes)):
             users = "the job's pods" if launch.nodes > 1 else "a step and its job"

@@ -12,6 +12,7 @@ from kfp_rlhf.components.launch import discovery, manifest
 from kfp_rlhf.components.launch.api import Api
 from kfp_rlhf.components.launch.follow import End, Follower
 from kfp_rlhf.components.launch.jobs import Jobs
+from kfp_rlhf.components.launch.network_policy import policy_for
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
 from kfp_rlhf.components.launch.settings import AUTO, CACHE_VARIABLE, LaunchSettings, Request
@@ -34,7 +35,7 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
         request = discovery.with_launcher(api := Api(launch.namespace), request)
         schema = discovery.schema_of(api, manifest.KINDS[request.launch.launcher])
     built = manifest.build(request, schema=schema)
-    objects = [built.runtime, built.job] if built.runtime else [built.job]
+    objects = [each for each in (policy_for(request, built), built.runtime, built.job) if each]
     unshared = json.loads(json.dumps(objects))  # YAML would write a shared part as an alias.
     return yaml.safe_dump_all(unshared, sort_keys=False, allow_unicode=True, width=sys.maxsize).rstrip("\n")
 

@@ -8,6 +8,7 @@ from kfp_rlhf.components.launch.api import PODS, Api, Refused
 from kfp_rlhf.components.launch.diagnosis import condition
 from kfp_rlhf.components.launch.manifest import APP_LABEL, ATTEMPT_LABEL, KINDS, OUTPUT_LABEL
 from kfp_rlhf.components.launch.merge import merged
+from kfp_rlhf.components.launch.network_policy import Policies, delete_unbound, policy_for
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.components.launch.shapes import Object
@@ -18,6 +19,7 @@ from kfp_rlhf.trainer.errors import InputError
 CLEARING_SECONDS = 30  # For a job that has ended to go, and for its pods beyond their grace period.
 _FINGERPRINT = "kfp-rlhf/fingerprint"
 _RESTARTS = "kfp-rlhf/restarts"
+_NO_POLICY = "kfp-rlhf/no-network-policy"
 
 
 class Jobs:
@@ -27,22 +29,30 @@ class Jobs:
         self.own: str | None = None  # The name of the current job, unless it is another run's.
         self.restarts = 0  # Kept in the job, so that it outlives the launcher.
         self._attempt = 0
+        self._policies = Policies(api, owner)
         self._selector = f"{OUTPUT_LABEL}={manifest.output_id(request)}"
 
     def next(self) -> Object:
         """The job to follow: the one that is there, or else a new one."""
         job = None
-        while job is None:
-            # Two jobs must not write checkpoints at once. But a pod on a lost node never goes.
-            _wait(self._is_settled, self.request.launch.grace_period + CLEARING_SECONDS)
-            job = self._adopt() or self._create()
+        try:
+            while job is None:
+                # Two jobs must not write checkpoints at once. But a pod on a lost node never goes.
+                _wait(self._is_settled, self.request.launch.grace_period + CLEARING_SECONDS)
+                job = self._adopt() or self._create()
+        except InputError:
+            self._policies.withdraw()
+            raise
         self._attempt = int(job["metadata"]["labels"][ATTEMPT_LABEL])
+        if _NO_POLICY not in job["metadata"]["annotations"]:
+            self._policies.bind(job)
         return job
 
     def delete_own(self) -> None:
         if self.own:
             self.api.delete(self.kind.resource, self.own)
             self.own = None
+            self._policies.withdraw()
 
     def await_removal(self, job: Object) -> bool:
         """Gives another run's launcher time to say why its job failed. False if the job stays, and has not ended."""
@@ -80,11 +90,14 @@ class Jobs:
     def _create(self) -> Object | None:
         """None when the name is taken: by another launcher, or by a request of ours whose answer was lost."""
         self._attempt += 1
-        notes = {"metadata": {"annotations": {_FINGERPRINT: self.fingerprint, _RESTARTS: str(self.restarts)}}}
         built = manifest.build(self.request, self._attempt, discovery.schema_of(self.api, self.kind))
-        job = self.owner.claim(merged(built.job, notes))
+        policy = policy_for(self.request, built)
+        notes = {_FINGERPRINT: self.fingerprint, _RESTARTS: str(self.restarts), _NO_POLICY: None if policy else "true"}
+        job = self.owner.claim(merged(built.job, {"metadata": {"annotations": notes}}))
         self.own = job["metadata"]["name"]  # Before the request, whose answer a signal may cut off.
         try:
+            if policy:
+                self._policies.create(policy)
             job = self._send(job, built)
         except Refused as error:
             self.own = None
@@ -132,6 +145,7 @@ def delete_all(api: Api, owner: Owner) -> None:
         for job in filter(owner.owns, jobs):
             api.delete(kind.resource, job["metadata"]["name"])
             say(f"Deleted {kind.name} {job['metadata']['name']}, whose step is gone.")
+    delete_unbound(api, owner)
 
 
 def _wait(is_done: Callable[[], bool], seconds: float) -> None:

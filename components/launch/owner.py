@@ -13,7 +13,7 @@ from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
 from kfp_rlhf.components.launch.shapes import Object
 
-_OWNER = "kfp-rlhf/owner"
+OWNER_ANNOTATION = "kfp-rlhf/owner"
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,12 @@ class Owner:
     def claim(self, job: Object) -> Object:
         # The garbage collector deletes at once a job whose owner is in another namespace.
         references = [self.workflow] if self.workflow and self.api.namespace == self.api.home else None
-        return dict(merged(job, {"metadata": {"annotations": {_OWNER: self._id}, "ownerReferences": references}}))
+        return dict(
+            merged(job, {"metadata": {"annotations": {OWNER_ANNOTATION: self._id}, "ownerReferences": references}})
+        )
 
     def owns(self, job: Object) -> bool:
-        return bool(job["metadata"].get("annotations", {}).get(_OWNER) == self._id)
+        return bool(job["metadata"].get("annotations", {}).get(OWNER_ANNOTATION) == self._id)
 
     def is_terminating(self) -> bool:
         if self.workflow is None:

@@ -14,6 +14,10 @@ rules:
   - apiGroups: [trainer.kubeflow.org]
     resources: [trainingruntimes]
     verbs: [create]
+  # Each job gets a NetworkPolicy, which the launcher creates first and then gives to the job.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create, list, patch, delete]
   # It shows their logs, and says why a pod failed or does not start.
   - apiGroups: [""]
     resources: [pods, events]

@@ -8,6 +8,7 @@ _GROUPS = {
     "v1": ["Namespace", "Node", "Pod", "Event", "Secret", "ConfigMap", "ServiceAccount", "PersistentVolumeClaim"],
     "apiextensions.k8s.io/v1": ["CustomResourceDefinition"],
     "rbac.authorization.k8s.io/v1": ["Role", "RoleBinding"],
+    "networking.k8s.io/v1": ["NetworkPolicy"],
     "kubeflow.org/v1": ["PyTorchJob"],
     "trainer.kubeflow.org/v1alpha1": ["TrainJob", "TrainingRuntime", "ClusterTrainingRuntime"],
     "argoproj.io/v1alpha1": ["Workflow", "WorkflowTemplate", "CronWorkflow"],
@@ -23,7 +24,7 @@ class ApiError(Exception):
 
 
 def plural(kind):
-    return f"{kind.lower()}s"
+    return f"{kind.lower()}s".replace("cys", "cies")
 
 
 def eventually(probe, what, seconds=60):

@@ -18,7 +18,7 @@ class Team(contextlib.ExitStack):
         self.namespace, self.folder, self.name = namespace, folder, f"e2e-{uuid.uuid4().hex[:8]}"
         self.root, self.selector = f"{os.environ['E2E_ROOT'].rstrip('/')}/{self.name}", f"e2e={self.name}"
         self._kinds = ",".join(set(JOBS.values()) & set(namespace.served()))
-        self._commands = itertools.count()
+        self._commands, self._outputs = itertools.count(), set()
         label = {"metadata": {"labels": {"e2e": self.name}}}
         # The settings that put a stage on this cluster.
         self.placement = {"s3_secret": self.name, "patch": label, "pod_patch": label, "env": {"OMP_NUM_THREADS": 1}}
@@ -55,12 +55,19 @@ class Team(contextlib.ExitStack):
         return self.namespace.list(self._kinds, self.selector)
 
     def pods(self):
-        return self.namespace.list("pods", self.selector)
+        pods = self.namespace.list("pods", self.selector)
+        self._outputs |= {pod["metadata"]["labels"].get("kfp-rlhf/output") for pod in pods}
+        return pods
+
+    def policies(self):
+        """The NetworkPolicies of the jobs whose pods it has seen."""
+        found = self.namespace.list("networkpolicies", "kfp-rlhf/output")
+        return [each for each in found if each["metadata"]["labels"]["kfp-rlhf/output"] in self._outputs]
 
     def leaves_nothing(self):
         """Its jobs are gone by now. Their pods may take their grace period."""
         assert [job["metadata"]["name"] for job in self.jobs()] == []
-        return until(lambda: not self.pods(), "the jobs' pods to go")
+        return until(lambda: not self.pods() and not self.policies(), "the jobs' pods and policies to go")
 
     def results(self):
         """Of the runs that have ended, the oldest first."""

@@ -63,6 +63,20 @@ def test_a_deleted_worker_costs_a_restart_and_no_step(team, sft):
     assert team.leaves_nothing()
 
 
+def test_a_policy_selects_the_operators_pods_from_their_start_and_goes_with_the_job(team, sft):
+    command = sft(nodes=2, max_steps=6)
+    pods = until(lambda: len(found := team.pods()) == 2 and found, "both pods")
+    [policy] = until(lambda: [each for each in team.policies() if "ownerReferences" in each["metadata"]], "an owner")
+    [job] = team.jobs()
+    assert [owner["uid"] for owner in policy["metadata"]["ownerReferences"]] == [job["metadata"]["uid"]]
+    assert policy["spec"]["ingress"] == [{"from": [{"podSelector": policy["spec"]["podSelector"]}]}]
+    for pod in pods:
+        assert policy["spec"]["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+        assert policy["metadata"]["creationTimestamp"] <= pod["metadata"]["creationTimestamp"]
+    command.output()
+    assert team.leaves_nothing()
+
+
 def test_an_image_that_cannot_be_pulled_is_named(team, sft):
     command = sft(image="registry.invalid/trainer:absent", start_timeout=30)
     assert command.wait() == 1

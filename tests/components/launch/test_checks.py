@@ -48,7 +48,8 @@ def test_the_manifests_serve_kfps_own_accounts_and_each_missing_permission_is_na
     cluster.admin.patch("RoleBinding", "kfp-rlhf", {"subjects": [{"kind": "ServiceAccount", "name": "kfp-rlhf"}]})
     assert eventually(check, "the binding to end") == [
         f"The service account {account} may not create pytorchjobs, list pytorchjobs, delete pytorchjobs, get pods, "
-        f"list pods, get pods/log, list events, get workflows in the namespace {cluster.namespace}. "
+        "list pods, get pods/log, list events, get workflows, create networkpolicies, list networkpolicies, "
+        f"patch networkpolicies, delete networkpolicies in the namespace {cluster.namespace}. "
         "Apply images/manifests there."
     ]
 
@@ -69,6 +70,7 @@ def test_a_dry_run_finds_what_the_server_would_refuse_and_creates_nothing(
     assert problem.startswith("Kubernetes would refuse")
     assert refusal in problem
     assert [*cluster.live_jobs(), *cluster.admin.list("Pod"), *cluster.admin.list("TrainingRuntime")] == []
+    assert cluster.admin.list("NetworkPolicy") == []
 
 
 def test_missing_secrets_keys_claims_and_accounts_are_named(cluster, as_admin):
@@ -83,6 +85,12 @@ def test_missing_secrets_keys_claims_and_accounts_are_named(cluster, as_admin):
         f"There is no secret pull {where}",
         "The secret s3 has no key AWS_SECRET_ACCESS_KEY. Add it.",
     ]
+
+
+def test_the_key_that_a_variable_comes_from_must_be_there(cluster, as_admin):
+    cluster.secret("proxy", {"url": "any"})
+    env = {"HTTP_PROXY": {"secret": "proxy", "key": "url"}, "HTTPS_PROXY": {"secret": "proxy", "key": "other"}}
+    assert check(env=env) == ["The secret proxy has no key other. Add it."]
 
 
 def test_a_claim_for_one_node_is_pointed_out_when_several_pods_mount_it(cluster, as_admin, said):

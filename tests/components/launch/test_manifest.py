@@ -21,7 +21,7 @@ EVERYTHING = {
     "node_selector": {"pool": "gpu"},
     "tolerations": [{"key": "gpu", "operator": "Exists"}],
     "volumes": [{"mountPath": "/data", "readOnly": True, "persistentVolumeClaim": {"claimName": "data"}}],
-    "env": {"NCCL_DEBUG": "INFO"},
+    "env": {"NCCL_DEBUG": "INFO", "A": {"secret": "hub", "key": "more"}, "B": {"secret": "hub", "key": "more"}},
     "s3_secret": "s3",
     "s3_endpoint": "http://s3.example:9000",
     "hub_secret": "hub",
@@ -33,7 +33,8 @@ EVERYTHING = {
 
 
 def manifest(**values):
-    return yaml.safe_load(describe(Request.parse("sft", SFT | values, "test")))
+    _, job = yaml.safe_load_all(describe(Request.parse("sft", SFT | values, "test")))
+    return job
 
 
 def roles(**values):
@@ -48,7 +49,7 @@ def container(**values):
 @pytest.mark.parametrize("launcher", ["pytorchjob", "trainjob"])
 def test_every_setting_passes_strict_validation_and_reaches_restricted_pods(play, cluster, launcher):
     cluster.secret("s3", {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_SESSION_TOKEN": "soon"})
-    cluster.secret("hub", {"HF_TOKEN": "token"})
+    cluster.secret("hub", {"HF_TOKEN": "token", "more": "$(kept)"})
     job = cluster.admin.create(manifest(**EVERYTHING, launcher=launcher))
 
     assert job["metadata"]["annotations"] == {"cost": "research"}
@@ -75,7 +76,7 @@ def test_every_setting_passes_strict_validation_and_reaches_restricted_pods(play
         expected = {
             **{"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "HF_TOKEN": "token", "NCCL_DEBUG": "INFO"},
             **{"AWS_ENDPOINT_URL": "http://s3.example:9000", "PET_NPROC_PER_NODE": "2", "OMP_NUM_THREADS": "4"},
-            "AWS_SESSION_TOKEN": "soon",
+            **{"AWS_SESSION_TOKEN": "soon", "A": "$(kept)", "B": "$(kept)"},
         }
         assert pod.environment.items() >= expected.items()
 
