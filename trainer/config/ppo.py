@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 
 from kfp_rlhf.trainer.config.base import Settings, Uri, Use
-from kfp_rlhf.trainer.config.common import LearningRate, TrainSettings
+from kfp_rlhf.trainer.config.common import LearningRate, TrainSettings, default_lr
 from kfp_rlhf.trainer.config.rollout import OnPolicySettings
 from kfp_rlhf.trainer.config.strategies import StrategyName
 
@@ -84,8 +84,8 @@ class PpoSettings(RaySettings, OnPolicySettings, TrainSettings):
     """Replies in a minibatch, over all processes."""
     ppo_epochs: int = Field(2, ge=1)
     """Passes over each rollout."""
-    lr: LearningRate = 1e-5
-    """The actor's peak learning rate."""
+    lr: Annotated[LearningRate, default_lr(full=1e-5, lora=1e-4)] = Field(None, validate_default=True)
+    """The actor's peak learning rate. By default 1e-5, or 1e-4 with `lora_rank`."""
     critic_lr: LearningRate | None = None
     """The critic's peak learning rate. By default the actor's."""
     kl_coef: float = Field(0.05, ge=0)

@@ -19,6 +19,11 @@ def test_where_the_roles_live_is_not_in_the_fingerprint():
     assert elsewhere.fingerprinted() == loose_settings().fingerprinted()
 
 
+@pytest.mark.parametrize(("values", "lr"), [({}, 1e-5), ({"lora_rank": 2}, 1e-4), ({"lora_rank": 2, "lr": 1e-5}, 1e-5)])
+def test_an_adapter_has_a_higher_learning_rate_by_default(values, lr):
+    assert loose_settings(**values).fingerprinted()["lr"] == lr
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
