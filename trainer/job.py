@@ -18,7 +18,8 @@ from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.models.source import ModelSource, pinned_model
 from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest, digest
-from kfp_rlhf.trainer.store.output import STARTED, Output
+from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store.publishing import STARTED
 
 S_co = TypeVar("S_co", bound=StageSettings, covariant=True)
 

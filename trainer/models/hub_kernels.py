@@ -1,5 +1,6 @@
 """Keeps the libraries from fetching kernels from the hub, which is code that nobody chose, at no fixed commit."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ def _not_for_bitsandbytes(get_kernel: Callable[..., Any], _: object, arguments: 
     return get_kernel(*arguments, **options)
 
 
+# It would advise installing what we have just refused.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "kernels-community" not in str(record.msg))
 wrapt.register_post_import_hook(
     lambda kernels: wrapt.wrap_function_wrapper(kernels, "get_kernel", _not_for_bitsandbytes), "kernels"
 )
