@@ -7,6 +7,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.experience import Buffer
 from kfp_rlhf.trainer.rl.kl import KlController
@@ -123,7 +124,7 @@ def test_the_critic_starts_from_the_first_model_that_fits(tiny_model, reward_mod
 
     def critic(**values):
         ppo = Rig(tmp_path, model=policy, **values)
-        start = oracle.weights(ppo.cast.critic._address["pretrained_model_name_or_path"])
+        start = oracle.weights(ModelSource.find(ppo.cast.critic.uri).fetch())
         embeddings = ppo.roles.critic.model.model.get_input_embeddings().weight
         assert any(embeddings.equal(weight) for weight in start.values())
         return ppo.cast.critic.uri
