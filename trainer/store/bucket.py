@@ -87,14 +87,16 @@ class Bucket(Location):
     def write(self, name: str, content: bytes) -> None:
         self._ask("write", name, lambda client, key: client.put_object(Bucket=self.bucket, Key=key, Body=content))
 
-    def swap(self, name: str, expected: bytes | None, content: bytes) -> None:
+    def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
         if expected is None:
-            self._put_if(name, content, IfNoneMatch="*")
-            return
+            return self._put_if(name, content, IfNoneMatch="*")
         for etag in _spellings(self._etag(name, expected)):
+            if self._put_if(name, content, IfMatch=etag):
+                return True
             # After a lost race there is no second try: a server that wants the quotes may ignore an ETag without them.
-            if self._put_if(name, content, IfMatch=etag) or self.read(name) != expected:
-                return
+            if self.read(name) != expected:
+                break
+        return False
 
     def require_atomic_swap(self) -> None:
         probe = f"probe-{uuid.uuid4().hex}"

@@ -309,3 +309,10 @@ def test_a_directory_bucket_gets_no_md5(proxy):
     proxy.fault = lambda request: (200, session if request.method == "GET" else b"")
     locate("s3://fast--use1-az4--x-s3/root").write("a", b"")
     assert ["content-md5" in checksums(each) for each in proxy.requests if each.method == "PUT"] == [False]
+
+
+def test_a_swap_says_whether_it_was_made(place):
+    location = locate(place)
+    steps = [(None, b"one"), (None, b"two"), (b"one", b"three"), (b"one", b"four")]
+    assert [location.swap("file", expected, content) for expected, content in steps] == [True, False, True, False]
+    assert location.read("file") == b"three"
