@@ -135,8 +135,9 @@ def write(path: Path, rows: Iterator[Row]) -> None:
     elif path.suffix == ".xlsx":
         book, first = openpyxl.Workbook(write_only=True), next(rows)
         sheet = book.create_sheet()
-        for cells in itertools.chain([first.keys(), first.values()], map(dict.values, rows)):
-            sheet.append(list(cells))
+        sheet.append(list(first))
+        for row in itertools.chain([first], rows):
+            sheet.append(list(row.values()))
         book.save(path)
     else:
         write_text(path, rows)
