@@ -78,6 +78,7 @@ class Layout:
 
     def __init__(self, columns: Sequence[str] = (), sheets: Sequence[str] = ()) -> None:
         self.sheets = sheets
+        self.sheets_found: set[str] = set()
         self._entries = [_parsed(entry) for entry in columns]
         self._found: set[str] = set()
         self.known = KNOWN.union(column for _, column in self._entries)
@@ -106,7 +107,10 @@ class Layout:
         return fields, ", ".join(f"{name}={column}" for name, column in origins.items())
 
     def require_found(self) -> None:
-        """Once every source is read: an entry that matched nothing is a slip, which would lose a column."""
+        """Once every source is read: an entry that matched nothing is a slip, which would lose data."""
+        for sheet in self.sheets:
+            if self.sheets_found and sheet not in self.sheets_found:
+                raise InputError(f"No workbook has the sheet '{sheet}'. {suggest(sheet, sorted(self.sheets_found))}")
         for name, column in self._entries:
             if column not in self._found:
                 raise InputError(f"`columns` has {name}={column}, and no source has that column. Check its spelling.")

@@ -179,6 +179,7 @@ BROKEN = {
     "after.json": ('[{"prompt": "a"}]\n{"prompt": "b"}', "line 2: .*after the end of the array"),
     "column.csv": ("prompt,Prompt\na,b\n", "line 1: the column 'prompt' is there twice"),
     "reordered.csv": ("prompt,completion\na,b\nCompletion,Prompt\nc,d\n", "line 3: the header comes again"),
+    "two.csv": ("prompt,answer\na,b\nsystem,prompt,answer\nc,d,e\n", "line 3: this is a header, and so is number 1"),
     "halves.csv": ("prompt,completion,tag\na,b,c\nd,first line\nsecond line,e\n", "line 4: the header has 3 .* has 2"),
     "fenced.csv": ("```csv\nprompt\nHello\n```\n", "is Markdown"),
     "narrow.csv": ("prompt,completion\na,first line\nsecond line\n", "line 3: the header has 2 .* this row has 1"),

@@ -4,6 +4,8 @@ import zipfile
 
 import pytest
 
+from kfp_rlhf.trainer.data.columns import Layout
+from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from tests.saving import assistant, outcomes, user, workbook
@@ -87,6 +89,19 @@ def test_of_several_sheets_with_data_none_is_guessed(read):
     assert [entry.fields["prompt"] for entry in named] == ["March", "May"]
     with pytest.raises(InputError, match=r"no sheet 'Aprl'\. Did you mean 'April'"):
         read("a.xlsx", workbook(**sheets), sheets=["Aprl"])
+
+
+def test_a_misspelt_sheet_beside_a_right_one_is_not_passed_over(tmp_path):
+    (tmp_path / "a.xlsx").write_bytes(workbook(March=[HEADER, ["a", "b"]], April=[HEADER, ["c", "d"]]))
+    sources = {"prompts": [open_source(str(tmp_path / "a.xlsx"))]}
+    with pytest.raises(InputError, match=r"the sheet 'Aprl'\. Did you mean 'April'"):
+        prepare_data(sources, 0, tmp_path / "out", Layout(sheets=["March", "Aprl"]))
+
+
+def test_rows_that_are_out_of_order_are_not_left_out_in_silence(read):
+    content = rewritten(workbook(Data=[HEADER, ["a", "b"], ["c", "d"]]), b'<row r="2"', b'<row r="5"')
+    with pytest.raises(InputError, match="row 3 after row 5"):
+        read("a.xlsx", content)
 
 
 def test_a_hidden_sheet_is_not_read(read):

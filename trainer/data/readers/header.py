@@ -19,6 +19,7 @@ class Header(NamedTuple):
     named: dict[str, None]  # The names that are not empty, in order.
     hits: int  # How many of the names are known.
     longest: int  # No longer cell can be one of the names.
+    rival: int | None  # The line of another header above it, with rows of its own.
 
     @property
     def merit(self) -> tuple[int, bool, int, int]:
@@ -26,6 +27,10 @@ class Header(NamedTuple):
 
     def announce(self, place: str, is_titled: bool) -> None:
         limits.check_columns(place, len(self.names))
+        if self.rival:
+            raise InputError(
+                f"{place}: this is a header, and so is number {self.rival} above it. Give each table a file of its own."
+            )
         if repeated := first_repeat(filter(None, self.names)):
             raise InputError(f"{place}: the column '{repeated}' is there twice. Rename one.")
         if self.hits and is_titled:
@@ -51,15 +56,17 @@ class Header(NamedTuple):
 
 
 def candidates(rows: Iterable[tuple[int, Sequence[Any]]], known: Collection[str]) -> Iterator[Header]:
-    widest = 0
+    widest, above, rival = 0, None, None
     for line, cells in rows:
         names = list(map(_name, cells[: limits.COLUMNS + 1]))
         filled, hits = sum(map(bool, names)), sum(name in known for name in names)
         # Below rows as wide as itself, a row with one known name is data that happens to hold the word.
         if filled > widest or filled == widest == 1 or hits > 1:
             longest = 2 * max(map(len, map(str, cells)))
-            yield Header(line, names, dict.fromkeys(filter(None, names)), hits, longest)
+            yield Header(line, names, dict.fromkeys(filter(None, names)), hits, longest, rival)
         widest = max(widest, filled)
+        rival = rival or (above if filled > 1 else None)
+        above = above or (line if hits > 1 else None)
 
 
 def first_repeat(names: Iterable[str]) -> str | None:

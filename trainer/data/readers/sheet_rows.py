@@ -63,6 +63,7 @@ def _open(file: BinaryIO, budget: limits.Budget) -> Any:
 def _chosen(name: str, book: Any, layout: Layout) -> dict[Any, Header]:
     """The sheets that the user named, or else the one that holds data."""
     titles = [sheet.title for sheet in book.worksheets]
+    layout.sheets_found.update(titles)
     if layout.sheets and not set(titles) & set(layout.sheets):
         raise InputError(f"{name} has no sheet '{layout.sheets[0]}'. {suggest(layout.sheets[0], titles)}")
     headers = {}
