@@ -94,6 +94,15 @@ def workbook(rows="", after="", text="b", start=""):
     return sink.getvalue()
 
 
+def large_workbook():
+    """Its directory declares a large part, so that the test need not compress one."""
+    sink = io.BytesIO(workbook())
+    with zipfile.ZipFile(sink, "a") as archive:
+        archive.writestr("padding", bytes(MIB))
+        archive.getinfo("padding").file_size = 1024 * MIB
+    return sink.getvalue()
+
+
 SHARED = '<c t="s"><v>0</v></c>'
 
 
@@ -120,6 +129,11 @@ MEMORY = "row 1: decoding a row takes more memory than the limit: 512 MiB and 20
 # Each has the kind to read it as, a function that makes the file, and what the refusal says.
 PAST = {
     "parquet of one row many times": ("prompts", lambda: parquet({"prompt": same("a", MIB)}, 50), ROWS),
+    "parquet that is large, with many rows": (
+        "prompts",
+        lambda: parquet(pa.table({"prompt": pa.nulls(MIB)}, metadata={"padding": "x" * 30 * MIB}), 96),
+        "more rows than the limit: .* up to 100,000,000",
+    ),
     "parquet of one text many times": (
         "prompts",
         lambda: parquet({"prompt": same("x" * 15 * MIB, 1000)}, store_schema=False),
@@ -193,10 +207,11 @@ PAST = {
     "workbook with many rows": ("prompts", lambda: workbook('<row r="3"/>' * 2_000_000), "limit of 1,048,576"),
     "workbook with many merged cells": (
         "prompts",
-        lambda: workbook(after=f"<mergeCells>{'<mergeCell ref=%r/>' % 'B1:B2' * 3_000_000}</mergeCells>"),
+        lambda: workbook(after="<mergeCells>" + '<mergeCell ref="B1:B2"/>' * 3_000_000 + "</mergeCells>"),
         "outside the rows are more than the limit: 250,000",
     ),
     "workbook with a long tag": ("prompts", lambda: workbook(f"<row a='{'x' * 50 * MIB}'/>"), "limit of 1,048,576"),
+    "workbook with large parts": ("prompts", large_workbook, "limit of 1024 MiB"),
     "workbook with entities": ("prompts", lambda: workbook(start='<!DOCTYPE a [<!ENTITY b "c">]>'), "XML entity"),
 }
 BY_COMMAND = ("parquet with a list of one text", "csv with a NumPy list", "workbook with a wide row")

@@ -10,6 +10,8 @@ from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.header import first_repeat
 from kfp_rlhf.trainer.errors import InputError, first_line
 
+_CATEGORICAL_ROWS = 8192  # pyarrow copies all of a column's categories into each batch.
+
 
 def batches(name: str, path: Path, packed: int, rows: int) -> Iterator[pa.RecordBatch]:
     """None is larger than one row may be. `packed` is the size of the file as the user has it."""
@@ -17,6 +19,8 @@ def batches(name: str, path: Path, packed: int, rows: int) -> Iterator[pa.Record
     try:
         with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             _check_footer(file, limits.Budget(name, packed))
+            if rows > 1 and "dictionary<" in str(pa.struct(file.schema_arrow)):
+                rows = _CATEGORICAL_ROWS
             for batch in file.iter_batches(batch_size=rows, use_threads=False):
                 values, size = _measure(batch)
                 budget.add_rows(len(batch))
