@@ -76,11 +76,13 @@ class Api:
     def patch(self, resource: Resource, name: str, changes: list[Object]) -> None:
         self.call("PATCH", f"{self._path(resource)}/{name}", changes)
 
-    def delete(self, resource: Resource, name: str) -> None:
+    def delete(self, resource: Resource, name: str, uid: str | None = None) -> None:
+        """With a `uid`, a later object of the same name is left alone."""
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid} if uid else {}}
         try:
-            self.call("DELETE", f"{self._path(resource)}/{name}", propagationPolicy="Background")
+            self.call("DELETE", f"{self._path(resource)}/{name}", options)
         except Refused as error:
-            if error.status != 404:
+            if error.status not in (404, 409):
                 raise
 
     def log(self, pod: str, **options: str) -> str | None:

@@ -29,12 +29,13 @@ class Jobs:
         self.own: str | None = None  # The name of the current job, unless it is another run's.
         self.restarts = 0  # Kept in the job, so that it outlives the launcher.
         self._attempt = 0
+        self._uid: str | None = None  # Of the current job, once it is known.
         self._policies = Policies(api, owner)
         self._selector = f"{OUTPUT_LABEL}={manifest.output_id(request)}"
 
     def next(self) -> Object:
         """The job to follow: the one that is there, or else a new one."""
-        job = None
+        job, self._uid = None, None
         try:
             while job is None:
                 # Two jobs must not write checkpoints at once. But a pod on a lost node never goes.
@@ -43,14 +44,14 @@ class Jobs:
         except InputError:
             self._policies.withdraw()
             raise
-        self._attempt = int(job["metadata"]["labels"][ATTEMPT_LABEL])
+        self._attempt, self._uid = int(job["metadata"]["labels"][ATTEMPT_LABEL]), job["metadata"]["uid"]
         if _NO_POLICY not in job["metadata"]["annotations"]:
             self._policies.bind(job)
         return job
 
     def delete_own(self) -> None:
         if self.own:
-            self.api.delete(self.kind.resource, self.own)
+            self.api.delete(self.kind.resource, self.own, self._uid)
             self.own = None
             self._policies.withdraw()
 
@@ -70,7 +71,7 @@ class Jobs:
             is_our_failure = condition(job, "Failed") and self.owner.owns(job) and self._is_same_work(job)
             if is_our_failure or not self._has_ended(job):
                 return job
-            self.api.delete(self.kind.resource, job["metadata"]["name"])
+            self.api.delete(self.kind.resource, job["metadata"]["name"], job["metadata"]["uid"])
         return None
 
     def _adopt(self) -> Object | None:
@@ -143,7 +144,7 @@ def delete_all(api: Api, owner: Owner) -> None:
                 raise
             continue  # Then it has run none of this kind.
         for job in filter(owner.owns, jobs):
-            api.delete(kind.resource, job["metadata"]["name"])
+            api.delete(kind.resource, job["metadata"]["name"], job["metadata"]["uid"])
             say(f"Deleted {kind.name} {job['metadata']['name']}, whose step is gone.")
     delete_unbound(api, owner)
 

@@ -163,6 +163,18 @@ def test_a_second_run_that_tires_of_waiting_does_not_delete_the_firsts_job(play,
     assert len(cluster.live_jobs()) == 1
 
 
+def test_a_launcher_does_not_delete_a_later_job_that_has_the_name_of_its_own(play, cluster):
+    away = play.launch_process()
+    play.running()
+    away.send_signal(signal.SIGSTOP)
+    [job] = cluster.live_jobs()
+    cluster.admin.delete("PyTorchJob", job["metadata"]["name"])
+    later = cluster.admin.create(job | {"metadata": {"name": job["metadata"]["name"]}})
+    away.send_signal(signal.SIGCONT)
+    assert "was deleted" in away.communicate(timeout=60)[1]
+    assert [each["metadata"]["uid"] for each in cluster.live_jobs()] == [later["metadata"]["uid"]]
+
+
 def test_other_settings_may_not_write_to_an_output_that_a_job_is_writing(play, cluster):
     play.launch()
     play.running()
