@@ -11,12 +11,11 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from torch.distributed import TCPStore
 
 from kfp_rlhf.trainer import __main__ as trainer
 from kfp_rlhf.trainer import loop
 from kfp_rlhf.trainer.checkpoints import Checkpoints
-from tests.s3_server import free_ports
+from kfp_rlhf.trainer.loopback import host_store
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _STAGES = [f"kfp_rlhf.trainer.stages.{stage}" for stage in ("sft", "reward", "ppo", "moe")]
@@ -53,8 +52,7 @@ class Trainer:
 @contextlib.contextmanager
 def nodes(settings, faults, **environment):
     """A rank for each list of faults, with no torchrun between them to notice a death. The store is ours."""
-    [port] = free_ports(1)
-    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    store = host_store("127.0.0.1")
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     environment |= {"LOCAL_RANK": "0", "WORLD_SIZE": str(len(faults))}
     ranks = [Trainer(settings, *each, RANK=str(rank), **environment) for rank, each in enumerate(faults)]

@@ -30,8 +30,8 @@ def launch(folder, processes, cases, program=__name__, flags=()):
     Returns what each rank did in PPO.
     """
     (folder / "cases.json").write_text(json.dumps(cases))
-    options = [f"--nproc-per-node={processes}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1", "-m", program]
+    on_loopback = "import sys, kfp_rlhf.trainer.torchrun as t; t._run(t.run.parse_args(sys.argv[1:]))"
+    command = [sys.executable, "-c", on_loopback, f"--nproc-per-node={processes}", "-m", program]
     subprocess.run([*command, folder / "cases.json", *flags], check=True, timeout=600, cwd=Path(__file__).parents[1])
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
 

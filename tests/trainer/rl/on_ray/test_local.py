@@ -34,6 +34,7 @@ def seen(ppo, started, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         workers = ray_workers.watch(patch, folder)
+        patch.setenv("GLOO_SOCKET_IFNAME", "absent0")  # A site's own network, which one machine must not use.
         patch.setattr(ray, "put", lambda value: seen.put.append(value) or put(value))
         patch.setattr(remote.RemoteRole, "export", look_around)
         patch.setattr(remote, "_BYTES_AT_ONCE", 50_000)  # So that the weights take several parts.
