@@ -72,7 +72,8 @@ class Adapter:
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
         with self._peft.disable_adapter(), contextlib.ExitStack() as stack:
-            for part in (*self._factors, *self._rows):
+            parts: list[LowRank | TokenRows] = [*self._factors, *self._rows]
+            for part in parts:
                 stack.callback(setattr, part, "enabled", part.enabled)
                 part.enabled = False
             yield
