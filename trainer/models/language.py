@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.models.export import export_policy
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
-from kfp_rlhf.trainer.models.token_rows import Correction, logit_correction
+from kfp_rlhf.trainer.models.token_rows import Correction, frozen_logits, logit_correction
 from kfp_rlhf.trainer.models.weights import Weights
 
 _LOGITS_AT_ONCE = 2**25  # Or more, where there is memory for them.
@@ -88,7 +88,7 @@ class LanguageModel(Network):
         if self.fused:
             logits, shift = _shifted(head, states)
             return fused_softmax_statistics(correct(states, logits), shift, targets, temperature * self._logits_scaling)
-        return softmax_statistics(self._scaled(correct(states, _project(head, states))), targets, temperature)
+        return softmax_statistics(self._scaled(correct(states, frozen_logits(head, states))), targets, temperature)
 
     def _chunked(
         self, score: Callable[[Tensor, Tensor, float], Tensor], inputs: Tensor, targets: Tensor, temperature: float

@@ -39,7 +39,7 @@ class TokenRows(nn.Module):
         return table.index_copy(0, self.tokens.to(table.device), rows)
 
     def _through(self, table: nn.Module, frozen: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> Tensor:
-        if not self.enabled:
+        if options.pop("frozen_rows", False) or not self.enabled:
             return frozen(*inputs, **options)
         if len(inputs) == 1 and not options:
             if type(table) is nn.Linear:
@@ -49,6 +49,12 @@ class TokenRows(nn.Module):
                 return torch.where(is_trained[..., None], _forward_with(table, self.rows)(row), frozen(*inputs))
         # A model's own code may use its table in any way, so it gets a whole one.
         return _forward_with(table, self.merged(table.get_parameter("weight"), self.rows))(*inputs, **options)
+
+
+def frozen_logits(head: nn.Linear, states: Tensor) -> Tensor:
+    """The logits that a `Correction` takes."""
+    logits: Tensor = head(states, frozen_rows=True) if hasattr(head, "token_adapter") else head(states)
+    return logits
 
 
 def logit_correction(head: nn.Linear) -> Correction:
