@@ -41,11 +41,11 @@ def notify(result: Result, webhook: str | None, finish_failed: bool = False) -> 
     notice = _notice(result, finish_failed)
     for pause in _PAUSES:
         time.sleep(pause)
-        if (problem := _post_in_time(address, notice)) is None:
-            return
-        if not problem.may_pass:
+        problem = _post_in_time(address, notice)
+        if problem is None or not problem.may_pass:
             break
-    say(f"The webhook was not told the outcome: {problem.text}.")
+    if problem:
+        say(f"The webhook was not told the outcome: {problem.text}.")
 
 
 def _notice(result: Result, finish_failed: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.rl.roles import Cast
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST
-from kfp_rlhf.trainer.store.output import STARTED
+from kfp_rlhf.trainer.store.publishing import STARTED
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
