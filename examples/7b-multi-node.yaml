@@ -48,8 +48,8 @@ evaluate:
   sampler_batch_size: 32
 
 cluster:
-  image: REGISTRY/kfp-rlhf-trainer:0.1.0
-  launcher_image: REGISTRY/kfp-rlhf-launcher:0.1.0
+  image: REGISTRY/kfp-rlhf-trainer:0.2.0
+  launcher_image: REGISTRY/kfp-rlhf-launcher:0.2.0
   nodes: 2
   gpus: 8
   gpu_memory: 80G

@@ -30,8 +30,8 @@ moe:
   memory: 1000Gi  # Each rank copies its share of a checkpoint to host memory.
 
 cluster:
-  image: REGISTRY/kfp-rlhf-trainer:0.1.0
-  launcher_image: REGISTRY/kfp-rlhf-launcher:0.1.0
+  image: REGISTRY/kfp-rlhf-trainer:0.2.0
+  launcher_image: REGISTRY/kfp-rlhf-launcher:0.2.0
   grace_period: 900
   s3_secret: s3
   hub_secret: hub

@@ -13,9 +13,9 @@ from kfp import compiler, dsl, kubernetes
 
 from kfp_rlhf.components import prepare, sft
 
-LAUNCHER_IMAGE = "REGISTRY/kfp-rlhf-launcher:0.1.0"
+LAUNCHER_IMAGE = "REGISTRY/kfp-rlhf-launcher:0.2.0"
 # A step starts its stage as a job, and follows it. With no `launcher`, the stage would train in the step's own pod.
-JOB = {"launcher": "auto", "image": "REGISTRY/kfp-rlhf-trainer:0.1.0", "s3_secret": "s3"}
+JOB = {"launcher": "auto", "image": "REGISTRY/kfp-rlhf-trainer:0.2.0", "s3_secret": "s3"}
 # A step reads RLHF_STEP_NAME as NAME. Under their own names, the keys would reach KFP's launcher too.
 KEYS = {key: f"RLHF_STEP_{key}" for key in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
 # Settings travel as JSON text, since KFP turns the integers in a dictionary into floats.

@@ -10,9 +10,10 @@ from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.trainer.config import PrepareSettings, Use
-from kfp_rlhf.trainer.data.clean import read_rows
+from kfp_rlhf.trainer.data.clean import first_fields, read_rows
 from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.inputs import find_prepared
+from kfp_rlhf.trainer.data.prepare import with_splits_held_out
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.extras import require_extras
@@ -32,13 +33,14 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     yield from (f"Found {uri}." for uri in dict.fromkeys(found.reads))
     for request in recipe.requests(root).values():
         if isinstance(request.settings, PrepareSettings):
-            for setting, sources in found.sources.items():
-                kind = setting.removeprefix("heldout_")
-                yield from (_shape(source, kind, request.settings.layout()) for source in sources)
+            layout = request.settings.layout()
+            for setting, sources in with_splits_held_out(found.sources, layout).items():
+                if sources:
+                    yield _shape(sources, setting.removeprefix("heldout_"), layout)
         for name in request.settings.marked(Use.DATA):
             uri = getattr(request.settings, name)
             if uri != "prepare" and not find_prepared(uri):
-                yield from (_shape(open_source(uri), kind) for kind in request.settings.kinds())
+                yield from (_shape([open_source(uri)], kind, Layout()) for kind in request.settings.kinds())
     yield from memory_report(recipe, root, found.models, on_cluster)
     if on_cluster:
         yield from _cluster(recipe, root)
@@ -56,16 +58,18 @@ def _extras(recipe: Recipe, root: str) -> Iterator[str]:
             yield f"Warning: {name} can run only on the cluster. {error}"
 
 
-def _shape(source: Source, kind: str, layout: Layout | None = None) -> str:
-    rows = list(itertools.islice(read_rows(source, kind, layout), _ROWS))
+def _shape(sources: list[Source], kind: str, layout: Layout) -> str:
+    for source in sources:
+        first_fields(source, layout)  # Refuses a file that cannot be read.
+    name = sources[0].uri + f", with {len(sources) - 1:,} more," * (len(sources) > 1)
+    rows = list(itertools.islice(read_rows(sources, kind, layout), _ROWS))
     usable = [row for row in rows if row.record]
     if rows and not usable:
         raise InputError(
-            f"None of the first {len(rows)} rows of {source.uri} can be used as {kind}: "
-            f"{rows[0].dropped} at {rows[0].place}."
+            f"None of the first {len(rows)} rows of {name} can be used as {kind}: {rows[0].dropped} at {rows[0].place}."
         )
     shapes = ", ".join(dict.fromkeys(row.shape for row in usable)) or "no rows"
-    return f"{source.uri} reads as {kind}: {shapes}; {len(usable)} of the first {len(rows)} rows are usable."
+    return f"{name} reads as {kind}: {shapes}; {len(usable)} of the first {len(rows)} rows are usable."
 
 
 def _cluster(recipe: Recipe, root: str) -> Iterator[str]:

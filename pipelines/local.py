@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from kfp import components, local
 
 from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+from kfp_rlhf.pipelines.local_secrets import secrets_in_environment
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import RlhfError
@@ -27,6 +28,11 @@ from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder
 
 def run_locally(recipe: Recipe, root: str) -> Result:
     """The steps run here, each in a process of its own. The recipe's launcher says where their stages do."""
+    with secrets_in_environment(recipe) as without_secrets:
+        return _run(without_secrets, root)
+
+
+def _run(recipe: Recipe, root: str) -> Result:
     root, scratch = locate(root).uri, scratch_folder()
     for request in recipe.requests(root).values():
         if request.launch.launcher == "local":

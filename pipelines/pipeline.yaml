@@ -5,7 +5,7 @@
 #    evaluate_settings: str [Default: '{}']
 #    gpus: int [Default: 0.0]
 #    instructions: list [Default: ['builtin://quickstart/instructions.jsonl']]
-#    launcher_image: str [Default: 'kfp-rlhf-launcher:0.1.0']
+#    launcher_image: str [Default: 'kfp-rlhf-launcher:0.2.0']
 #    model: str [Default: 'HuggingFaceTB/SmolLM2-135M']
 #    moe_settings: str [Default: '{}']
 #    nodes: int [Default: 1.0]
@@ -17,7 +17,7 @@
 #    reward_settings: str [Default: '{}']
 #    root: str
 #    sft_settings: str [Default: '{}']
-#    trainer_image: str [Default: 'kfp-rlhf-trainer:0.1.0']
+#    trainer_image: str [Default: 'kfp-rlhf-trainer:0.2.0']
 components:
   comp-condition-2:
     dag:
@@ -400,6 +400,10 @@ components:
     executorLabel: exec-evaluate
     inputDefinitions:
       parameters:
+        base:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
         baseline:
           parameterType: STRING
         data:
@@ -439,6 +443,10 @@ components:
     executorLabel: exec-evaluate-2
     inputDefinitions:
       parameters:
+        base:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
         baseline:
           parameterType: STRING
         data:
@@ -1017,13 +1025,13 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
           \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
-          \ Output[Markdown],\n    settings: str = \"{}\",\n    run: str = \"\",\n\
-          \    step: str = \"\",\n) -> str:\n    \"\"\"Compare a candidate with a\
-          \ baseline on held-out prompts, and say whether it may be promoted.\"\"\"\
-          \n    from kfp_rlhf.components.step import run_step\n\n    models = {\"\
-          model\": model, \"baseline\": baseline, \"judge\": judge}\n    return run_step(\"\
-          evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
-          \n"
+          \ Output[Markdown],\n    base: str = \"\",\n    settings: str = \"{}\",\n\
+          \    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Compare\
+          \ a candidate with a baseline on held-out prompts, and say whether it may\
+          \ be promoted.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\
+          \n    models = {\"model\": model, \"baseline\": baseline, \"base\": base,\
+          \ \"judge\": judge}\n    return run_step(\"evaluate\", root, settings, (run,\
+          \ step), metrics, summary, data=data, **models)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1051,13 +1059,13 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
           \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
-          \ Output[Markdown],\n    settings: str = \"{}\",\n    run: str = \"\",\n\
-          \    step: str = \"\",\n) -> str:\n    \"\"\"Compare a candidate with a\
-          \ baseline on held-out prompts, and say whether it may be promoted.\"\"\"\
-          \n    from kfp_rlhf.components.step import run_step\n\n    models = {\"\
-          model\": model, \"baseline\": baseline, \"judge\": judge}\n    return run_step(\"\
-          evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
-          \n"
+          \ Output[Markdown],\n    base: str = \"\",\n    settings: str = \"{}\",\n\
+          \    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Compare\
+          \ a candidate with a baseline on held-out prompts, and say whether it may\
+          \ be promoted.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\
+          \n    models = {\"model\": model, \"baseline\": baseline, \"base\": base,\
+          \ \"judge\": judge}\n    return run_step(\"evaluate\", root, settings, (run,\
+          \ step), metrics, summary, data=data, **models)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1451,7 +1459,7 @@ root:
         isOptional: true
         parameterType: LIST
       launcher_image:
-        defaultValue: kfp-rlhf-launcher:0.1.0
+        defaultValue: kfp-rlhf-launcher:0.2.0
         description: The image of the pipeline's own steps.
         isOptional: true
         parameterType: STRING
@@ -1512,7 +1520,7 @@ root:
         isOptional: true
         parameterType: STRING
       trainer_image:
-        defaultValue: kfp-rlhf-trainer:0.1.0
+        defaultValue: kfp-rlhf-trainer:0.2.0
         description: The image of the training jobs.
         isOptional: true
         parameterType: STRING

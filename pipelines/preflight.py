@@ -14,6 +14,7 @@ from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.templates import read_template
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.gates import reward_figures
+from kfp_rlhf.trainer.models.labels import require_labels
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import digest
@@ -67,6 +68,7 @@ def preflight(recipe: Recipe, root: str) -> Found:
                         pins[value] = found.uri
                 else:
                     found = find_model(value, name).trusting(trusted)
+                    require_labels(settings, {name: found})
                 reads.append(found.uri)
                 value = found.content
             elif value == "prepare" and name in settings.marked(Use.DATA):

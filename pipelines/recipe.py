@@ -29,7 +29,7 @@ class Head(Settings):
     ]
     """The name of the pipeline and of its schedule. By default the file's."""
     model: Uri | None = None
-    """The base model: a hub name, a folder or an artifact."""
+    """The base model: a hub name (`NAME` or `NAME@REVISION`), a folder or an artifact."""
 
 
 class ClusterSettings(LaunchSettings):
@@ -78,6 +78,9 @@ class Recipe:
         sources = sections.get("prepare", {})
         data = {kind: _listed(sources.pop(kind, [])) for kind in KINDS} if "prepare" in steps else {}
         settings = {step.kind: sections.get(step.kind, {}) for step in steps.values() if step.kind != "promote"}
+        if "evaluate" in steps and (label := settings.get("ppo", {}).get("reward_label")) is not None:
+            same_judge = steps["evaluate"].inputs.get("judge") == steps["ppo"].inputs.get("reward_model")
+            settings["evaluate"] = ({"judge_label": label} if same_judge else {}) | settings["evaluate"]
         recipe = cls(
             head.name, head.model, data, steps, settings, sections.get("cluster", {}), sections.get("notify", {})
         )

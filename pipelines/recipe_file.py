@@ -29,7 +29,7 @@ def read_recipe(name_or_path: str, overrides: Sequence[str]) -> dict[str, Any]:
     name = re.sub("[^a-z0-9]+", "-", path.stem.lower())[:40].strip("-") or "rlhf"
     values: dict[str, Any] = {"name": name} | _normalised(read_yaml(path), path.parent, f"Recipe {name_or_path}")
     for override in overrides:
-        for key, value in _normalised(_nested(override), Path.cwd(), f"--set {override}").items():
+        for key, value in _normalised(_nested(override), Path.cwd(), _where(override)).items():
             values[key] = (values.get(key) or {}) | value if isinstance(value, dict) and key in _SECTIONS else value
     return values
 
@@ -44,13 +44,18 @@ def _find(name_or_path: str) -> Path:
     )
 
 
+def _where(override: str) -> str:
+    """Without the value, which may be a secret."""
+    return f"--set {re.split('[=: ]', override)[0]}"
+
+
 def _nested(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not text:
-        raise InputError(f"--set {override}: expected KEY=VALUE, as in sft.lr=1e-5.")
+        raise InputError(f"{_where(override)}: expected KEY=VALUE, as in sft.lr=1e-5.")
     # Only lists, mappings, switches and null are read as YAML. Other text stays as typed, `#` and `: ` included.
     is_yaml = text.startswith(("[", "{")) or text.lower() in ("true", "false", "null")
-    value = parse_yaml(text, f"--set {override}") if is_yaml else text
+    value = parse_yaml(text, _where(override)) if is_yaml else text
     section, dot, setting = key.partition(".")
     return {section: {setting: value} if dot else value}
 

@@ -96,7 +96,8 @@ def _outcome(root: Location, run: Run, result: Result) -> Result:
             result.exit_code, result.failed_step = record.exit_code or RlhfError.exit_code, step
             return result
         if step == "promote" and record.uri:
-            result.model, result.version = Artifact.open(record.uri).model_folder("model"), record.version
+            result.model = entry.model if entry else Artifact.open(record.uri).model_folder("model")
+            result.version = record.version
         elif record.uri:
             result.stages[step] = StageResult(uri=record.uri, reused=record.reused)
             if step in POLICIES or (step == "reward" and result.model is None):

@@ -6,7 +6,7 @@
 # A setting that is commented out shows an example. `rlhf sft --help`, and so on, lists all with their defaults.
 # A stage runs if it has a section, even an empty one. Remove the section to leave the stage out.
 
-# A name on the Hugging Face hub, a folder, or an artifact.
+# A name on the Hugging Face hub (NAME or NAME@REVISION), a folder, or an artifact.
 model: HuggingFaceTB/SmolLM2-135M
 
 # Put your own data here: JSONL, JSON, CSV, TSV, Parquet or .xlsx. A source is a file, a folder or a glob, here or on
@@ -29,7 +29,7 @@ sft:
   lr: 3.0e-4
   # epochs: 2
   # max_length: 1024
-  # lora_rank: 16
+  # lora_rank: 16  # Remove lr with it: LoRA has a default rate of its own.
 
 # Trains a reward model on the preferences.
 reward:
@@ -64,4 +64,4 @@ evaluate:
 #   s3_secret: s3
 
 # Where each run's outcome is posted.
-# notify: {webhook: https://hooks.example.com/rlhf}
+# notify: {secret: hook}  # A Secret with the key RLHF_WEBHOOK. For `rlhf run`, give {webhook: ADDRESS}.

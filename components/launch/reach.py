@@ -7,6 +7,7 @@ from typing import Any
 from kfp_rlhf.components.launch.credentials import require_no_credentials
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.trainer.config import Use
+from kfp_rlhf.trainer.config.paths import is_hub_name
 from kfp_rlhf.trainer.data import templates
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import local_path, scheme
@@ -49,9 +50,7 @@ def _is_path(request: Request, name: str, uri: str) -> bool:
     if scheme(uri):
         return scheme(uri) == "file"
     if name in request.settings.marked(Use.MODEL):
-        # Otherwise it is a name on the hub. Its @REVISION may hold slashes. A judge may be FILE.py:NAME.
-        is_nested = uri.partition("@")[0].count("/") > 1
-        return uri.startswith((".", "/", "~")) or is_nested or ".py:" in uri or local_path(uri).exists()
+        return not is_hub_name(uri)
     return name not in request.settings.marked(Use.TEMPLATE) or uri not in templates.NAMED
 
 

@@ -2,6 +2,7 @@
 # Name: evaluate
 # Description: Compare a candidate with a baseline on held-out prompts, and say whether it may be promoted.
 # Inputs:
+#    base: str [Default: '']
 #    baseline: str
 #    data: str
 #    judge: str
@@ -19,6 +20,10 @@ components:
     executorLabel: exec-evaluate
     inputDefinitions:
       parameters:
+        base:
+          defaultValue: ''
+          isOptional: true
+          parameterType: STRING
         baseline:
           parameterType: STRING
         data:
@@ -77,14 +82,14 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
           \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
-          \ Output[Markdown],\n    settings: str = \"{}\",\n    run: str = \"\",\n\
-          \    step: str = \"\",\n) -> str:\n    \"\"\"Compare a candidate with a\
-          \ baseline on held-out prompts, and say whether it may be promoted.\"\"\"\
-          \n    from kfp_rlhf.components.step import run_step\n\n    models = {\"\
-          model\": model, \"baseline\": baseline, \"judge\": judge}\n    return run_step(\"\
-          evaluate\", root, settings, (run, step), metrics, summary, data=data, **models)\n\
-          \n"
-        image: kfp-rlhf-launcher:0.1.0
+          \ Output[Markdown],\n    base: str = \"\",\n    settings: str = \"{}\",\n\
+          \    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Compare\
+          \ a candidate with a baseline on held-out prompts, and say whether it may\
+          \ be promoted.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\
+          \n    models = {\"model\": model, \"baseline\": baseline, \"base\": base,\
+          \ \"judge\": judge}\n    return run_step(\"evaluate\", root, settings, (run,\
+          \ step), metrics, summary, data=data, **models)\n\n"
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: evaluate
 root:
@@ -112,6 +117,8 @@ root:
           name: comp-evaluate
         inputs:
           parameters:
+            base:
+              componentInputParameter: base
             baseline:
               componentInputParameter: baseline
             data:
@@ -132,6 +139,10 @@ root:
           name: evaluate
   inputDefinitions:
     parameters:
+      base:
+        defaultValue: ''
+        isOptional: true
+        parameterType: STRING
       baseline:
         parameterType: STRING
       data:

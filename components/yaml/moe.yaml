@@ -76,7 +76,7 @@ deploymentSpec:
           \ into one.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n\
           \    return run_step(\"moe\", root, settings, (run, step), metrics, summary,\
           \ model=model, data=data)\n\n"
-        image: kfp-rlhf-launcher:0.1.0
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: moe
 root:

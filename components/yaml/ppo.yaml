@@ -85,7 +85,7 @@ deploymentSpec:
           \ import run_step\n\n    models = {\"model\": model, \"reward_model\": reward_model,\
           \ \"critic_model\": critic_model}\n    return run_step(\"ppo\", root, settings,\
           \ (run, step), metrics, summary, data=data, **models)\n\n"
-        image: kfp-rlhf-launcher:0.1.0
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: ppo
 root:

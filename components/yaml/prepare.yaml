@@ -87,7 +87,7 @@ deploymentSpec:
           \ import run_step\n\n    sources = {\"instructions\": instructions, \"preferences\"\
           : preferences, \"prompts\": prompts}\n    return run_step(\"prepare\", root,\
           \ settings, (run, step), metrics, summary, **sources)\n\n"
-        image: kfp-rlhf-launcher:0.1.0
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: prepare
 root:

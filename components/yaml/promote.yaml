@@ -67,7 +67,7 @@ deploymentSpec:
           \ production: \"yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step\
           \ import promote_step\n\n    return promote_step(root, [evaluation, other_evaluation],\
           \ (run, step), summary)\n\n"
-        image: kfp-rlhf-launcher:0.1.0
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: promote
 root:

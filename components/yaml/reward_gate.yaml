@@ -63,7 +63,7 @@ deploymentSpec:
           \    \"\"\"Whether a reward model is good enough to optimise against: \"\
           yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step import gate_step\n\
           \n    return gate_step(reward_model, settings, (run, step), summary)\n\n"
-        image: kfp-rlhf-launcher:0.1.0
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: reward-gate
 root:

@@ -75,7 +75,7 @@ deploymentSpec:
           \"\"Fine-tune a causal model on conversations.\"\"\"\n    from kfp_rlhf.components.step\
           \ import run_step\n\n    return run_step(\"sft\", root, settings, (run,\
           \ step), metrics, summary, model=model, data=data)\n\n"
-        image: kfp-rlhf-launcher:0.1.0
+        image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: sft
 root:

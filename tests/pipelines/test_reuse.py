@@ -1,6 +1,7 @@
 """What a run reuses is never stale. Its steps are called in this process, with the arguments that the graph gives."""
 
 import json
+import shutil
 
 import pytest
 from kfp import dsl
@@ -9,6 +10,7 @@ from kfp_rlhf.components.step import YES
 from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Parameter, RunId, build_graph
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
@@ -114,3 +116,26 @@ def test_a_runs_key_follows_a_setting_that_counts_only_beside_another(tmp_path):
     assert key("moe.micro_batch_tokens=64") == key()
     assert key("moe.capacity_factor=1.25", "moe.micro_batch_tokens=64") != key("moe.capacity_factor=1.25")
     assert key("ppo.trust_remote_code=true") != key()
+
+
+def test_a_recipe_names_a_classifiers_class_once_and_before_anything_runs(tiny_model, tmp_path):
+    judge = shutil.copytree(tiny_model("gpt2"), tmp_path / "toxicity")
+    config = {"architectures": ["GPT2ForSequenceClassification"], "id2label": {0: "neutral", 1: "toxic"}}
+    (judge / "config.json").write_text(json.dumps(config))
+    overrides = ["reward=false", "reward_gate=false", f"ppo.reward_model={judge}"]
+    with pytest.raises(InputError, match=r"classes neutral, toxic\. Set reward_label"):
+        preflight(Recipe.load("smoke", overrides), str(tmp_path))
+
+    named = Recipe.load("smoke", [*overrides, "ppo.reward_label=neutral"])
+    preflight(named, str(tmp_path))
+    assert named.requests("root")["evaluate"].settings.judge_label == "neutral"
+    other = Recipe.load("smoke", [*overrides, "ppo.reward_label=neutral", "evaluate.judge=org/other"])
+    assert other.requests("root")["evaluate"].settings.judge_label is None
+
+
+def test_a_check_reads_a_folder_as_one_file(rlhf, tmp_path):
+    (tmp_path / "days").mkdir()
+    tiny.write_rows(tmp_path / "days" / "mon.jsonl", [{"prompt": "a", "completion": ""}])
+    tiny.write_rows(tmp_path / "days" / "tue.jsonl", [{"prompt": "b", "completion": "c"}])
+    (tmp_path / "data.yaml").write_text("data: {instructions: days}")
+    assert "1 of the first 2 rows are usable" in rlhf("check", tmp_path / "data.yaml", "--root", tmp_path / "root").out

@@ -120,7 +120,8 @@ def test_production_is_the_base_model_until_there_is_one(call, root):
     assert call("start").production == "builtin://tiny-llama"
     first = artifacts.model(root, "first")
     promote(locate(root), [artifacts.evaluation(root, first)])
-    assert call("start", run_id="2").production == first.uri
+    started = call("start", run_id="2")
+    assert (started.production, json.loads(started.evaluate)["base"]) == (first.uri, "builtin://tiny-llama")
 
 
 def test_a_run_is_unchanged_only_with_the_same_data_recipe_and_versions(call, root, tmp_path, monkeypatch):

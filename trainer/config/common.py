@@ -28,7 +28,7 @@ class RenderSettings(Settings):
     """How text becomes a model's tokens."""
 
     model: Annotated[Uri, Use.MODEL]
-    """The model: a hub name, a folder or an artifact."""
+    """The model: a hub name (`NAME` or `NAME@REVISION`), a folder or an artifact."""
     chat_template: Annotated[Uri, Use.TEMPLATE] = "auto"
     """`auto` (the model's own, else the default one), `default`, `plain` (text continuation), or a Jinja file."""
     max_length: int = Field(512, ge=2)

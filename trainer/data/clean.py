@@ -2,7 +2,10 @@
 
 import contextlib
 import itertools
+import pickle
 import re
+import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -23,11 +26,13 @@ from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled
 from kfp_rlhf.trainer.data.sources import Source, first_bytes
 from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 T = TypeVar("T")
 
 _HEAD_ROWS = 100
-_BURST = 32
+_HEAD_BYTES = 16 << 20  # More of them wait on disk.
+_BURST, _BURST_SECONDS = 32, 0.01
 
 
 class Row(NamedTuple):
@@ -45,23 +50,37 @@ class Row(NamedTuple):
 def read_rows(sources: Source | Sequence[Source], kind: str, layout: Layout | None = None) -> Iterator[Row]:
     """Every row in order, as if from one file, duplicates included. Those that are judged by their scores come last."""
     rows = _in_bursts(_all_rows([sources] if isinstance(sources, Source) else sources, kind, layout or Layout()))
-    head = list(itertools.islice(rows, _HEAD_ROWS))
     # Some data has no prompts at all. Among rows that have one, a row without it has lost it.
-    has_prompts = any(row.record and not row.is_promptless for row in head)
-    for row in itertools.chain(head, rows):
-        if not row.is_promptless:
-            has_prompts = has_prompts or row.record is not None
-            yield row
-        elif has_prompts:
-            yield row._replace(record=None, dropped="empty_prompt")
-        else:
-            yield row._replace(shape=f"{row.shape} with no prompt")
+    has_prompts, count = False, 0
+    with tempfile.SpooledTemporaryFile(_HEAD_BYTES, dir=str(scratch_folder())) as head:
+        for row in itertools.islice(rows, _HEAD_ROWS):
+            pickle.dump(row, head)
+            count += 1
+            if has_prompts := bool(row.record and not row.is_promptless):
+                break
+        head.seek(0)
+        for row in itertools.chain((pickle.load(head) for _ in range(count)), rows):
+            if not row.is_promptless:
+                has_prompts = has_prompts or row.record is not None
+                yield row
+            elif has_prompts:
+                yield row._replace(record=None, dropped="empty_prompt")
+            else:
+                yield row._replace(shape=f"{row.shape} with no prompt")
 
 
 def _in_bursts(items: Iterator[T]) -> Iterator[T]:
-    """A step runs faster over several rows on end, while the processor's caches hold its code."""
-    while burst := list(itertools.islice(items, _BURST)):
-        yield from burst
+    """A step runs faster over several rows on end, while the processor's caches hold its code.
+
+    Rows that are slow to make are large, so a burst also ends after a short time.
+    """
+    burst, end = [], time.monotonic() + _BURST_SECONDS
+    for item in items:
+        burst.append(item)
+        if len(burst) == _BURST or time.monotonic() > end:
+            yield from burst
+            burst, end = [], time.monotonic() + _BURST_SECONDS
+    yield from burst
 
 
 def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[Row]:
@@ -70,14 +89,16 @@ def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[
         for source in sources:
             is_data = len(sources) == 1
             try:
-                for place, note, fields in _in_bursts(_plain_rows(source, layout)):
+                for budget, place, note, fields in _in_bursts(_plain_rows(source, layout)):
                     if isinstance(fields, Broken):
                         yield Row(place, f"no shape{note}", dropped="broken_row", raw=fields, source=source.uri)
                     elif dialect := recognise(fields, kind):
                         is_data = True
                         seen.update(fields)
                         row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread, source=source.uri)
-                        yield from _rows(row, dialect, fields, kind, scored)
+                        found = _rows(row, dialect, fields, kind, scored)
+                        budget.add_rows(len(found))
+                        yield from found
                     elif fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
                         yield Row(place, f"no shape{note}", dropped="missing_column", raw=fields, source=source.uri)
                     elif any(value != [] for value in fields.values()):  # {"data": []} is a file with no rows.
@@ -118,15 +139,15 @@ class _Scored:
 
 
 def first_fields(source: Source, layout: Layout) -> list[Fields]:
-    """The columns that hold something, in each of a source's first whole rows."""
+    """The columns that hold something, in each of a source's first whole rows. Their values are not kept."""
     whole = (fields for *_, fields in _plain_rows(source, layout) if not isinstance(fields, Broken))
-    return [{name: row[name] for name in row if is_filled(row[name])} for row in itertools.islice(whole, _HEAD_ROWS)]
+    return [{name: "?" for name in row if is_filled(row[name])} for row in itertools.islice(whole, _HEAD_ROWS)]
 
 
 def detect_kind(source: Source, layout: Layout | None = None) -> str:
     """The richest kind that the first whole row holds."""
     fault = ""
-    for place, _, fields in _plain_rows(source, layout or Layout()):
+    for _, place, _, fields in _plain_rows(source, layout or Layout()):
         if isinstance(fields, Broken):
             fault = fault or f" that can be read ({place}: {fields.fault})"
         elif kind := richest_kind(fields):
@@ -136,22 +157,25 @@ def detect_kind(source: Source, layout: Layout | None = None) -> str:
     raise InputError(f"{source.uri} holds no rows{fault}. Give a file that has some.")
 
 
-def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[str, str, Fields | Broken]]:
-    """Each row's place, a note on how it was stored, and its fields."""
+def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[limits.Budget, str, str, Fields | Broken]]:
+    """Each row's budget, in which its pairs count as rows, its place, a note on how it was stored, and its fields."""
     for name, path in source.files():
-        place = ""
+        place, budget = "", limits.Budget(name, path.stat().st_size)
         for place, form, fields in read_entries(name, path, layout):
             if isinstance(fields, Broken):
-                yield place, f" ({form})", fields
+                yield budget, place, f" ({form})", fields
                 continue
             fields, mapping = layout.apply(place, fields)
             note = f" ({form}, with {mapping})" if mapping else f" ({form})"
-            plain = list(unwrapped(fields))
+            try:
+                plain = list(unwrapped(fields))
+            except limits.PastLimit as fault:
+                raise InputError(f"{place}: {fault}") from None
             if len(plain) == 1:
-                yield place, plain[0][1] + note, plain[0][0]
+                yield budget, place, plain[0][1] + note, plain[0][0]
                 continue
             for number, (inner, wrapping) in enumerate(plain, 1):
-                yield f"{place}, item {number}", wrapping + note, inner
+                yield budget, f"{place}, item {number}", wrapping + note, inner
         if not place:
             _require_empty(name, path, layout)
 

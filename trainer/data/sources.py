@@ -1,6 +1,7 @@
 """Where raw data comes from: a URI becomes local files, and a name for their content."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -53,10 +54,16 @@ def open_source(uri: str) -> Source:
         case "http" | "https":
             path = download(uri, scratch_folder() / "download")
             return open_file(public(uri), PurePosixPath(unquote(urlsplit(uri).path)).name or public(uri), path)
+        case "env":
+            if scheme(address := os.environ.get(uri[len("env://") :], "").strip()) in ("http", "https"):
+                return open_source(address)
+            raise InputError(f"{uri} needs a variable of that name with an https:// address. Export it, or set `env`.")
         case "hf":
             split = HubSplit.find(uri)
             return Source(split.uri, split.content, split.download)
-    raise InputError(f"Cannot read data from {public(uri)}. Give a path, or a file://, s3://, https:// or hf:// URI.")
+    raise InputError(
+        f"Cannot read data from {public(uri)}. Give a path, or a file://, s3://, https://, hf:// or env:// URI."
+    )
 
 
 def open_file(uri: str, name: str, path: Path) -> Source:

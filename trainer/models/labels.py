@@ -3,7 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
+from kfp_rlhf.trainer.models.source import ModelSource
+
+_LABELS = {"reward_model": "reward_label", "judge": "judge_label"}
+
+
+def require_labels(settings: StageSettings, models: Mapping[str, ModelSource]) -> None:
+    """Refuse a stage that does not say at which class to read one of these models, given by their settings."""
+    values = dict(settings)
+    for name, model in models.items():
+        if name in _LABELS:
+            label_index(model.config(), values[_LABELS[name]], _LABELS[name], model.uri)
+        elif name == "critic_model":
+            critic_label_index(model.config(), values["reward_label"], model.uri)
+
+
+def is_multi_label(config: Mapping[str, Any]) -> bool:
+    return config.get("problem_type") == "multi_label_classification" and len(class_names(config)) > 1
 
 
 def class_names(config: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,6 @@
 """Evaluation: a candidate and a baseline answer the same held-out prompts, and a judge compares their replies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kfp_rlhf.trainer.config import EvaluateSettings
@@ -51,7 +51,11 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     judged = load_judge(strategy).compare(prompts, list(zip(*texts.values(), strict=True)))
     scores = {name: [row[place] for row in judged] for place, name in enumerate(sides)}
 
-    columns = {"prompt": prompts, **texts, **{f"{name}_score": own for name, own in scores.items()}}
+    columns: dict[str, Sequence[object]] = {
+        "prompt": prompts,
+        **texts,
+        **{f"{name}_score": own for name, own in scores.items()},
+    }
     rows = [{name: column[row] for name, column in columns.items()} for row in range(len(prompts))]
     (folder / SAMPLES).write_bytes(to_json_lines(rows))
 
@@ -60,7 +64,8 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
             [ours - theirs for ours, theirs in zip(scores["candidate"], scores[name], strict=True)]
         )
 
-    metrics = against("baseline") | {"kl": kl} | {name: side.describe(scores[name]) for name, side in sides.items()}
+    metrics: Metrics = against("baseline") | {"kl": kl}
+    metrics |= {name: side.describe(scores[name]) for name, side in sides.items()}
     if "base" in sides:
         metrics["base"] |= against("base")
     if kl is None:  # Losses over different tokens cannot be compared either.

@@ -87,9 +87,11 @@ class Artifact:
         return entry
 
     def model_folder(self, setting: str) -> str:
-        """The Hugging Face folder, or the hub name, of a model that this artifact was made from."""
-        uri = self.input(setting).uri
-        return f"{uri}/model" if self.at(uri) else uri
+        """The Hugging Face folder, or the hub name without its commit, of a model that this artifact was made from."""
+        entry = self.input(setting)
+        if entry.content.startswith("revision:"):
+            return entry.uri.partition("@")[0]
+        return f"{entry.uri}/model" if self.at(entry.uri) else entry.uri
 
     def content(self, prefix: str) -> str:
         """A hash of the files whose names start with `prefix`."""

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _ONE_PART = 8 * 2**20  # boto3 moves a larger file in parts of this size, ten at once.
 _COPYING = TransferConfig(multipart_chunksize=8 * _ONE_PART)  # The server does it, so parts can be large.
+_ONCE = TransferConfig(num_download_attempts=1)  # Its own retries would multiply the wait for a silent server.
 _ABSENT = ("NoSuchKey", "404")
 _UNMET = "PreconditionFailed"
 _UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on another store."
@@ -154,7 +155,9 @@ class Bucket(Location):
             with contextlib.closing(answer["Body"]) as body, replacing(path) as draft, draft.open("wb") as file:
                 # Each part is asked for with If-Match, which fails if the file changes or the server dislikes quotes.
                 is_large = answer["ContentLength"] > _ONE_PART
-                if not (is_large and s3.succeeds(lambda: client.download_fileobj(self.bucket, key, file))):
+                if not (
+                    is_large and s3.succeeds(lambda: client.download_fileobj(self.bucket, key, file, Config=_ONCE))
+                ):
                     file.seek(0)
                     file.truncate()
                     shutil.copyfileobj(body, file)

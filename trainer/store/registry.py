@@ -127,7 +127,7 @@ class Registry:
                 f"The model before, version {target.version}, is of the recipe {theirs}, and production is of {ours}. "
                 f"To serve it all the same, give --to {target.version}."
             )
-        if target.model != target.artifact and Artifact.at(target.artifact) is None:
+        if target.model == f"{target.artifact}/model" and Artifact.at(target.artifact) is None:
             raise InputError(f"The model of version {target.version} is no longer at {target.artifact}.")
         self.location.require_atomic_swap()
         kept = target.model_dump(include={"model", "artifact", "content", "evaluation", "win_rate", "card"})

@@ -67,3 +67,11 @@ def test_a_workbook_too_large_for_memory_is_refused_with_the_remedy(read, monkey
     monkeypatch.setattr(limits, "WORKBOOK_SIZE", 1000)
     with pytest.raises(InputError, match="Save it as CSV"):
         read("a.xlsx", saving.workbook(Data=[["prompt"], ["a"]]))
+
+
+def test_each_pair_of_a_ranking_counts_against_the_limit_on_rows(source, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_ROWS", 20)
+    row = {"prompt": "a", "ranked": list("bcdef")}
+    assert len(saving.outcomes(source(row, row), "preferences")) == 20
+    with pytest.raises(InputError, match="more rows than the limit"):
+        saving.outcomes(source(row, row, row), "preferences")

@@ -186,7 +186,7 @@ PAST = {
     "many columns in many instances": (
         "instructions",
         lambda: json.dumps(wide(10_000) | {"instances": [{"output": "b"}] * 100_000}),
-        "instances.* 1,073,741,824",
+        "line 1: .*instances.* 1,073,741,824",
     ),
     "workbook with a wide row": ("prompts", lambda: workbook(f"<row>{'<c/>' * 10_000_000}</row>"), COLUMNS),
     "workbook with a cell of many parts": (
@@ -262,6 +262,11 @@ WITHIN = {
     "csv with a Python list of turns": (
         "instructions",
         lambda: saving.table([["messages"], [str(chat(10_000))]]),
+        1,
+    ),
+    "json with many large rows": (
+        "prompts",
+        lambda: repeated(gzip.compress, b"", lines([{"prompt": "a", "b": "\U0001f600" + "x" * 15 * MIB}]), 30),
         1,
     ),
     "many replies": ("preferences", lambda: ranking(64), 64 * 63 // 2),

@@ -48,7 +48,7 @@ class Worker:
         os.environ.update(meeting)
         pretrained, settings, strategy = part.open(), part.settings, strategy_for(part.settings)
         if part.role == "reward_model":
-            self.roles[part.role] = Reward(pretrained, strategy, plain=part.plain)
+            self.roles[part.role] = Reward(pretrained, strategy, settings.reward_label, part.plain)
         else:
             kind = {"actor": Actor, "critic": Critic, "reference": Reference}[part.role]
             self.roles[part.role] = kind(pretrained, settings, strategy)
