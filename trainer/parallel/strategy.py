@@ -20,6 +20,7 @@ from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel import budget
+from kfp_rlhf.trainer.parallel.micro_batches import packed_groups, padded_groups
 from kfp_rlhf.trainer.parallel.world import World
 
 if TYPE_CHECKING:
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 N = TypeVar("N", bound=Network)
 S = TypeVar("S", bound=Sized)
 R = TypeVar("R")
-
-_OPEN_GROUPS = 64  # How far back a sample looks for room. Without a limit, a large held-out set takes quadratic time.
 
 
 class Run(Protocol):
@@ -142,22 +141,10 @@ class Strategy(ABC):
         return not self.world.any(1.5 * budget.rollout_bytes(network, tokens) > budget.free_bytes(self.device))
 
     def micro_batches(self, network: Network, samples: Sequence[Sized]) -> list[list[int]]:
-        """The indices of this rank's samples, in groups that each fit in memory.
-
-        Short samples fill the gaps that long ones left, unless the network would pad them to the longest.
-        """
-        groups: list[list[int]] = []
-        rooms: list[int] = []
-        still_open, tokens = _OPEN_GROUPS if network.packed else 1, self.micro_batch_tokens(network)
-        for index in self.dealer.share([len(sample) for sample in samples]):
-            size, candidates = len(samples[index]), range(len(groups))[-still_open:]
-            fitting = (n for n in candidates if size <= rooms[n] and len(groups[n]) != self.micro_batch_samples)
-            if (number := next(fitting, len(groups))) == len(groups):
-                groups.append([])
-                rooms.append(tokens)
-            groups[number].append(index)
-            rooms[number] -= size
-        return groups
+        """The indices of this rank's samples, in groups that each fit in memory."""
+        mine, tokens = self.dealer.share([len(sample) for sample in samples]), self.micro_batch_tokens(network)
+        group = packed_groups if network.packed else padded_groups
+        return group({index: samples[index] for index in mine}, tokens, self.micro_batch_samples)
 
     def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
         """One result for each sample, each computed once. A call of `compute` is one pass through the network."""

@@ -26,16 +26,16 @@ class Decoder(ABC):
 
     def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
         self.model, self.run, self.size = model, decoding.run, size
+        self.micro_batch_tokens = decoding.micro_batch_tokens
         self.prompts: list[list[int]] = []  # Each row's.
 
     @staticmethod
     def of(model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> "Decoder":
         return (PackedDecoder if model.packed else PaddedDecoder)(model, decoding, size, capacity)
 
-    @property
     @abstractmethod
-    def room(self) -> int:
-        """How many prompts it should be given now."""
+    def room(self, longest: int) -> int:
+        """How many prompts of up to this length it should be given now."""
 
     @abstractmethod
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
@@ -59,7 +59,6 @@ class PackedDecoder(Decoder):
 
     def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
         super().__init__(model, decoding, size, capacity)
-        self.micro_batch_tokens = decoding.micro_batch_tokens
         self.fixed_shapes = _has_fixed_shapes(model.device) and not model.drops_tokens
         self.runner: Callable[[Callable[[], Tensor]], Tensor] = operator.call
         if model.device.type == "cpu":
@@ -70,8 +69,7 @@ class PackedDecoder(Decoder):
         self.tokens, self.positions = torch.zeros(2, size, dtype=torch.long, device=model.device)
         self.first_logits = torch.empty(size, model.model.config.vocab_size, device=model.device)
 
-    @property
-    def room(self) -> int:
+    def room(self, longest: int) -> int:
         """Reading prompts takes a pass of its own, which a few rows are not worth."""
         free = self.size - len(self.prompts)
         return free if 8 * free >= self.size else 0
@@ -145,9 +143,9 @@ class PackedDecoder(Decoder):
 class PaddedDecoder(Decoder):
     """The architecture's own cache, with the prompts padded on the left. Its rows must start together."""
 
-    @property
-    def room(self) -> int:
-        return 0 if self.prompts else self.size
+    def room(self, longest: int) -> int:
+        """All its prompts are read in one pass."""
+        return 0 if self.prompts else min(self.size, max(1, self.micro_batch_tokens // longest))
 
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
         self.prompts, self.cache = list(prompts), None

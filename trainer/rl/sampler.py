@@ -76,7 +76,8 @@ class Sampler:
         started, tokens = 0, torch.empty(0)
         while live or started < len(drafts):
             logits = [decoder.advance(tokens)] if live else []
-            if admitted := drafts[started : started + decoder.room]:
+            room = decoder.room(len(prompts[started])) if started < len(drafts) else 0  # The longest come first.
+            if admitted := drafts[started : started + room]:
                 logits.append(decoder.admit(prompts[started : started + len(admitted)]))
                 live, started = live + admitted, started + len(admitted)
 

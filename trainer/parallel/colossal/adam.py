@@ -1,8 +1,9 @@
 """HybridAdam, on PyTorch's fused kernels. Its own are compiled at first use, and a pod has no CUDA compiler."""
 
+import contextlib
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
 from colossalai.nn.optimizer import HybridAdam
@@ -16,8 +17,8 @@ def hybrid_adam(groups: list[dict[str, Any]]) -> Any:
     """Gemini takes no subclass, so this mends an instance."""
     host = SimpleNamespace(CPUAdamOptimizer=lambda *settings: SimpleNamespace(step=_on_the_host))
     with (
-        patch.object(CPUAdamLoader, "load", return_value=host),
-        patch.object(FusedOptimizerLoader, "load", return_value=SimpleNamespace(multi_tensor_adam=_on_the_device)),
+        _loading(CPUAdamLoader, host),
+        _loading(FusedOptimizerLoader, SimpleNamespace(multi_tensor_adam=_on_the_device)),
     ):
         optimizer = HybridAdam(groups, betas=BETAS, eps=EPSILON)
     step, update = optimizer.step, optimizer.torch_adam_update
@@ -31,6 +32,16 @@ def hybrid_adam(groups: list[dict[str, Any]]) -> Any:
 
     optimizer.step = step_that_clips
     return optimizer
+
+
+@contextlib.contextmanager
+def _loading(loader: Any, kernels: object) -> Iterator[None]:
+    """The loader inherits its `load`, which is hidden meanwhile."""
+    loader.load = lambda _: kernels
+    try:
+        yield
+    finally:
+        del loader.load
 
 
 # Both kernels take a `div_scale` of -1 for none.
