@@ -10,10 +10,11 @@ from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.trainer.config import PrepareSettings, Use
+from kfp_rlhf.trainer.config.prepare import KINDS
 from kfp_rlhf.trainer.data.clean import first_fields, read_rows
 from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.inputs import find_prepared
-from kfp_rlhf.trainer.data.prepare import with_splits_held_out
+from kfp_rlhf.trainer.data.prepare import named_splits
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.extras import require_extras
@@ -34,9 +35,12 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     for request in recipe.requests(root).values():
         if isinstance(request.settings, PrepareSettings):
             layout = request.settings.layout()
-            for setting, sources in with_splits_held_out(found.sources, layout).items():
-                if sources:
-                    yield _shape(sources, setting.removeprefix("heldout_"), layout)
+            for setting, sources in found.sources.items():
+                if setting in KINDS:
+                    for kind, splits in named_splits(found.sources, setting, layout).items():
+                        yield _shape(splits, kind, layout, may_be_useless=True)
+                    sources = [source for source in sources if not source.is_test_split]
+                yield _shape(sources, setting.removeprefix("heldout_"), layout)
         for name in request.settings.marked(Use.DATA):
             uri = getattr(request.settings, name)
             if uri != "prepare" and not find_prepared(uri):
@@ -58,13 +62,13 @@ def _extras(recipe: Recipe, root: str) -> Iterator[str]:
             yield f"Warning: {name} can run only on the cluster. {error}"
 
 
-def _shape(sources: list[Source], kind: str, layout: Layout) -> str:
+def _shape(sources: list[Source], kind: str, layout: Layout, may_be_useless: bool = False) -> str:
     for source in sources:
         first_fields(source, layout)  # Refuses a file that cannot be read.
     name = sources[0].uri + f", with {len(sources) - 1:,} more," * (len(sources) > 1)
     rows = list(itertools.islice(read_rows(sources, kind, layout), _ROWS))
     usable = [row for row in rows if row.record]
-    if rows and not usable:
+    if rows and not usable and not may_be_useless:
         raise InputError(
             f"None of the first {len(rows)} rows of {name} can be used as {kind}: {rows[0].dropped} at {rows[0].place}."
         )

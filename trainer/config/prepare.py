@@ -1,6 +1,5 @@
 """The settings of data preparation."""
 
-from collections.abc import Mapping, Sized
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -70,7 +69,7 @@ class PrepareSettings(LayoutSettings, StageSettings):
     heldout_prompts: Annotated[Sources, Use.SOURCES] = []
     """Held-out prompts of your own. They are removed from all training."""
     heldout_fraction: float | None = Field(None, ge=0, lt=1)
-    """The share of prompts to hold out. By default 0.1, or 0 when every kind has held-out sources or a test split."""
+    """The share of prompts to hold out. By default 0.1, or 0 when every kind has held-out sources of its own."""
     max_dropped_fraction: float | None = Field(None, ge=0, le=1)
     """Fail if a setting's sources lose a larger share of their rows. By default 0.25, counting only faulty rows."""
 
@@ -80,9 +79,9 @@ class PrepareSettings(LayoutSettings, StageSettings):
             raise ValueError("There is nothing to prepare. Give instructions, preferences or prompts")
         return self
 
-    def fraction(self, sources: Mapping[str, Sized]) -> float:
+    def fraction(self) -> float:
         """The held-out fraction in force. It is one for all kinds, or a prompt could be on both sides."""
         if self.heldout_fraction is not None:
             return self.heldout_fraction
-        needed = any(sources.get(kind) and not sources.get(f"heldout_{kind}") for kind in KINDS)
+        needed = any(getattr(self, kind) and not getattr(self, f"heldout_{kind}") for kind in KINDS)
         return HELDOUT_FRACTION if needed else 0.0

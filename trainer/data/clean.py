@@ -4,19 +4,19 @@ import contextlib
 import itertools
 import pickle
 import re
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.columns import SCORES, Layout, column_name
-from kfp_rlhf.trainer.data.pool import Pool
+from kfp_rlhf.trainer.data.pool import Pool, short_hash
 from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
 from kfp_rlhf.trainer.data.readers.formats import read_entries
 from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, Unusable
-from kfp_rlhf.trainer.data.scales import Comparison, Scale
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unwrapped
 from kfp_rlhf.trainer.data.shapes.kinds import RECORDS
 from kfp_rlhf.trainer.data.shapes.readings import Reading, grade, readings
@@ -45,6 +45,9 @@ class Row(NamedTuple):
     unread: tuple[str, ...] = ()  # The columns that hold something, and have no part in the shape.
     is_promptless: bool = False
     source: str = ""  # Its address.
+
+
+_Scored = tuple[Row, Conversation, float]  # A row with one reply, which is judged against the others to its prompt.
 
 
 def read_rows(sources: Source | Sequence[Source], kind: str, layout: Layout | None = None) -> Iterator[Row]:
@@ -85,7 +88,8 @@ def _in_bursts(items: Iterator[T]) -> Iterator[T]:
 
 def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[Row]:
     seen: set[str] = set()
-    with contextlib.closing(_Scored()) as scored:
+    budgets: set[limits.Budget] = set()
+    with contextlib.closing(Pool()) as pool:
         for source in sources:
             is_data = len(sources) == 1
             try:
@@ -96,7 +100,8 @@ def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[
                         is_data = True
                         seen.update(fields)
                         row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread, source=source.uri)
-                        found = _rows(row, dialect, fields, kind, scored)
+                        found = _rows(row, dialect, fields, kind, pool, source.address, budget)
+                        budgets.add(budget)
                         budget.add_rows(len(found))
                         yield from found
                     elif fields.keys() <= seen:  # Writers of JSON often leave out a key that has no value.
@@ -108,34 +113,10 @@ def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[
                     raise
                 remedy = f"If {source.uri} is not data, leave it out. In a folder, start its name with _."
                 raise InputError(f"{error} {remedy}") from None
-        for group in scored.groups():
-            yield from _paired(group) if kind == "preferences" else _best(group)
-
-
-class _Scored:
-    """The replies that are judged against the others to their prompt."""
-
-    def __init__(self) -> None:
-        self._pool = Pool()
-        self._scales: dict[tuple[str, str], Scale] = {}
-
-    def add(self, row: Row, conversation: Conversation, column: str, merit: float) -> None:
-        self._scales.setdefault((row.source, column), Scale(row.source, column)).add(merit)
-        self._pool.add(conversation[:-1] or conversation, merit, (row, conversation, column, merit))
-
-    def groups(self) -> Iterator[Iterator[tuple[Row, Conversation, float]]]:
-        return map(self._comparable, self._pool.groups())
-
-    def close(self) -> None:
-        self._pool.close()
-
-    def _comparable(
-        self, group: Iterator[tuple[Row, Conversation, str, float]]
-    ) -> Iterator[tuple[Row, Conversation, float]]:
-        comparison = Comparison()
-        for row, conversation, column, merit in group:
-            comparison.admit(self._scales[row.source, column], row.place)
-            yield row, conversation, merit
+        # A pair may span two files, so all the files share one budget.
+        shared = limits.Budget("the scored replies", sum(budget.packed for budget in budgets))
+        for group in pool.groups():
+            yield from _paired(group, shared) if kind == "preferences" else _best(group())
 
 
 def first_fields(source: Source, layout: Layout) -> list[Fields]:
@@ -175,6 +156,7 @@ def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[limits.Budget,
                 yield budget, place, plain[0][1] + note, plain[0][0]
                 continue
             for number, (inner, wrapping) in enumerate(plain, 1):
+                budget.add_expanded(len(str(inner)))
                 yield budget, f"{place}, item {number}", wrapping + note, inner
         if not place:
             _require_empty(name, path, layout)
@@ -190,7 +172,9 @@ def _require_empty(name: str, path: Path, layout: Layout) -> None:
         raise InputError(f"{name} holds no rows, and its text is no header with a known column. Give it a header.")
 
 
-def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, scored: _Scored) -> list[Row]:
+def _rows(
+    row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool, address: int, budget: limits.Budget
+) -> list[Row]:
     try:
         found = readings(dialect, fields, "instructions" if dialect.grade else kind)
         merit = grade(dialect.grade, fields[dialect.grade]) if dialect.grade else 1
@@ -198,29 +182,61 @@ def _rows(row: Row, dialect: Dialect, fields: Fields, kind: str, scored: _Scored
             conversation = RECORDS["instructions"](found[0])["messages"]
             if len(conversation) == 1 and kind == "preferences":
                 raise Unusable("empty_prompt")
-            scored.add(row, conversation, dialect.grade, merit)
+            pool.add(conversation[:-1] or conversation, address, merit, (row, conversation, merit))
             return []
     except Unclear as doubt:
         raise InputError(f"{row.place}: {doubt}") from None
     except Unusable as fault:
         return [row._replace(dropped=fault.reason)]
-    return [_row(row, each if merit else each._replace(dropped="unwanted_reply"), kind) for each in found]
+    rows = (_row(row, each if merit else each._replace(dropped="unwanted_reply"), kind) for each in found)
+    return _counted(rows, budget) if len(found) > 1 else list(rows)
 
 
-def _paired(group: Iterator[tuple[Row, Conversation, float]]) -> Iterator[Row]:
+def _paired(group: Callable[[], Iterator[_Scored]], budget: limits.Budget) -> Iterator[Row]:
     """The pairs of the scored replies to one prompt, each at the place of its better reply."""
-    replies = list(itertools.islice(group, limits.REPLIES + 1))
-    try:
-        choices = by_score(replies, [merit for *_, merit in replies])
-    except Unusable as fault:
-        for row, conversation, _ in itertools.chain(replies, group):
-            yield _row(row, Reading(conversation, dropped=fault.reason), "preferences")
-        return
-    for (row, conversation, _), other, no_pair, _ in choices:
-        yield _row(row, Reading(conversation, other and other[1], no_pair), "preferences")
+    replies = list(itertools.islice(group(), limits.REPLIES + 1))
+    kept = _best_and_worst(group()) if len(replies) > limits.REPLIES else {}
+    if kept:
+        replies = [(row, turns, kept[number]) for number, (row, turns, _) in enumerate(group()) if number in kept]
+    choices = by_score(replies, [merit for *_, merit in replies])
+    pairs = (
+        _row(row, Reading(conversation, other and other[1], no_pair), "preferences")
+        for (row, conversation, _), other, no_pair, _ in choices
+    )
+    if len(choices) > 1:
+        size = sum(limits.size_of(row.raw) for row, *_ in replies)
+        try:
+            limits.check_expanded(size * len(choices) // len(replies), "pairs")
+        except limits.PastLimit as fault:
+            raise InputError(f"{replies[0][0].place}: {fault}") from None
+    yield from _counted(pairs, budget) if len(choices) > 1 else pairs
+    for number, (row, conversation, _) in enumerate(group() if kept else ()):
+        if number not in kept:
+            yield _row(row, Reading(conversation, dropped="surplus_reply"), "preferences")
 
 
-def _best(group: Iterator[tuple[Row, Conversation, float]]) -> Iterator[Row]:
+def _best_and_worst(group: Iterator[_Scored]) -> dict[int, float]:
+    """The replies to keep, by their numbers in the group. One that is repeated is kept once, with its mean score."""
+    texts: dict[bytes, tuple[int, list[float]]] = {}
+    for number, (_, conversation, merit) in enumerate(group):
+        texts.setdefault(short_hash(conversation[-1:]), (number, []))[1].append(merit)
+    means = [(number, statistics.mean(merits)) for number, merits in texts.values()]
+    means.sort(key=lambda each: -each[1])
+    half = limits.REPLIES // 2
+    return dict(means[:half] + means[-half:])
+
+
+def _counted(pairs: Iterable[Row], budget: limits.Budget) -> list[Row]:
+    """Counts what each pair will write, which is its turns, or its whole row if it is dropped."""
+    rows = []
+    for row in pairs:
+        turns = [turn for side in (row.record or {}).values() for turn in side]
+        budget.add_expanded(sum(limits.VALUE_SIZE + len(turn["content"]) for turn in turns) or len(str(row.raw)))
+        rows.append(row)
+    return rows
+
+
+def _best(group: Iterator[_Scored]) -> Iterator[Row]:
     """Of the scored replies to one prompt, only those with the top score are there to be imitated."""
     top = None
     for row, conversation, merit in group:

@@ -19,7 +19,7 @@ ROWS = 1_000_000  # Any file may hold this many rows,
 ROWS_PER_BYTE = 4  # and this many more for each of its bytes,
 MOST_ROWS = 100_000_000  # up to this many.
 UNPACKED_SIZE = 256 << 20  # Any compressed file may hold this many bytes,
-UNPACKED_RATIO = 2000  # and this many more for each of its own.
+UNPACKED_RATIO = 2000  # and this many more for each of its own. So may any file's pairs and instances.
 GZIP_RATIO = 500  # gzip packs nothing by more than 1,032.
 
 PARQUET_MEMORY = 512 << 20  # Decoding a row may take this many bytes,
@@ -43,7 +43,7 @@ class Budget:
 
     def __init__(self, name: str, packed: int) -> None:
         self.name, self.packed = name, packed
-        self.rows = self.unpacked = 0
+        self.rows = self.unpacked = self.expanded = 0
         self._most_rows = min(MOST_ROWS, ROWS + ROWS_PER_BYTE * packed)
 
     def add_rows(self, count: int) -> None:
@@ -58,6 +58,14 @@ class Budget:
         """An empty value takes no room in the file, but it takes time and a pointer."""
         self.unpacked += size + 8 * values
         check_unpacked(self.name, self.packed, self.unpacked, UNPACKED_RATIO)
+
+    def add_expanded(self, size: int) -> None:
+        self.expanded += size
+        if self.expanded > UNPACKED_SIZE + UNPACKED_RATIO * self.packed:
+            raise InputError(
+                f"The pairs or instances of {self.name} repeat more text than the limit: {UNPACKED_SIZE >> 20} MiB and "
+                f"{UNPACKED_RATIO:,} times the size as stored. Give fewer of them for each prompt, or less text."
+            )
 
 
 def check_unpacked(name: str, packed: int, unpacked: int, ratio: int) -> None:

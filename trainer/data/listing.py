@@ -5,12 +5,14 @@ import fnmatch
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kfp_rlhf.trainer.console import say
-from kfp_rlhf.trainer.data.file_names import is_hidden, is_not_data, is_test_split
+from kfp_rlhf.trainer.data.file_names import heldout_splits, is_hidden, is_not_data, is_note
+from kfp_rlhf.trainer.data.sources import first_bytes
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import local_path, scheme
 from kfp_rlhf.trainer.store.manifest import MANIFEST
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 MOST_FILES = 100_000  # In one setting.
 _NAMED = 10
 _WILDCARD = re.compile(r"[*?[]")
+_JSON_ROW = re.compile(rb'[\s[\xef\xbb\xbf]*\{\s*"')
 
 
 class Listed(NamedTuple):
@@ -62,6 +65,20 @@ def require_few(count: int, what: str) -> None:
         )
 
 
+def local_copies(files: Sequence[Listed]) -> dict[str, Path]:
+    """The path of each file, by its address. Those of one bucket are downloaded together."""
+    paths, buckets = {file.uri: Path(file.uri) for file in files}, defaultdict(list)
+    for file in files:
+        if file.version:
+            _, _, bucket, key = file.uri.split("/", 3)
+            buckets[f"s3://{bucket}"].append((key, file.version))
+    for uri, versions in buckets.items():
+        from kfp_rlhf.trainer.store.bucket import Bucket
+
+        paths |= {f"{uri}/{key}": path for key, path in Bucket(uri).copies(dict(versions)).items()}
+    return paths
+
+
 def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
     """The data files below a folder that match a pattern. `address` is how the user gave both."""
     left_out: set[str] = set()
@@ -82,17 +99,31 @@ def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
     below = _in_bucket(folder) if scheme(folder) else _through_links(Path(folder or "/"), "", is_wanted)
     versions = dict(itertools.islice((each for each in below if is_wanted(each[0])), MOST_FILES + 1))
     require_few(len(versions), address)
+    names = [name for name in versions if is_note(name.rpartition("/")[2]) and not is_note(pattern[-1])]
+    notes = [Listed(f"{folder}/{name}", name, version=versions[name]) for name in names]
+    paths = local_copies(notes)
+    for note in notes:
+        if not _holds_json(note.name, paths[note.uri]):
+            left_out.add(note.name)
+            del versions[note.name]
     if left_out:
         names = sorted(left_out, key=lambda name: ("/." in f"/{name}", name))  # Those with a dot matter least.
         named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else "")
         if not versions:
             raise InputError(f"{address} holds no data file, only {named}. Name a file on its own to have it read.")
-        say(f"Left out of {address}, as their names say that they are not data: {named}.")
-    files = []
+        say(f"Left out of {address}, as they are not data: {named}.")
+    files, splits = [], heldout_splits(versions, "/".join(pattern))
     for name, version in sorted(versions.items()):
         shown = name if len(versions) > 1 else name.rpartition("/")[2]  # Subfolders often repeat their files' names.
-        files.append(Listed(f"{folder}/{name}", shown or name, is_test_split(name, "/".join(pattern)), version))
+        files.append(Listed(f"{folder}/{name}", shown or name, name in splits, version))
     return files
+
+
+def _holds_json(name: str, path: Path) -> bool:
+    try:
+        return path.is_file() and bool(_JSON_ROW.match(first_bytes(name, path)))
+    except OSError:  # It may, and opening it as a source says what is wrong.
+        return True
 
 
 def _absolute(uri: str) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from kfp_rlhf.trainer import console
@@ -31,19 +30,32 @@ def prepare_data(
 ) -> Metrics:
     """`sources` are keyed as in the settings: by kind, or by `heldout_` and a kind."""
     layout = layout or Layout()
-    sources = with_splits_held_out(sources, layout)
+    tallies = {
+        setting: Tally([source.uri for source in files], setting.removeprefix("heldout_"))
+        for setting, files in sources.items()
+        if files
+    }
+    splits = {kind: named_splits(sources, kind, layout) for kind in KINDS}
     with (
         _rare_collections(),
         contextlib.closing(_Prepared(folder, derive_prompts=not sources.get("prompts"))) as prepared,
     ):
-        # The user's own held-out rows come first: every other row is checked against them.
+        # Held-out rows come first: every other row is checked against them.
         reserved = set()
-        for kind in KINDS:
-            for row in _read(sources.get(f"heldout_{kind}", ()), kind, layout, max_dropped):
+
+        def hold_out(kind: str, rows: Iterator[Row]) -> None:
+            for row in rows:
                 reserved.add(row.key)
                 prepared.add(kind, row, "heldout")
+
         for kind in KINDS:
-            for row in _read(sources.get(kind, ()), kind, layout, max_dropped):
+            if tally := tallies.get(f"heldout_{kind}"):
+                hold_out(kind, _read(sources[f"heldout_{kind}"], tally, layout, max_dropped))
+            for read_as, files in splits[kind].items():
+                hold_out(read_as, tallies[kind].counting(read_rows(files, read_as, layout)))
+        for kind in filter(tallies.get, KINDS):
+            training = [source for source in sources[kind] if not source.is_test_split]
+            for row in _read(training, tallies[kind], layout, max_dropped):
                 if row.record and row.key in reserved:
                     prepared.drop(kind, row, "heldout_overlap")
                 else:
@@ -57,27 +69,25 @@ def prepare_data(
     return metrics
 
 
-def with_splits_held_out(sources: Mapping[str, Sequence[Source]], layout: Layout) -> dict[str, list[Source]]:
-    """Moves the test and validation files of each kind's folders to the held-out settings."""
-    heldout = {kind: {each.identity: each for each in sources.get(f"heldout_{kind}", ())} for kind in KINDS}
-    training = {kind: [each for each in sources.get(kind, ()) if not each.is_test_split] for kind in KINDS}
-    for kind in KINDS:
-        splits = [each for each in sources.get(kind, ()) if each.is_test_split]
-        if not splits:
-            continue
-        if not training[kind]:
-            raise InputError(
-                f"Every file of the {kind}, such as {splits[0].uri}, is named as a test or validation split. To train "
-                f"on one, name it as a source of its own. To hold them all out, give them as --heldout-{kind}."
-            )
-        console.say(f"Holding out {len(splits):,} of the files of {kind} by their names, such as {splits[0].uri}.")
-        for source in splits:
-            if rows := first_fields(source, layout):  # A published test split often has its answers taken out.
-                has_answers = any(recognise(row, kind) for row in rows)
-                heldout[kind if has_answers else "prompts"].setdefault(source.identity, source)
-            else:  # It has nothing to hold out, and any broken lines still count.
-                training[kind].append(replace(source, content=source.identity[1]))
-    return training | {f"heldout_{kind}": list(each.values()) for kind, each in heldout.items()}
+def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, layout: Layout) -> dict[str, list[Source]]:
+    """The test and validation files of a kind's folders, by the kind to read them as."""
+    splits = [each for each in sources.get(kind, ()) if each.is_test_split]
+    if not splits:
+        return {}
+    if len(splits) == len(sources[kind]):
+        raise InputError(
+            f"Every file of the {kind}, such as {splits[0].uri}, is named as a test or validation split. To train "
+            f"on one, name it as a source of its own. To hold them all out, give them as --heldout-{kind}."
+        )
+    console.say(f"Holding out {len(splits):,} of the files of {kind} by their names, such as {splits[0].uri}.")
+    given = {each.identity for each in sources.get(f"heldout_{kind}", ())}
+    found: dict[str, list[Source]] = {}
+    for source in splits:
+        if source.identity not in given:
+            rows = first_fields(source, layout)  # A published test split often has its answers taken out.
+            has_answers = not rows or any(recognise(row, kind) for row in rows)
+            found.setdefault(kind if has_answers else "prompts", []).append(source)
+    return found
 
 
 @contextlib.contextmanager
@@ -91,19 +101,15 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _read(sources: Sequence[Source], kind: str, layout: Layout, max_dropped: float | None) -> Iterator[Row]:
-    """The rows of one setting's sources, of which at least one must be usable."""
-    if not sources:
-        return
-    tally = Tally([source.uri for source in sources], kind)
-    for row in read_rows(sources, kind, layout):
-        tally.add(row)
-        yield row
+def _read(sources: Sequence[Source], tally: Tally, layout: Layout, max_dropped: float | None) -> Iterator[Row]:
+    """A setting's rows, of which at least one must be usable. Its tally may hold its test splits' rows already."""
+    before = tally.usable
+    yield from tally.counting(read_rows(sources, tally.kind, layout))
     tally.announce()
-    if not tally.usable:
+    if tally.usable == before:
         reasons = tally.reasons()
         raise InputError(
-            f"There are no usable {kind} in {tally.name}: "
+            f"There are no usable {tally.kind} in {tally.name}: "
             + (f"{reasons}. Mend those rows, or give other data." if reasons else "no rows. Give data that has some.")
         )
     tally.require_at_most(max_dropped)

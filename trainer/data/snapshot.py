@@ -2,15 +2,14 @@
 
 import functools
 import shutil
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from kfp_rlhf.trainer.data.listing import Listed, list_files, require_few
-from kfp_rlhf.trainer.data.sources import POOLED, TEST_SPLIT, Source, open_file, open_source
+from kfp_rlhf.trainer.data.listing import Listed, list_files, local_copies, require_few
+from kfp_rlhf.trainer.data.sources import TEST_SPLIT, Source, open_file, open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, scheme
@@ -21,41 +20,45 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 def open_sources(uris: Iterable[str]) -> list[Source]:
     """The files of one setting, each once. Each address is a file, a folder, a prefix, a glob or a snapshot."""
-    found: list[Source | Listed] = []
-    for uri in uris:
-        found += _thaw(uri) if uri.endswith(SNAPSHOT_SUFFIX) else list_files(uri)
+    found: list[tuple[int, Source | Listed]] = []
+    for number, uri in enumerate(uris):
+        files: Sequence[Source | Listed] = _thaw(uri) if uri.endswith(SNAPSHOT_SUFFIX) else list_files(uri)
+        found += [(number, each) for each in files]
         require_few(len(found), f"{uri} and the sources before it")
-    downloads = _download([each for each in found if isinstance(each, Listed)])
-
-    sources: dict[tuple[str, str], Source] = {}
-    for each in found:
-        source = each if isinstance(each, Source) else _open(each, downloads)
-        # A file that is also named on its own is no test split, whatever its name.
-        if sources.setdefault(source.identity, source).is_test_split:
-            sources[source.identity] = source
-    mark = POOLED if len(sources) > 1 else ""
-    return [replace(each, content=each.content.removesuffix(POOLED) + mark) for each in sources.values()]
+    paths = local_copies([each for _, each in found if isinstance(each, Listed)])
+    opened = [(number, each if isinstance(each, Source) else _open(each, paths[each.uri])) for number, each in found]
+    # A snapshot stands for all the addresses that were frozen in it.
+    return _each_once([((number, source.address), source) for number, source in opened])
 
 
-def _open(file: Listed, downloads: dict[str, Path]) -> Source:
+def _open(file: Listed, path: Path) -> Source:
     if not file.name:
         return open_source(file.uri)
-    source = open_file(file.uri, file.name, downloads.get(file.uri) or Path(file.uri))
+    source = open_file(file.uri, file.name, path)
     return replace(source, content=source.content + TEST_SPLIT) if file.is_test_split else source
 
 
-def _download(files: Sequence[Listed]) -> dict[str, Path]:
-    """A bucket's files share one entry of the cache, since each entry keeps a file open and is counted by the next."""
-    buckets = defaultdict(list)
-    for file in files:
-        if file.version:
-            _, _, bucket, key = file.uri.split("/", 3)
-            buckets[f"s3://{bucket}"].append((key, file.version))
-    if not buckets:
-        return {}
-    from kfp_rlhf.trainer.store.bucket import Bucket
+def _each_once(found: Sequence[tuple[Hashable, Source]]) -> list[Source]:
+    """Marks each file with the number of its address. Addresses that share a file count as one."""
+    files: dict[tuple[str, str], tuple[Hashable, Source]] = {}
+    joined: dict[Hashable, Hashable] = {}
 
-    return {f"{uri}/{key}": path for uri in buckets for key, path in Bucket(uri).copies(dict(buckets[uri])).items()}
+    def whole(address: Hashable) -> Hashable:
+        while address in joined:
+            address = joined[address]
+        return address
+
+    for address, source in found:
+        earlier, kept = files.get(source.identity, (address, source))
+        if whole(earlier) != whole(address):
+            joined[whole(earlier)] = whole(address)
+        # A file that is also named on its own is no test split, whatever its name.
+        files[source.identity] = address, source if kept.is_test_split else kept
+    numbers: dict[Hashable, int] = {}
+    return [
+        source.at(numbers.setdefault(whole(address), len(numbers)) if len(files) > 1 else None)
+        for address, source in files.values()
+    ]
 
 
 def freeze(sources: Sequence[Source], copies: Location, folder: Location, name: str) -> str:
@@ -92,29 +95,21 @@ def _thaw(uri: str) -> list[Source]:
     except ValidationError:
         raise InputError(f"There is no run's snapshot at {uri}. A data file needs another ending.") from None
     fetch = functools.cache(lambda: _fetch({entry["copy"] for entry in entries if "copy" in entry}))
+    frozen = [Source(entry["uri"], entry["content"], functools.partial(_checked, entry, fetch)) for entry in entries]
     return [
-        Source(entry["uri"], entry["content"], functools.partial(_checked, entry, fetch))
-        if "copy" in entry
-        else open_source(entry["uri"])
-        for entry in entries
+        source if "copy" in entry else open_source(source.uri).at(source.address)
+        for entry, source in zip(entries, frozen, strict=True)
     ]
 
 
 def _fetch(copies: set[str]) -> dict[str, Path]:
-    remote = [uri for uri in copies if scheme(uri) == "s3"]
-    paths = {uri: Path(uri) for uri in copies}
-    if remote:
-        from kfp_rlhf.trainer.store.bucket import bucket_and_key
+    """A listing gives the versions, by which the cache knows the copies that an earlier run has fetched."""
+    versions = {}
+    for folder in {uri.rpartition("/")[0] for uri in copies if scheme(uri) == "s3"}:
+        from kfp_rlhf.trainer.store.bucket import Bucket
 
-        folder = scratch_folder()
-        paths |= {uri: folder / str(number) for number, uri in enumerate(remote)}
-
-        def download(uri: str) -> None:
-            bucket, key = bucket_and_key(uri)
-            bucket.download(key, paths[uri])
-
-        in_parallel(download, remote)
-    return paths
+        versions |= {f"{folder}/{name}": version for name, version in Bucket(folder).walk()}
+    return local_copies([Listed(uri, version=versions.get(uri)) for uri in copies])
 
 
 def _checked(entry: dict[str, str], fetch: Callable[[], dict[str, Path]]) -> list[tuple[str, Path]]:

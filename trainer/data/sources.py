@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
@@ -21,7 +21,7 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 BUILTIN = Path(__file__).parent / "builtin"
 # Marks at the end of a source's content. They change the result, so fingerprints must cover them.
 TEST_SPLIT = " split:heldout"  # Its name in a folder says so.
-POOLED = " pooled"  # It is read as one with the other sources of its setting.
+_ADDRESS = " address:"  # In a setting of several files, the number of the address that gave it.
 _TEXT_ENDING = re.compile(r"\.(?:(jsonl?|ndjson)|csv|tsv)([.-][\d_-]+)?$")
 
 
@@ -35,11 +35,19 @@ class Source:
     @property
     def identity(self) -> tuple[str, str]:
         """The same for one file, whichever way it was named."""
-        return self.uri, self.content.removesuffix(POOLED).removesuffix(TEST_SPLIT)
+        return self.uri, self.content.partition(_ADDRESS)[0].removesuffix(TEST_SPLIT)
 
     @property
     def is_test_split(self) -> bool:
-        return self.content.removesuffix(POOLED).endswith(TEST_SPLIT)
+        return self.content.partition(_ADDRESS)[0].endswith(TEST_SPLIT)
+
+    @property
+    def address(self) -> int:
+        return int(self.content.partition(_ADDRESS)[2] or 0)
+
+    def at(self, address: int | None) -> "Source":
+        mark = "" if address is None else f"{_ADDRESS}{address}"
+        return replace(self, content=self.content.partition(_ADDRESS)[0] + mark)
 
 
 def open_source(uri: str) -> Source:

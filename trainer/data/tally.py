@@ -1,7 +1,7 @@
 """What became of one setting's rows: told to the user, and held against the share that may be lost."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from kfp_rlhf.trainer.config.prepare import FAULTY_FRACTION
 from kfp_rlhf.trainer.console import say
@@ -11,8 +11,8 @@ from kfp_rlhf.trainer.errors import InputError
 
 # Sound data has rows like these, so they count only against a share that the user has set.
 _NO_FAULT = ("tie", "tool_calls", "single_reply", "unwanted_reply")
+_SURPLUS = "surplus_reply"  # We chose to leave it out, so it never counts.
 _SHOWN = 12
-_RUINED_ROWS = 10  # A file with this many rows, all faulty, was written wrongly. A shorter one may be chance.
 
 
 class Tally:
@@ -23,8 +23,12 @@ class Tally:
         self.dropped: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
         self._unread: dict[str, None] = {}
-        self._sound: set[str] = set()  # The sources that have a row with no fault.
-        self._faulty: dict[str, tuple[int, str]] = {}  # For the others, the number of rows and the first one's fault.
+        self._is_sound: dict[str, bool] = {}  # Whether each source has a row with no fault.
+
+    def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            self.add(row)
+            yield row
 
     def add(self, row: Row) -> None:
         self.shapes[row.shape if row.shape in self.shapes or len(self.shapes) < _SHOWN else "other shapes"] += 1
@@ -33,11 +37,8 @@ class Tally:
         if row.dropped:
             self.dropped[row.dropped] += 1
             self._firsts.setdefault(row.dropped, _where(row))
-        if row.dropped in (None, "too_many_replies", *_NO_FAULT):
-            self._sound.add(row.source)
-        elif row.source not in self._sound:
-            count, first = self._faulty.get(row.source) or (0, f"{row.dropped} (first at {_where(row)})")
-            self._faulty[row.source] = count + 1, first
+        if not self._is_sound.get(row.source):
+            self._is_sound[row.source] = row.dropped in (None, _SURPLUS, *_NO_FAULT)
 
     @property
     def usable(self) -> int:
@@ -52,21 +53,20 @@ class Tally:
         say(f"Read {self.kind} from {self.name}. Rows: {found}." + (unread and f" Columns not read: {unread}."))
         if self.dropped:
             say(f"Dropped from it: {self.reasons()}.")
+        if len(self._is_sound) > 1 and (ruined := [uri for uri, is_sound in self._is_sound.items() if not is_sound]):
+            more = f" and {len(ruined) - _SHOWN:,} more" if ruined[_SHOWN:] else ""
+            say(f"Every row is faulty in {', '.join(ruined[:_SHOWN])}{more}.")
 
     def require_at_most(self, fraction: float | None) -> None:
-        lost = sum(count for why, count in self.dropped.items() if fraction is not None or why not in _NO_FAULT)
-        allowed = FAULTY_FRACTION if fraction is None else fraction
-        if lost and lost / self.shapes.total() > allowed:
-            raise self._too_many(self.name, lost, self.shapes.total(), allowed, self.reasons())
-        for uri, (count, first) in self._faulty.items():
-            if uri not in self._sound and count >= _RUINED_ROWS and allowed <= FAULTY_FRACTION:
-                raise self._too_many(uri, count, count, allowed, first)
-
-    def _too_many(self, name: str, lost: int, total: int, allowed: float, reasons: str) -> InputError:
-        return InputError(
-            f"{name} loses {lost:,} of its {total:,} {self.kind}, and a share of {allowed:g} is allowed: {reasons}. "
-            "Mend those rows, or raise --max-dropped-fraction of `rlhf prepare`, which then lists them all."
-        )
+        uncounted = (_SURPLUS, *_NO_FAULT) if fraction is None else (_SURPLUS,)
+        lost = sum(count for why, count in self.dropped.items() if why not in uncounted)
+        allowed, total = FAULTY_FRACTION if fraction is None else fraction, self.shapes.total()
+        if lost and lost / total > allowed:
+            raise InputError(
+                f"{self.name} loses {lost:,} of its {total:,} {self.kind}, and a share of {allowed:g} is allowed: "
+                f"{self.reasons()}. Mend those rows, or raise --max-dropped-fraction of `rlhf prepare`, which then "
+                "lists them all."
+            )
 
 
 def _where(row: Row) -> str:

@@ -4,16 +4,15 @@ from pathlib import Path
 
 from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.config.prepare import PrepareSettings
-from kfp_rlhf.trainer.data.prepare import prepare_data, with_splits_held_out
+from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.store.artifact import DROPPED
 
 
 def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
-    settings, layout = job.settings, job.settings.layout()
-    sources = with_splits_held_out(job.sources, layout)
-    metrics = prepare_data(sources, settings.fraction(sources), folder, layout, settings.max_dropped_fraction)
+    settings = job.settings
+    metrics = prepare_data(job.sources, settings.fraction(), folder, settings.layout(), settings.max_dropped_fraction)
     for kind, counts in metrics.items():
         derived = kind == "prompts" and not settings.prompts and metrics.keys() != {"prompts"}
         if derived:

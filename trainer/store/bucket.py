@@ -137,16 +137,19 @@ class Bucket(Location):
         return self._cached(versions, {name: version.size for name, version in versions.items()}, download)
 
     def copies(self, versions: Mapping[str, Version]) -> dict[str, Path]:
-        """A local copy of each file, for one request each. Copies are numbered, since not every key can be a path."""
-        names = {str(number): name for number, name in enumerate(sorted(versions))}
-        sizes = {number: versions[name].size for number, name in names.items()}
+        """A local copy of each file, for one request each. Copies have hashes for names, since a key may be no path.
 
-        def download(number: str, path: Path) -> None:
-            if not self.download(names[number], path) or path.stat().st_size != sizes[number]:
-                raise self._changed(names[number])
+        They share one entry of the cache, since each entry keeps a file open and is counted by the next.
+        """
+        names = {digest([name, version]): name for name, version in versions.items()}
+        sizes = {copy: versions[name].size for copy, name in names.items()}
 
-        folder = self._cached(sorted(versions.items()), sizes, download)
-        return {name: folder / number for number, name in names.items()}
+        def download(copy: str, path: Path) -> None:
+            if not self.download(names[copy], path) or path.stat().st_size != sizes[copy]:
+                raise self._changed(names[copy])
+
+        folder = self._cached("copies", sizes, download)
+        return {name: folder / copy for copy, name in names.items()}
 
     def download(self, name: str, path: Path) -> bool:
         def get(client: "S3Client", key: str) -> bool:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.folder import Folder
-from kfp_rlhf.trainer.store.location import in_parallel
+from kfp_rlhf.trainer.store.location import FileInfo, in_parallel
 from kfp_rlhf.trainer.store.scratch import cache_folder
 
 LIMIT_VARIABLE = "RLHF_CACHE_GB"
@@ -24,6 +24,7 @@ _PARTS = {_IN_USE, "filling.lock", "arriving", "files"}
 
 # Each holds a shared lock on an entry until this process ends, since a library may open a file at any time.
 _held: dict[Path, IO[bytes]] = {}
+_asked_for: dict[Path, set[str]] = {}  # The files of each entry that this process uses.
 
 
 def filled(
@@ -32,8 +33,8 @@ def filled(
     is_sound: Callable[[str, Path], bool],
     download: Callable[[str, Path], None],
 ) -> Path:
-    """A folder with the files named in `sizes`. `key` is a SHA-256 of what they hold."""
-    entry = _hold(cache_folder() / "downloads" / key)
+    """A folder with the files named in `sizes`. `key`, a SHA-256, and a name together say what a file holds."""
+    entry = _hold(cache_folder() / "downloads" / key, sizes)
     folder = entry / "files"
 
     def lacks(name: str) -> bool:
@@ -59,8 +60,9 @@ def filled(
     return folder
 
 
-def _hold(entry: Path) -> Path:
+def _hold(entry: Path, names: Iterable[str]) -> Path:
     with _sweeping(entry.parent):
+        _asked_for.setdefault(entry, set()).update(f"files/{name}" for name in names)
         entry.mkdir(exist_ok=True)
         (entry / _IN_USE).touch()  # Its time is that of the last use.
         if entry not in _held:
@@ -70,7 +72,7 @@ def _hold(entry: Path) -> Path:
 
 
 def _make_room(downloads: Path, needed: int) -> None:
-    """Remove entries that no process holds, until `needed` bytes fit both the limit and the disk."""
+    """Remove what no process uses, until `needed` bytes fit both the limit and the disk."""
     with _sweeping(downloads):
         entries = {entry: Folder(entry).files() for entry in downloads.iterdir() if _is_ours(entry)}
         sizes = {entry: sum(file.size for file in files.values()) for entry, files in entries.items()}
@@ -78,10 +80,28 @@ def _make_room(downloads: Path, needed: int) -> None:
         for entry in sorted(entries, key=lambda entry: max((f.modified for f in entries[entry].values()), default=0)):
             if excess <= 0:
                 break
+            if entry in _held:
+                excess -= _thin(entry, entries[entry], excess)
+                continue
             with contextlib.suppress(BlockingIOError, PermissionError), (entry / _IN_USE).open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(entry, ignore_errors=True)
                 excess -= sizes[entry]
+
+
+def _thin(entry: Path, files: Mapping[str, FileInfo], excess: float) -> int:
+    """Free bytes in an entry that only this process holds, or one that every run holds would grow for ever."""
+    unused = [name for name in files if name.startswith("files/") and name not in _asked_for[entry]]
+    freed = 0
+    with contextlib.suppress(BlockingIOError, PermissionError):
+        fcntl.flock(_held[entry], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for name in sorted(unused, key=lambda name: files[name].modified):
+            if freed < excess:
+                (entry / name).unlink(missing_ok=True)
+                freed += files[name].size
+    # A refused change of a lock gives the lock up. No other process sweeps before it is back.
+    fcntl.flock(_held[entry], fcntl.LOCK_SH)
+    return freed
 
 
 def _is_ours(entry: Path) -> bool:

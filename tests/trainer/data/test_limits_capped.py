@@ -114,6 +114,11 @@ def ranking(replies, prompt="a"):
     return json.dumps({"prompt": prompt, "ranked": [f"r{number}" for number in range(replies)]})
 
 
+def votes(prompts, size):
+    rows = ({"prompt": f"{n // 64}" + "x" * size, "response": f"r{n}", "score": n % 2} for n in range(64 * prompts))
+    return zstd(lines(rows))
+
+
 def in_a_cell(column, cell):
     return gzip.compress(saving.table([["prompt", column], ["a", cell]]).encode())
 
@@ -126,6 +131,7 @@ ROWS, COLUMNS = "more rows than the limit: 1,000,000 and 4", "more columns than 
 SIZE, VALUES = "longer than the limit of 16,777,216", "more values than the limit of 1,000,000"
 TURNS, UNPACKED = "line 1: .*more turns than the limit of 10,000", "unpacks to more than the limit: 256 MiB and"
 MEMORY = "row 1: decoding a row takes more memory than the limit: 512 MiB and 20 times"
+REPEATED = "repeat more text than the limit: 256 MiB and 2,000 times"
 # Each has the kind to read it as, a function that makes the file, and what the refusal says.
 PAST = {
     "parquet of one row many times": ("prompts", lambda: parquet({"prompt": same("a", MIB)}, 50), ROWS),
@@ -183,6 +189,14 @@ PAST = {
     ),
     "many replies": ("preferences", lambda: ranking(65), "too_many_replies"),
     "a long prompt in many pairs": ("preferences", lambda: ranking(64, "x" * MIB), "line 1: .*pairs.* 1,073,741,824"),
+    "a long prompt in many scored rows": ("preferences", lambda: votes(1, 800_000), "line 2: .*pairs.* 1,073,741,824"),
+    "many long prompts in scored rows": ("preferences", lambda: votes(4, 200_000), REPEATED),
+    "many long prompts in rankings": ("preferences", lambda: zstd(ranking(64, "x" * 200_000).encode() * 50), REPEATED),
+    "many long instructions with instances": (
+        "instructions",
+        lambda: zstd(lines([{"instruction": "x" * 200_000, "instances": [{"output": "b"}] * 1000}] * 50)),
+        REPEATED,
+    ),
     "many columns in many instances": (
         "instructions",
         lambda: json.dumps(wide(10_000) | {"instances": [{"output": "b"}] * 100_000}),

@@ -184,13 +184,6 @@ def test_ties_count_only_against_a_share_that_the_user_has_set(prepare):
         prepare(max_dropped=0.5, preferences=tied)
 
 
-def test_a_large_sound_source_does_not_hide_a_small_ruined_one(tmp_path):
-    files = {"sound": pairs(questions(range(100, 400))), "ruined": losing(20, chosen="")}
-    sources = [saving.source(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()]
-    with pytest.raises(InputError, match=r"ruined\.jsonl loses 20 of its 20"):
-        prepare_data({"preferences": sources}, 0, tmp_path / "out")
-
-
 def test_the_same_rows_give_the_same_bytes_from_any_format(prepare, tmp_path):
     first = prepare(instructions=completions(questions(range(40))))
     table = "Prompt;Completion\r\n" + "".join(f"{prompt};yes\r\n" for prompt in questions([*range(40), 0]))

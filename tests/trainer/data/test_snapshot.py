@@ -112,11 +112,21 @@ def test_a_file_that_only_has_a_snapshots_ending_is_refused(tmp_path):
 
 def test_data_is_read_whatever_its_ending_and_only_what_is_plainly_no_data_is_left_out(tmp_path):
     data = ["license.csv", "log.jsonl.1", "part-00000", "readme-feedback.jsonl", "week.jsonl.bz2", "week.txt"]
-    others = ["LICENSE", "README", ".part-00000.crc", "a.jsonl.bak", "a.jsonl~", "dataset_info.json", "load.py"]
+    others = [".part-00000.crc", "a.jsonl.bak", "a.jsonl~", "dataset_info.json", "load.py"]
+    others += ["dataset.yaml", "a.yml", "index.html", "guide.docx"]
     for name in data + others:
         content = f"prompt\n{name}".encode() if name.endswith(".csv") else line(name)
         (tmp_path / name).write_bytes(bz2.compress(content) if name.endswith(".bz2") else content)
     assert prompts(open_sources([str(tmp_path)])) == data
+
+
+def test_a_log_or_a_note_is_read_only_if_it_holds_json_rows(place):
+    data = ["app.log", "app.log.1.bz2", "notes-00000"]
+    for name in data:
+        locate(place).write(f"in/{name}", bz2.compress(line(name)) if name.endswith(".bz2") else line(name))
+    for name in ["LICENSE", "README", "LICENSE-APACHE", "README_zh.txt", "THIRD_PARTY_NOTICES.txt", "export.log"]:
+        locate(place).write(f"in/{name}", b"[2026-01-01] Some words.\n")
+    assert prompts(open_sources([f"{place}/in"])) == data
 
 
 @pytest.mark.parametrize("content", [b"ARROW1\0\0", b"What is this?\n", b"Why?,Because.\n", b"One\nTwo\nThree\n"])
@@ -183,10 +193,27 @@ snapshot = freeze(open_sources(["{s3}/in"]), locate("{s3}/copies"), locate("{s3}
 print(*(row.record["prompt"][0]["content"] for row in read_rows(open_sources([snapshot]), "prompts")))
 """
     proxy.requests.clear()
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["swept", *names]
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["swept"] * 2 + names
     requests = collections.Counter(request.method for request in proxy.requests)
     assert requests["PUT"] == 81
-    assert requests["GET"] + requests["HEAD"] <= 2 * 80 + 6
+    assert requests["GET"] + requests["HEAD"] <= 2 * 80 + 7
+
+
+def test_only_a_new_file_under_a_prefix_is_downloaded_and_stored(s3, proxy, tmp_path, monkeypatch):
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path))
+    root = locate(s3)
+
+    def downloads(*new):
+        for name in new:
+            root.write(f"in/{name}", line(name))
+        proxy.requests.clear()
+        snapshot = freeze(open_sources([f"{s3}/in/"]), root / "copies", root / "run", "prompts")
+        assert prompts(open_sources([snapshot])) == sorted((root / "in").names())
+        paths = [request.path for request in proxy.requests if request.method == "GET" and "?" not in request.path]
+        return [sum(folder in path for path in paths) for folder in ("/in/", "/copies/")]
+
+    assert [downloads("b", "c", "d"), downloads("a"), downloads()] == [[3, 3], [1, 1], [0, 0]]
+    assert len(list(tmp_path.glob("downloads/*/files/*"))) == 8
 
 
 def test_too_many_files_in_a_bucket_are_refused_before_all_are_listed(proxy, monkeypatch):

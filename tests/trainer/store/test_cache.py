@@ -1,4 +1,5 @@
 import collections
+import fcntl
 import os
 import subprocess
 import sys
@@ -70,6 +71,30 @@ def test_past_its_limit_the_cache_drops_what_was_unused_for_longest_and_never_wh
     assert use("second", at=3) == ["first", "in-use", "second"]
     use("first", at=4)
     assert use("third", at=5) == ["first", "in-use", "third"]
+
+
+def test_old_files_leave_an_entry_that_every_run_uses_unless_another_process_holds_it(monkeypatch):
+    monkeypatch.setenv("RLHF_CACHE_GB", "0")
+
+    def write(name, path):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(b"1")
+
+    def use(*names):
+        return cache.filled(digest("all"), dict.fromkeys(names, 1), lambda _, path: path.stat().st_size == 1, write)
+
+    def next_run():
+        cache._held.pop(folder.parent).close()
+        del cache._asked_for[folder.parent]
+
+    folder = use("old", "kept")
+    next_run()
+    with (folder.parent / "in-use.lock").open() as other:
+        fcntl.flock(other, fcntl.LOCK_SH)
+        assert len(list(use("kept", "new").iterdir())) == 3
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert sorted(file.name for file in use("newer").iterdir()) == ["kept", "new", "newer"]
 
 
 def test_only_our_own_folders_are_swept_from_a_disk_that_has_others(tmp_path):

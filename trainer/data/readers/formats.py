@@ -60,7 +60,7 @@ def read_entries(name: str, path: Path, layout: Layout) -> Iterator[Entry]:
         from kfp_rlhf.trainer.data.readers.parquet_rows import parquet_rows
 
         with _unpacked(name, path) as whole:
-            for number, row in parquet_rows(name, whole, budget.packed):
+            for number, row in parquet_rows(name, path, whole):
                 yield _entry(f"{name}, row {number}", "Parquet", row)
     elif head.startswith(b"PK\x03\x04"):
         from kfp_rlhf.trainer.data.readers.sheet_rows import sheet_rows
