@@ -21,7 +21,6 @@ from kfp_rlhf.trainer.gates import require_heldout, reward_figures, reward_gate
 from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.registry import Registry
 from kfp_rlhf.trainer.store.runs import Run, StepRecord
 
 # A condition compares text, which KFP, its local runner and Argo all do alike.
@@ -51,8 +50,7 @@ def run_step(
             )
         job = Job.plan(request.settings, under_root=True)
         note(uri=job.output.location.uri)  # From here on, `rlhf gc` leaves it alone.
-        is_evidence = "judge" in job.models and Registry(locate(given["output"])).cites(job.output.location.uri)
-        artifact, reused = launch(Request(job.settings, request.launch), is_evidence=is_evidence)
+        artifact, reused = launch(Request(job.settings, request.launch))
         note(reused=reused, done=True)
         for name, value in artifact.metrics.items():
             if isinstance(value, int | float):

@@ -15,7 +15,7 @@ from kfp_rlhf.pipelines.step_pods import StepPods
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.snapshot import freeze
-from kfp_rlhf.trainer.rl.function_judge import is_current
+from kfp_rlhf.trainer.rl.function_judge import is_current, load_function
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.registry import Registry
@@ -112,5 +112,7 @@ def _repeated(root: Location, recipe: Recipe, found: Found) -> Result | None:
     # After a promotion there is nothing left for a judge to decide.
     if judge is None or not judge.function or any(map(Registry(root).cites, evaluations)):
         return last
-    here = recipe.requests(root.uri)["evaluate"].launch.launcher == "local"
-    return last if all(is_current(Artifact.open(uri), judge, here) for uri in evaluations) else None
+    if recipe.requests(root.uri)["evaluate"].launch.launcher != "local":  # Only its job can ask the function.
+        return None
+    score = load_function(judge)
+    return last if all(is_current(Artifact.open(uri), score) for uri in evaluations) else None

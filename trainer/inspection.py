@@ -11,7 +11,7 @@ from typing import Any
 from kfp_rlhf.trainer.config import KINDS, InspectSettings
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
 from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
-from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
+from kfp_rlhf.trainer.data.records import Conversation, Metrics, Record, Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.data.sources import open_source
@@ -40,8 +40,13 @@ def inspect(settings: InspectSettings) -> Metrics:
         try:
             if row.record is None:
                 raise Unusable(str(row.dropped))
-            sequences = _sequences(unlimited, row.record, settings)
-            lengths.append(length := max(map(len, sequences.values())))
+            conversations = _conversations(row.record)
+            if any(renderer.is_far_too_long(each, room) for each in conversations):
+                length = max(map(renderer.length, conversations))
+            else:
+                sequences = _sequences(unlimited, row.record, settings)
+                length = max(map(len, sequences.values()))
+            lengths.append(length)
             if length > room:
                 sequences = _sequences(renderer, row.record, settings)
                 cut += 1
@@ -78,6 +83,12 @@ def _first_rows(settings: InspectSettings) -> tuple[str, list[Row]]:
     rows = list(itertools.islice(read_rows(source, kind, layout), settings.max_rows + 1))
     layout.require_found()
     return kind, rows
+
+
+def _conversations(record: Record) -> list[Conversation]:
+    if "chosen" in record:
+        return [record["prompt"] + record[side] for side in ("chosen", "rejected")]
+    return [record["messages"] if "messages" in record else record["prompt"]]
 
 
 def _sequences(renderer: Renderer, record: Record, settings: InspectSettings) -> dict[str, Example]:

@@ -3,8 +3,10 @@
 import re
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]{0,30}://"
-# The first form is a password that holds an unescaped `/`, `?` or `#`, as S3's secret keys do. A port is not one.
-_USER = re.compile(r"(?<=://)(?:[^/?#:\[]*:(?!\d*(?:[/?#]|$)).*@|[^/?#]*@)")
+# The first form is a password that holds an unescaped `/`, `?` or `#`, as S3's secret keys do. In a web
+# address, a port and a path with an `@` are not one.
+_PORT = r"(?:(?<=http://)|(?<=https://))[^/?#:]*:\d*(?:[/?#]|$)"
+_USER = re.compile(rf"(?<=://)(?:(?!{_PORT})[^/?#:\[]*:.*@|[^/?#]*@)", re.IGNORECASE)
 # In a bucket or a folder, `?` is a wildcard unless NAME= follows. The options of hf:// are ours, and hold no secret.
 _WILDCARD = r"(?:s3|file)://(?![^?]*\?[\w.%-]+=)"
 _HUB_OPTIONS = r"hf://[^?]*\?(?:(?:config|split|revision)=[^&?]*(?:&|$))*$"

@@ -10,9 +10,9 @@ from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.rl.function_judge import is_current
+from kfp_rlhf.trainer.rl.function_judge import is_current, load_function
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.output import remove_output
+from kfp_rlhf.trainer.store.output import supersede
 
 
 class Launched(NamedTuple):
@@ -28,17 +28,19 @@ def run_stage(stage: str, /, **settings: object) -> Artifact:
     return launch(Request.parse(stage, values, where=stage)).artifact
 
 
-def launch(request: Request, under_root: bool = False, is_evidence: bool = False) -> Launched:
-    """A stage whose output exists starts nothing. `is_evidence` says that a promotion rests on it, so it must stay."""
+def launch(request: Request, under_root: bool = False) -> Launched:
+    """A stage whose output exists starts nothing, unless its judge is a function that may have changed."""
     job = Job.plan(request.settings, under_root)
     stage, uri = job.settings.stage, job.output.location.uri
     if artifact := job.output.finished():
         judge = job.models.get("judge")
-        if is_evidence or not judge or is_current(artifact, judge, runs_here=request.launch.launcher == "local"):
+        # A function that is for a cluster is not called here. Its job asks it, and keeps the verdict if it agrees.
+        runs_here = request.launch.launcher == "local"
+        if not (judge and judge.function) or (runs_here and is_current(artifact, load_function(judge))):
             say(f"{stage}: reusing {uri}")
             return Launched(artifact, reused=True)
-        say(f"{stage}: judging again, since {judge.uri} may no longer give the scores in {uri}")
-        remove_output(artifact.location)
+        _launcher(request).require_usable(job.settings, request.launch)  # While the output is still whole.
+        say(f"{stage}: {judge.uri} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")
     if "model" in job.models:
         request.require_mesh(stage, job.models["model"].config)
     say(f"{stage}: writing {uri}")

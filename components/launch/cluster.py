@@ -24,6 +24,11 @@ from kfp_rlhf.trainer.signals import on_sigterm
 from kfp_rlhf.trainer.store.output import Output
 
 
+def require_usable(settings: StageSettings, launch: LaunchSettings) -> None:
+    require_reachable(request := for_pods(Request(settings, launch)))
+    discovery.with_launcher(Api(launch.namespace), request)
+
+
 def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     request = for_pods(Request(settings, launch))
     try:

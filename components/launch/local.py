@@ -20,6 +20,10 @@ from kfp_rlhf.trainer.stages import execute
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
+def require_usable(settings: StageSettings, launch: LaunchSettings) -> None:
+    _require_one_node(launch)
+
+
 def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     _require_one_node(launch)
     values = {name: _public(value) for name, value in settings.model_dump(mode="json", exclude_unset=True).items()}

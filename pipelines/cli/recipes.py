@@ -10,7 +10,7 @@ from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe_file import built_in_names
-from kfp_rlhf.pipelines.roots import default_root_of
+from kfp_rlhf.pipelines.roots import default_root_of, note_file
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, error_for
 from kfp_rlhf.trainer.store.artifact import Artifact
@@ -42,13 +42,21 @@ def run(
     loaded = Recipe.load(recipe, overrides or ()).on(launcher)
     from kfp_rlhf.pipelines.local import run_locally
 
-    result = run_locally(loaded, root or default_root_of(loaded))
+    if root is None:
+        root = default_root_of(loaded, file := _file(recipe))
+        if file:
+            note_file(root, file)
+    result = run_locally(loaded, root)
     if as_json:
         print_json(result.summary())
     elif result.outcome != "failed":
         _print_run(result)
     if result.outcome == "failed":
         raise error_for(result.exit_code, " ".join(result.reasons))
+
+
+def _file(recipe: str) -> Path | None:
+    return Path(recipe) if Path(recipe).is_file() else None
 
 
 def _print_run(result: Result) -> None:
@@ -77,7 +85,7 @@ def check(
     loaded = Recipe.load(recipe, overrides or ())
     from kfp_rlhf.pipelines import check
 
-    findings = check.check(loaded, root or default_root_of(loaded), on_cluster=cluster)
+    findings = check.check(loaded, root or default_root_of(loaded, _file(recipe)), on_cluster=cluster)
     if as_json:
         print_json({"checked": list(findings)})
         return

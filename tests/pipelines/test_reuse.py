@@ -2,18 +2,21 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from kfp import dsl
 
+from kfp_rlhf.components import run_stage
 from kfp_rlhf.components.step import YES
 from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Parameter, RunId, build_graph
 from kfp_rlhf.pipelines.preflight import preflight
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.rl.function_judge import load_function
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.registry import Registry
+from kfp_rlhf.trainer.store.output import supersede
 from kfp_rlhf.trainer.store.runs import Run
 from tests import hub_server, tiny
 
@@ -81,12 +84,45 @@ def test_a_verdict_stands_only_while_its_judge_gives_the_same_scores(monday, tmp
     assert monday(launcher="pytorchjob", only="start").Output != YES
 
 
-def test_the_evaluation_that_a_promotion_rests_on_is_never_replaced(monday, tmp_path):
+def test_an_evaluation_that_is_made_anew_keeps_the_one_before_and_gc_takes_both(monday, rlhf, tmp_path):
     (tmp_path / "rubric.txt").write_text("good")
-    assert monday().outcome == "promoted"
+    first = monday("promote=false").stages["evaluate"].uri
     (tmp_path / "rubric.txt").write_text("cat cat cat")
-    assert monday("promote=false", "evaluate.baseline=model").stages["evaluate"].reused
-    assert Artifact.open(Registry(locate(str(tmp_path / "root"))).production.evaluation).metrics["passed"]
+    assert monday("promote=false").stages["evaluate"].uri == first
+    [kept] = Path(first).glob("superseded/*")
+    assert (Artifact.open(first).metrics["passed"], Artifact.open(kept).metrics["passed"]) == (False, True)
+
+    monday("promote=false", "evaluate.seed=1")
+    assert rlhf("gc", "--root", tmp_path / "root", "--min-age-days", 0, "--delete").code == 0
+    assert not Path(first).exists()
+
+
+def test_a_launcher_that_cannot_work_leaves_the_evaluation_whole(monday, tmp_path):
+    evaluation = Artifact.open(monday().stages["evaluate"].uri)
+    with pytest.raises(InputError, match="pods cannot see"):
+        run_stage("evaluate", **evaluation.manifest.settings, launcher="pytorchjob")
+    assert evaluation.location.names() == ["manifest.json", "metrics.json", "samples.jsonl"]
+
+
+def test_a_random_judge_gets_no_second_draw_until_its_scores_really_move(monday, tmp_path):
+    noise = "random.Random((calls.append(0), len(calls) + int(os.environ['DRAW']))[1]).random()"
+    (tmp_path / "judge.py").write_text(f"import random\ncalls = []{JUDGE.rstrip()} * 3 + {noise}")
+
+    def on_draw(number, run=monday):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DRAW", f"{number}000")
+            return run()
+
+    first = Artifact.open(on_draw(1).stages["evaluate"].uri)
+    verdict = first.metrics["win_rate"], first.rows("samples.jsonl")
+    assert on_draw(2).outcome == "unchanged"
+
+    supersede(first)  # As a cluster's launcher does, before it starts the job that runs the stage.
+    again = on_draw(3, lambda: run_stage("evaluate", **first.manifest.settings))
+    assert (again.metrics["win_rate"], again.rows("samples.jsonl")) == verdict
+
+    (tmp_path / "rubric.txt").write_text("good")
+    assert on_draw(4).outcome == "promoted"
 
 
 def test_a_judge_that_has_broken_costs_no_evaluation(monday, tmp_path):
@@ -139,3 +175,11 @@ def test_a_check_reads_a_folder_as_one_file(rlhf, tmp_path):
     tiny.write_rows(tmp_path / "days" / "tue.jsonl", [{"prompt": "b", "completion": "c"}])
     (tmp_path / "data.yaml").write_text("data: {instructions: days}")
     assert "1 of the first 2 rows are usable" in rlhf("check", tmp_path / "data.yaml", "--root", tmp_path / "root").out
+
+
+@pytest.mark.parametrize(("source", "code"), [("def score(:", 2), ("import no_such", 2), ("raise ConnectionError", 1)])
+def test_an_outage_while_a_judge_loads_is_not_bad_input(tmp_path, source, code):
+    (tmp_path / "judge.py").write_text(source)
+    with pytest.raises(RlhfError, match="Cannot load the judge") as raised:
+        load_function(ModelSource.find(f"{tmp_path}/judge.py:score", "judge"))
+    assert raised.value.exit_code == code

@@ -8,7 +8,7 @@ import pytest
 
 from kfp_rlhf.components.promotion import promote
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.roots import default_root_of
+from kfp_rlhf.pipelines.roots import default_root_of, note_file
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry
@@ -106,3 +106,34 @@ def test_a_rollback_does_not_cross_into_another_recipes_models_unless_it_is_told
     assert rlhf("rollback", "--root", "mixed", "--to", 1, "--json").json["model"] == toy.model
     as_the_first_release_wrote("mixed")
     assert Registry(locate("mixed")).recipe() == "smoke"
+
+
+def test_the_readmes_steps_with_the_template_run_first_as_it_is(rlhf):
+    promoted(recipe("smoke", EXAMPLE))
+    template = promoted(recipe("desk", EXAMPLE))
+    assert [each["model"] for each in rlhf("history", "--json").json] == [template.model]
+    own = promoted(recipe("desk"))
+    assert (own.version, "/artifacts-desk.2/" in own.model) == (1, True)
+    assert [each["model"] for each in rlhf("history", "--json").json] == [own.model]
+    assert promoted(recipe("desk")).version == 2
+
+
+def test_in_a_named_root_a_rollback_does_not_go_from_the_users_model_to_the_example(rlhf):
+    promoted(recipe("desk", EXAMPLE), "named"), promoted(recipe("desk"), "named")
+    assert "version 1, was trained only on built-in example data" in rlhf("rollback", "--root", "named").err
+
+
+def test_a_root_is_its_recipes_before_the_first_promotion():
+    Run.of("artifacts", "1").end(locate("artifacts"), Result(name="desk", run="1", outcome="rejected"))
+    assert [default_root_of(recipe(name)) for name in ("smoke", "desk")] == ["artifacts-smoke", "artifacts"]
+
+
+def test_two_files_of_one_name_are_two_recipes_and_a_moved_one_is_not():
+    desk, files = recipe("desk"), [Path("desk.yaml"), Path("other/desk.yaml")]
+    promoted(desk)
+    note_file("artifacts", files[0])
+    files[1].parent.mkdir()
+    shutil.copy(*files)
+    assert [default_root_of(desk, file) for file in files] == ["artifacts", "artifacts-desk"]
+    files[0].unlink()
+    assert default_root_of(desk, files[1]) == "artifacts"

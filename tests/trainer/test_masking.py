@@ -45,3 +45,8 @@ def test_no_command_repeats_a_credential(rlhf, tmp_path, arguments):
     ended = rlhf(*arguments.format(tmp=tmp_path).split())
     assert "***" in ended.out + ended.err
     assert "hunter2" not in ended.out + ended.err
+
+
+def test_outside_the_web_a_password_may_start_like_a_port():
+    assert public("postgres://ann:12/MADEUP@host/db") == "postgres://***@host/db"
+    assert public("https://host:8443/team@home/a.csv") == "https://host:8443/team@home/a.csv"

@@ -1,5 +1,6 @@
 """The one place where a conversation becomes token ids and a loss mask."""
 
+import bisect
 import contextlib
 import math
 import re
@@ -17,6 +18,9 @@ from kfp_rlhf.trainer.errors import InputError, first_line
 _QUESTION, _ANSWER = Message(role="user", content="Q7"), Message(role="assistant", content="A7")
 _SYSTEM = Message(role="system", content="S7")
 _OTHER_TEMPLATE = "Set chat_template to `default`, or to a file with a template of your own."
+# Finding the replies takes a rendering for each. Past this many turns, those that cannot fit are dropped first.
+_FEW_TURNS = 16
+_MARGIN = 16  # Tokens by which a text may be shorter when it is encoded in pieces.
 
 
 class _Piece(NamedTuple):
@@ -55,7 +59,9 @@ class Renderer:
 
     def example(self, messages: Conversation, train_on: Literal["all", "last"] = "all") -> Example:
         """A conversation to imitate. One that is too long loses its end; with `last`, its oldest turns go first."""
-        for prompt in _shorter_and_shorter(messages[:-1]):
+        if train_on == "all":
+            messages = self._first_turns(messages)
+        for prompt in self._shorter_and_shorter(messages[:-1], math.inf if train_on == "all" else self.max_length):
             pieces = [*self._pieces(prompt), _Piece(self._last_reply(prompt, messages[-1]), is_reply=True)]
             encoded = self._encode(pieces)
             if train_on == "all" or sum(map(len, encoded)) <= self.max_length:
@@ -80,7 +86,7 @@ class Renderer:
     def prompt(self, messages: Conversation, reserve: int) -> Prompt:
         """A generation prompt that leaves `reserve` tokens free. It loses its oldest turns, then its first words."""
         room = self.max_length - reserve
-        for shorter in _shorter_and_shorter(messages):
+        for shorter in self._shorter_and_shorter(messages, room):
             ids = [id_ for piece_ids in self._encode(self._pieces(shorter)) for id_ in piece_ids]
             if len(ids) <= room:
                 return Prompt(ids, messages, cut=len(shorter) < len(messages))
@@ -97,7 +103,7 @@ class Renderer:
 
     def comparison(self, prompt: Conversation, replies: Sequence[str], prompt_share: float = 0.5) -> Comparison:
         """Replies to be scored. When space runs out, the prompt keeps at least its share."""
-        cue = self._pieces(prompt)[-1].text
+        cue = self._pieces(next(self._shorter_and_shorter(prompt, self.max_length)))[-1].text
         texts = [self._last_reply(prompt, Message(role="assistant", content=reply)) for reply in replies]
         encoded = [self._encoder.encode(text, after=cue) for text in texts]
         least = max(math.ceil(prompt_share * self.max_length), min(self._cue_length + 2, self.max_length // 2))
@@ -133,6 +139,31 @@ class Renderer:
         anchor = self._encoder.encode("a")
         before, whole = self.tokenizer.batch_decode([anchor, [*anchor, *ids]], clean_up_tokenization_spaces=False)
         return str(whole[len(before) :])
+
+    def is_far_too_long(self, messages: Conversation, room: float) -> bool:
+        """Whether many turns cannot fit, which one rendering tells."""
+        return len(messages) > _FEW_TURNS and self.length(messages) > room + _MARGIN
+
+    def length(self, messages: Conversation) -> int:
+        """Of the uncut text, encoded in one piece. It ends with the cue, unless it ends with a reply."""
+        text = self._template(self._escaped(messages), cue=messages[-1]["role"] != "assistant")
+        return len(self._encoder.encode(text))
+
+    def _first_turns(self, messages: Conversation) -> Conversation:
+        """A conversation without the exchanges that begin past max_length."""
+        ends = [index + 1 for index, turn in enumerate(messages[:-1]) if turn["role"] == "assistant"]
+        place = bisect.bisect(ends, False, key=lambda end: self.is_far_too_long(messages[:end], self.max_length))
+        return messages[: ends[place]] if place < len(ends) else messages
+
+    def _shorter_and_shorter(self, prompt: Conversation, room: float) -> Iterator[Conversation]:
+        """The prompt without ever more of its oldest exchanges, from the first that may fit. System turns stay."""
+
+        def since(start: int) -> Conversation:
+            return [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]
+
+        starts = [0, *[index for index, turn in enumerate(prompt) if turn["role"] == "user"][1:]]
+        place = bisect.bisect(starts[:-1], False, key=lambda start: not self.is_far_too_long(since(start), room))
+        return map(since, starts[place:])
 
     def _pieces(self, prompt: Conversation) -> list[_Piece]:
         """A generation prompt's text, cut around each earlier reply that stands in it as it was written."""
@@ -185,10 +216,3 @@ class Renderer:
                 f"The chat template fails on a conversation with the turns {roles}: {first_line(error)}. "
                 + _OTHER_TEMPLATE
             ) from None
-
-
-def _shorter_and_shorter(prompt: Conversation) -> Iterator[Conversation]:
-    """The prompt, and then the prompt without its oldest exchanges. System turns stay."""
-    yield prompt
-    for start in [index for index, turn in enumerate(prompt) if turn["role"] == "user"][1:]:
-        yield [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]

@@ -15,6 +15,9 @@ from kfp_rlhf.trainer.data.hub_requests import Revision, ask_hub
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import in_parallel
 
+# A model loads without these, and then computes something else.
+_OPTIONAL = ("chat_template.jinja", "generation_config.json", "tokenizer_config.json")
+
 
 @dataclass(frozen=True)
 class Repository:
@@ -79,10 +82,22 @@ class Repository:
         if names := cached():
             return names
         if is_offline_mode() and self._folder.is_dir():  # Another tool filled the cache, and kept no list.
+            self._require_known(_OPTIONAL)
             return [file.relative_to(self._folder).as_posix() for file in self._folder.rglob("*") if file.is_file()]
         with disable_progress_bars():
             snapshot_download(self.name, revision=self.commit, allow_patterns=["config.json"])
         return cached() or HfApi().list_repo_files(self.name, revision=self.commit)  # The cache may be read-only.
+
+    def _require_known(self, names: Iterable[str]) -> None:
+        """The cache has each of these files, or remembers that the commit does not."""
+        from huggingface_hub import try_to_load_from_cache
+
+        for name in names:
+            if try_to_load_from_cache(self.name, name, revision=self.commit) is None:
+                raise InputError(
+                    f"HF_HUB_OFFLINE is set, and the hub's cache does not say whether {self.uri} has a {name}. "
+                    "Run once without that variable, or give the model as a folder."
+                )
 
 
 def split_address(address: str) -> tuple[str, Revision]:

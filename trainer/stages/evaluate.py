@@ -18,6 +18,7 @@ from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
 from kfp_rlhf.trainer.rl import scoring
 from kfp_rlhf.trainer.rl.engine import EngineFactory, start_engine
+from kfp_rlhf.trainer.rl.function_judge import is_current, load_function
 from kfp_rlhf.trainer.rl.judges import open_judge
 from kfp_rlhf.trainer.rl.mismatch import gap_metrics
 from kfp_rlhf.trainer.rl.sampler import Reply
@@ -33,6 +34,10 @@ _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version"
 
 def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     settings, strategy, prompts = job.settings, strategy_for(job.settings), _prompts(job)
+    if earlier := strategy.world.gather(_still_current(job) if strategy.world.is_leader else None)[0]:
+        say("The judge gives the scores that it gave before, so its verdict stands.")
+        (folder / SAMPLES).write_bytes(earlier.read(SAMPLES))
+        return earlier.metrics
     candidate = _Side(job, "model", prompts, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
     fallback = templates.PLAIN if candidate.renderer.plain else templates.DEFAULT
@@ -136,6 +141,13 @@ def _start_shared_engine(models: list[Pretrained], settings: EvaluateSettings, s
         )
         settings = settings.model_copy(update={"rollout_engine": None})
     return start_engine(models[0], settings, strategy)
+
+
+def _still_current(job: Job[EvaluateSettings]) -> Artifact | None:
+    if not (earlier := job.output.superseded()):
+        return None
+    score = load_function(job.models["judge"])
+    return next((each for each in earlier if is_current(each, score)), None)
 
 
 def _heldout(job: Job[EvaluateSettings], kind: str) -> Iterator[Record]:

@@ -74,6 +74,7 @@ class Folder(Location):
         with _explained(self.path / name), FileLock(self.path / LOCK), contextlib.suppress(FileNotFoundError):
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / source).replace(self.path / name)
+            self._prune(source)
 
     def local(self, names: Sequence[str]) -> Path:
         return self.path
@@ -81,10 +82,13 @@ class Folder(Location):
     def delete(self, names: list[str]) -> None:
         for name in names:
             (self.path / name).unlink(missing_ok=True)
-            # As in a bucket, a folder exists only while it holds something.
-            with contextlib.suppress(OSError):
-                for parent in Path(name).parents[: -1 if self.is_users else None]:
-                    (self.path / parent).rmdir()
+            self._prune(name)
+
+    def _prune(self, name: str) -> None:
+        """As in a bucket, a folder exists only while it holds something."""
+        with contextlib.suppress(OSError):
+            for parent in Path(name).parents[: -1 if self.is_users else None]:
+                (self.path / parent).rmdir()
 
 
 @contextlib.contextmanager

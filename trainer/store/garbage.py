@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
 from kfp_rlhf.trainer.store.output import CHECKPOINTS, is_ours, remove_checkpoints, remove_output
 from kfp_rlhf.trainer.store.publishing import STARTED, decided
-from kfp_rlhf.trainer.store.registry import PRODUCTION, Entry, Registry
+from kfp_rlhf.trainer.store.registry import LENT, PRODUCTION, Entry, Registry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
 Files = dict[str, FileInfo]
@@ -50,6 +50,7 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
 
     wanted = [*alive, *_outputs(running), *(uri for run in running if (plan := run.plan()) for uri in plan.reads)]
     wanted += [uri for entry in islice(_history(root), keep) for uri in (entry.artifact, entry.evaluation)]
+    wanted += [f"{root.uri}/{name}" for name in (root / LENT).names()]
     wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
     kept = _with_ancestors(root, wanted) | {_copy(content) for run in running for content in _frozen(run)}
     copies = _copies_made(runs)

@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.config import KINDS, STAGES, Use
 from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
 from kfp_rlhf.trainer.store import publishing
-from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
+from kfp_rlhf.trainer.store.artifact import METRICS, SAMPLES, Artifact
 from kfp_rlhf.trainer.store.folder import DRAFT, LOCK
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location
@@ -20,6 +20,7 @@ from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest
 from kfp_rlhf.trainer.store.publishing import STARTED
 
 CHECKPOINTS = "checkpoints"
+SUPERSEDED = "superseded"
 _DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
@@ -28,11 +29,24 @@ _OURS = re.compile(
     rf"|{CHECKPOINTS}/step-\d+/((manifest|state)\.json|steps\.jsonl|\w+/rank-\d+\.safetensors))({_DRAFT})?"
     rf"|tensorboard/events\.out\.tfevents\..+|{publishing.STAGED}/[0-9a-f]{{16}}/.+|{re.escape(LOCK)}"
 )
+_SUPERSEDED = re.compile(rf"{SUPERSEDED}/[0-9a-f]{{16}}/((manifest|metrics)\.json|samples\.jsonl)({_DRAFT})?")
 
 
 def is_ours(name: str, manifest: Manifest) -> bool:
     """Whether a stage wrote this file of its output. Files enter `model/` only once a manifest lists them."""
-    return name in manifest.files or bool(_OURS.fullmatch(name))
+    return name in manifest.files or bool(_OURS.fullmatch(name) or _SUPERSEDED.fullmatch(name))
+
+
+def supersede(evaluation: Artifact) -> Location:
+    """Open an evaluation's place for another. It stays there, as an artifact in the folder that is returned."""
+    kept = evaluation.location / SUPERSEDED / evaluation.content(SAMPLES)[:16]
+    for name in evaluation.manifest.files:
+        kept.write(name, evaluation.read(name))
+    kept.write(MANIFEST, evaluation.manifest.encode())
+    # With the mark of an unfinished output, what is left does not look like a stranger's.
+    evaluation.location.write(STARTED, evaluation.manifest.encode())
+    evaluation.location.delete([MANIFEST, *evaluation.manifest.files])
+    return kept
 
 
 def remove_output(location: Location) -> None:
@@ -113,6 +127,12 @@ class Output:
         shutil.rmtree(folder)
         self._require_same_work(artifact.manifest, "a finished")
         return artifact
+
+    def superseded(self) -> list[Artifact]:
+        """The evaluations that this same work has made here before."""
+        folder = self.location / SUPERSEDED
+        found = (Artifact.find(folder / name.partition("/")[0]) for name in folder.names() if name.endswith(MANIFEST))
+        return [each for each in found if each and each.manifest.fingerprint == self.manifest.fingerprint]
 
     def checkpoint_at(self, step: int) -> Location:
         """Where all ranks write a step's files."""

@@ -14,11 +14,13 @@ from pydantic import Field
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import Location
+from kfp_rlhf.trainer.store.lineage import data_sources
+from kfp_rlhf.trainer.store.location import Location, locate, scheme
 from kfp_rlhf.trainer.store.manifest import Versioned
 from kfp_rlhf.trainer.store.runs import Run
 
 PRODUCTION = "production.json"
+LENT = "served-elsewhere"
 
 
 class Entry(Versioned):
@@ -73,6 +75,11 @@ class Registry:
         run = entry.run or next((e.run for e in self.history() if e.run and e.content == entry.content), None)
         return self._recipe_of(run) if run else None
 
+    def is_example(self, entry: Entry) -> bool:
+        """Whether the model, and all that it comes from, was trained on built-in data alone."""
+        sources = data_sources(model) if (model := Artifact.at(entry.artifact)) else iter(())
+        return scheme(next(sources, "")) == "builtin" and all(scheme(uri) == "builtin" for uri in sources)
+
     def promotion_by(self, run: str | None) -> Entry | None:
         return next((entry for entry in self.history() if run and entry.run == run), None)
 
@@ -97,6 +104,7 @@ class Registry:
         self.location.require_atomic_swap()
         candidate = evaluation.input("model")
         name = self._next_name()
+        self._lend(candidate.uri)
         self.location.write(f"cards/{name}.md", card(self._next_version()).encode())
         entry = self._advance(
             name,
@@ -127,6 +135,11 @@ class Registry:
                 f"The model before, version {target.version}, is of the recipe {theirs}, and production is of {ours}. "
                 f"To serve it all the same, give --to {target.version}."
             )
+        if to is None and self.is_example(target) and not self.is_example(self.require_production()):
+            raise InputError(
+                f"The model before, version {target.version}, was trained only on built-in example data. "
+                f"To serve it all the same, give --to {target.version}."
+            )
         if target.model == f"{target.artifact}/model" and Artifact.at(target.artifact) is None:
             raise InputError(f"The model of version {target.version} is no longer at {target.artifact}.")
         self.location.require_atomic_swap()
@@ -135,6 +148,14 @@ class Registry:
         if entry is None:
             raise RlhfError("Production changed during the rollback, which did nothing. Look at `rlhf history`.")
         return entry
+
+    def _lend(self, model: str) -> None:
+        """Tell the root that holds a model, if that is another, so that its `gc` leaves the model alone."""
+        if artifact := Artifact.at(model):
+            home = artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
+            if home not in (artifact.uri, self.root.uri):
+                note = f"{artifact.uri} was promoted in {self.root.uri}. Delete this file to let it go.\n"
+                (locate(home) / LENT / artifact.manifest.stage).write(artifact.manifest.fingerprint, note.encode())
 
     def _recipe_of(self, run: str) -> str | None:
         return Run(self.root / "runs" / run.rpartition("/")[2]).recipe()

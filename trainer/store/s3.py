@@ -84,6 +84,11 @@ def _session() -> botocore.session.Session:
     """One that has credentials. The SDK gives an instance's metadata service a second, and then does without."""
     for _ in range(_METADATA_TRIES if _asks_instance_metadata() else 1):
         session = botocore.session.get_session()
+        # These hold for STS too, from which the SDK may fetch the keys.
+        timeouts = Config(connect_timeout=min(10, request_timeout()), read_timeout=request_timeout())
+        session.set_default_client_config(timeouts)
+        for service in ("s3", "sts"):
+            session.register(f"needs-retry.{service}", _raise_timeout)
         if session.get_credentials():
             return session
     raise exceptions.NoCredentialsError
@@ -103,14 +108,11 @@ def _client() -> "S3Client":
     checksums = users_choice("request_checksum_calculation")
     config = Config(
         retries={"mode": "standard"},  # These quick retries repeat one part of a file, and ours all of it.
-        connect_timeout=min(10, request_timeout()),
-        read_timeout=request_timeout(),
         max_pool_connections=100,
         request_checksum_calculation=checksums or "when_required",
         response_checksum_validation=users_choice("response_checksum_validation") or "when_required",
     )
     client = boto3.Session(botocore_session=session).client("s3", config=config)
-    client.meta.events.register_first("needs-retry.s3", _raise_timeout)
     if not checksums:
         for operation in ("PutObject", "UploadPart"):
             client.meta.events.register(f"before-parameter-build.s3.{operation}", _add_md5)

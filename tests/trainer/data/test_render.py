@@ -259,3 +259,24 @@ def test_a_bos_that_is_also_the_unknown_token_is_kept(tmp_path):
         "<|eos|> $A", special_tokens=[("<|eos|>", 0)]
     )
     assert opened(build(tmp_path, "opt", tokenizer)).renderer.prompt(turns("a"), 1).ids[0] == 0
+
+
+@pytest.mark.parametrize("make", [chat, continuation])
+def test_many_turns_give_the_ids_of_those_that_fit_at_a_cost_that_grows_with_the_row(make, monkeypatch):
+    renderer, rendered = make(max_length=150), []
+    template = renderer._template
+    monkeypatch.setattr(renderer, "_template", lambda some, cue: rendered.append(len(some)) or template(some, cue))
+
+    def sequences(count):
+        messages = [{"role": "system", "content": "the sun"}, *turns(*(f"cat {n % 7}" for n in range(count)))]
+        rendered.clear()
+        examples = [renderer.example(messages, train_on) for train_on in ("all", "last")]
+        return *examples, renderer.prompt(messages[:-1], 20).ids, renderer.comparison(messages[:-1], ["good", "bad"])
+
+    short = sequences(14 * 5)
+    assert sequences(14 * 100)[0] == sequences(14 * 50)[0]
+    costs = [(sequences(14 * times), sum(rendered))[1] for times in (30, 300)]
+    assert costs[1] < 12 * costs[0]
+    monkeypatch.setattr(renderer, "is_far_too_long", lambda *_: False)  # Then every turn is rendered and tried.
+    assert sequences(14 * 5) == short
+    assert len(short[2]) < renderer.length(turns(*(f"cat {n % 7}" for n in range(69))))  # So they were cut.

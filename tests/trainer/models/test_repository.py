@@ -1,5 +1,6 @@
 """Models on the hub, through the real `huggingface_hub` and transformers."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -220,3 +222,20 @@ def test_what_lora_and_colossalai_import_asks_the_hub_for_nothing(hub, tmp_path)
     environment = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.endpoint, "HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])  # With a chat template, and without.
+def test_offline_a_cache_that_another_tool_filled_is_used_only_if_it_is_whole(
+    hub, tiny_model, monkeypatch, architecture
+):
+    folder = Path(tiny_model(architecture))
+    for name in ("org/part", "org/whole"):
+        hub.push(name, folder)
+        for file in {"chat_template.jinja", *(path.name for path in folder.iterdir())}:
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                if name == "org/whole" or file != "chat_template.jinja":
+                    huggingface_hub.hf_hub_download(name, file)
+    go_offline(monkeypatch)
+    assert opened("org/whole").tokenizer.chat_template == opened(folder).tokenizer.chat_template
+    with pytest.raises(InputError, match=r"does not say whether .* has a chat_template\.jinja"):
+        opened("org/part")

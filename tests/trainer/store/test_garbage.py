@@ -122,6 +122,13 @@ def test_a_folder_that_cannot_be_listed_stops_it(tmp_path, rlhf, monkeypatch):
     assert "runs/1: Permission denied" in ended.err
 
 
+def test_a_model_that_another_root_serves_stays_with_its_ancestors(tmp_path):
+    root = str(tmp_path / "training")
+    judged = evaluation(root, model(root, "aligned", stage="ppo", model=model(root, "tuned")))
+    promote(locate(str(tmp_path / "serving")), [judged])
+    assert garbage(root) == {judged.uri.removeprefix(f"{root}/"): "artifact"}
+
+
 def test_an_output_that_a_user_named_stays(tmp_path):
     shutil.copytree(model(str(tmp_path), "old").uri, tmp_path / "sft" / "best")
     assert garbage(str(tmp_path)) == {"sft/old": "artifact"}

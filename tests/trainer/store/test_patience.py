@@ -105,7 +105,13 @@ def test_a_promotion_whose_answer_is_lost_happens_once(proxy, clock, s3):
     assert [entry.version for entry in Registry(locate(s3)).history()] == [2, 1]
 
 
-def test_a_server_that_never_answers_is_asked_once_within_the_limit(proxy, s3, monkeypatch):
+@pytest.mark.parametrize("server", ["s3", "sts"])  # The proxy is the endpoint of both.
+def test_a_server_that_never_answers_is_asked_once_within_the_limit(proxy, s3, monkeypatch, tmp_path, server):
+    if server == "sts":
+        (tmp_path / "token").write_text("a made-up token")
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+        monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::000000000000:role/trainer")
     monkeypatch.setenv("RLHF_OUTAGE_SECONDS", "1")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
     over = threading.Event()
@@ -113,7 +119,10 @@ def test_a_server_that_never_answers_is_asked_once_within_the_limit(proxy, s3, m
     with pytest.raises(RlhfError, match="ReadTimeoutError") as raised:
         locate(s3).read("a")
     over.set()
-    assert (raised.value.exit_code, len(proxy.requests)) == (1, 1)
+    assert (raised.value.exit_code, [each.method for each in proxy.requests]) == (
+        1,
+        ["POST" if server == "sts" else "GET"],
+    )
 
 
 @pytest.mark.parametrize("lost", ["the answer", "the answer and the server", "the server after its answer"])
