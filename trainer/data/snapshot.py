@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -16,6 +17,9 @@ from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, schem
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX
 from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.store.bucket import Version
 
 
 def open_sources(uris: Iterable[str]) -> list[Source]:
@@ -104,7 +108,7 @@ def _thaw(uri: str) -> list[Source]:
 
 def _fetch(copies: set[str]) -> dict[str, Path]:
     """A listing gives the versions, by which the cache knows the copies that an earlier run has fetched."""
-    versions = {}
+    versions: dict[str, Version] = {}
     for folder in {uri.rpartition("/")[0] for uri in copies if scheme(uri) == "s3"}:
         from kfp_rlhf.trainer.store.bucket import Bucket
 
