@@ -25,7 +25,7 @@ class ScoreSettings(ModelSettings):
     data: Annotated[Uri, Use.DATA]
     """A raw file, whose rows are scored in order, or a prepared artifact, whose held-out rows are."""
     label: str | None = None
-    """The class that good replies belong to, if the model has several. Its log-odds are the score."""
+    """A classifier's class of good replies, whose log-odds are the score, or `not:CLASS` for a class of bad ones."""
 
 
 class InspectSettings(LayoutSettings, RenderSettings):

@@ -31,7 +31,7 @@ class EvaluateSettings(RolloutSettings):
     judge: Annotated[Uri, Use.MODEL]
     """What scores both sides: a reward model, any sequence classifier, or a Python function as FILE.py:NAME."""
     judge_label: str | None = None
-    """For a classifier, the class whose log-odds are the score. It must be named if there are several."""
+    """A classifier's class of good replies, whose log-odds are the score, or `not:CLASS` for a class of bad ones."""
     heldout_fraction: float = Field(0.0, ge=0, lt=1)
     """Evaluate on this held-out share of a raw file; 0 takes the whole file. A prepared artifact keeps its split."""
     max_prompts: int | None = Field(None, ge=1)

@@ -75,7 +75,7 @@ class PpoSettings(RaySettings, OnPolicySettings, TrainSettings):
     reward_model: Annotated[Uri, Use.MODEL]
     """The model that scores replies: a `reward` artifact, or another sequence classifier."""
     reward_label: str | None = None
-    """The class that good replies belong to, if the reward model has several. Its log-odds are the score."""
+    """A classifier's class of good replies, whose log-odds are the score, or `not:CLASS` for a class of bad ones."""
     critic_model: Annotated[Uri | None, Use.MODEL] = None
     """Where the critic starts: else from a decoder reward model with the policy's tokenizer, else from the policy."""
     rollout_size: int = Field(64, ge=1)

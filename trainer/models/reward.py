@@ -17,7 +17,7 @@ from transformers import (
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.export import Export
-from kfp_rlhf.trainer.models.labels import label_index
+from kfp_rlhf.trainer.models.labels import ScoredClass, needs_label, parse_label
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.vocabulary import ensure_distinct_pad
@@ -31,8 +31,10 @@ class Calibration(NamedTuple):
     std: float = 1.0
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> Self:
-        return cls(**getattr(config, "reward_calibration", {}))
+    def of(cls, config: PreTrainedConfig, sign: int = 1) -> Self:
+        """For raw scores that were multiplied by `sign`."""
+        mean, std = cls(**getattr(config, "reward_calibration", {}))
+        return cls(sign * mean, std)
 
     def apply(self, raw: float) -> float:
         return (raw - self.mean) / self.std
@@ -48,25 +50,26 @@ def require_scorable(pretrained: Pretrained) -> Pretrained:
     return pretrained
 
 
-def scored_class(pretrained: Pretrained, label: str | None = None, setting: str = "judge_label") -> int:
-    """Which output of a trained model is the score. It refuses a model that has none, or several and no label."""
+def scored_class(pretrained: Pretrained, label: str | None = None, setting: str = "judge_label") -> ScoredClass:
+    """Which output of a trained model is the score. It refuses a model that has none, or that lacks its label."""
     if not pretrained.is_a("ForSequenceClassification"):
         raise InputError(f"{pretrained.uri} has no trained head, so it cannot score. Train one with `rlhf reward`.")
-    return label_index(pretrained.config.to_dict(), label, setting, pretrained.uri)
+    return parse_label(pretrained.config.to_dict(), label, setting, pretrained.uri)
 
 
-def log_odds(logits: Tensor, index: int, config: PreTrainedConfig) -> Tensor:
+def log_odds(logits: Tensor, scored: ScoredClass, config: PreTrainedConfig) -> Tensor:
     """Of one class against the rest. A lone output is that already, and so is a multi-label model's. [S, C] -> [S]"""
+    index, sign = scored
     others = [other for other in range(logits.shape[1]) if other != index]
     if not others or config.problem_type == "multi_label_classification":
-        return logits[:, index]
-    return logits[:, index] - logits[:, others].logsumexp(-1)
+        return sign * logits[:, index]
+    return sign * (logits[:, index] - logits[:, others].logsumexp(-1))
 
 
 class RewardModel(Network):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
-        self.scored = 0  # The output that is the score.
+        self.scored = ScoredClass()
         for name, module in model.named_modules():
             if type(module) is nn.Linear and ("pooler" in name or not name.startswith(f"{model.base_model_prefix}.")):
                 module.forward = functools.partial(in_fp32, module)  # type: ignore[method-assign]
@@ -80,12 +83,17 @@ class RewardModel(Network):
 
     @classmethod
     def start_from(cls, pretrained: Pretrained) -> Self:
-        """One to train. It gets a new head, unless it has one output already, so no class of a classifier is read."""
+        """One to train. It gets a new head unless it is a reward model, so no class of a classifier is read."""
         # Transformers refuses to load a config that has one output and a classifier's problem type.
         overrides = {"problem_type": None} if pretrained.config.num_labels > 1 else {}
         model, fresh = pretrained.load(AutoModelForSequenceClassification, new_head=True, num_labels=1, **overrides)
         if "score.weight" in fresh:
-            nn.init.normal_(model.score.weight, std=1 / math.sqrt(model.score.in_features + 1))
+            _initialise(model.score)
+        elif pretrained.config.num_labels == 1 and needs_label(pretrained.config.to_dict()):
+            # Its head fits, so transformers has kept it, and a short run would still reward a class such as "toxic".
+            *_, head = (each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == 1)
+            _initialise(head)
+            model.config.id2label, model.config.label2id = {0: "LABEL_0"}, {"LABEL_0": 0}
         return cls(model)
 
     @property
@@ -113,6 +121,12 @@ class RewardModel(Network):
             export.copy_embedding(stop_ids[0], tokenizer.pad_token_id)
         tokenizer.chat_template = pretrained.renderer.scoring_template()
         export.write(tokenizer, folder)
+
+
+def _initialise(head: nn.Linear) -> None:
+    nn.init.normal_(head.weight, std=1 / math.sqrt(head.in_features + 1))
+    if head.bias is not None:
+        nn.init.zeros_(head.bias)
 
 
 def in_fp32(head: nn.Linear, states: Tensor) -> Tensor:

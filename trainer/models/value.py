@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from kfp_rlhf.trainer.data.batch import Batch
-from kfp_rlhf.trainer.models.labels import critic_label_index
+from kfp_rlhf.trainer.models.labels import ScoredClass, parse_label
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, in_fp32, log_odds
@@ -29,7 +29,7 @@ def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
 
 
 class ValueModel(Network):
-    def __init__(self, body: PreTrainedModel, head: nn.Linear, scored: int = 0) -> None:
+    def __init__(self, body: PreTrainedModel, head: nn.Linear, scored: ScoredClass) -> None:
         super().__init__(body)
         self.head, self.scored = head, scored
 
@@ -47,7 +47,8 @@ class ValueModel(Network):
             calibration = Calibration.of(model.config)
             head.weight.copy_(weight.float() / calibration.std)
             head.bias.fill_(calibration.apply(0.0))
-        return cls(model.base_model, head, critic_label_index(pretrained.config.to_dict(), label, pretrained.uri))
+        scored = parse_label(pretrained.config.to_dict(), label, "reward_label", pretrained.uri)
+        return cls(model.base_model, head, scored)
 
     def forward(self, batch: Batch) -> Tensor:
         """The value of the state before each of the batch's N targets. -> [N]"""

@@ -23,9 +23,11 @@ from kfp_rlhf.trainer.rl.rollout import make_experience
 
 _CHECKING = 3  # Sets the check's random streams apart from those of the steps.
 _REPLIES_CHECKED = 256
+_SERVING_TEMPERATURE: float = PpoSettings.model_fields["temperature"].default
 _LOW_ENTROPY = 0.2  # Nats a token.
 # In units of the score, which is calibrated to a deviation of 1, or is a log-odds.
 _ROUNDING, _SMALL_SPREAD, _TOLERATED_LOSS = 1e-4, 0.25, 0.01
+_LEAST_KL_COEF = 0.01  # A reward model may not mind damage, and then only the KL shows it.
 
 
 def offers_a_choice(buffer: Buffer) -> bool:
@@ -41,6 +43,9 @@ class HarmCheck:
     """Compares the trained policy with the one that PPO began with, if that one had little choice.
 
     One odd reply is enough for a full step, which may mend that reply or break all the others. Only the outcome tells.
+
+    It samples no hotter than a model is served. Heat makes a certain policy slip, which looks like a choice, and
+    training can then raise the reward of hot replies while it breaks those that users get.
     """
 
     roles: Roles
@@ -51,7 +56,10 @@ class HarmCheck:
 
     def begin(self, prompts: Sequence[Prompt], buffer: Buffer) -> None:
         """Takes the first rollout, before any update."""
-        if self._has_little_choice(prompts, buffer):
+        little = self._has_little_choice(prompts, buffer)
+        if not little and self.settings.temperature > _SERVING_TEMPERATURE:
+            little = self._has_little_choice(prompts, self._as_served(prompts))
+        if little:
             self.before = self._measure()
 
     def finds_harm(self, kl_coef: float) -> bool:
@@ -59,7 +67,9 @@ class HarmCheck:
         if self.before is None:
             return False
         after = self._measure()
-        return after["reward"] - self.before["reward"] - kl_coef * (after["kl"] - self.before["kl"]) < -_TOLERATED_LOSS
+        # A lower temperature magnifies log-ratios, and the same drift should cost what it did in training.
+        weight = max(kl_coef * self._temperature / self.settings.temperature, _LEAST_KL_COEF)
+        return after["reward"] - self.before["reward"] - weight * (after["kl"] - self.before["kl"]) < -_TOLERATED_LOSS
 
     def state_dict(self) -> dict[str, Any]:
         return {"before": self.before}
@@ -78,10 +88,17 @@ class HarmCheck:
 
     def _measure(self) -> dict[str, float]:
         """Always on the same prompts and random numbers, so that luck cancels."""
-        seed = self.settings.seed
-        prompts = list(itertools.islice(itertools.cycle(self.prompts.sample(_REPLIES_CHECKED, seed)), _REPLIES_CHECKED))
-        figures = make_experience(self.roles, prompts, 0.0, self.settings, (seed, _CHECKING)).figures()
+        prompts = itertools.cycle(self.prompts.sample(_REPLIES_CHECKED, self.settings.seed))
+        figures = self._as_served(list(itertools.islice(prompts, _REPLIES_CHECKED))).figures()
         return {name: figures[name] for name in ("reward", "kl")}
+
+    def _as_served(self, prompts: Sequence[Prompt]) -> Buffer:
+        settings = self.settings.model_copy(update={"temperature": self._temperature})
+        return make_experience(self.roles, prompts, 0.0, settings, (settings.seed, _CHECKING))
+
+    @property
+    def _temperature(self) -> float:
+        return min(self.settings.temperature, _SERVING_TEMPERATURE)
 
 
 def _are_close(scores: Sequence[float]) -> bool:

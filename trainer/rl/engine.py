@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, Self
 
 from torch import Tensor
 
@@ -18,6 +18,9 @@ WeightSource = Callable[[], Iterable[tuple[str, Tensor]]]
 
 
 class RolloutEngine(Protocol):
+    def at(self, temperature: float) -> Self:
+        """The same engine and model, at this temperature in place of that of the settings."""
+
     def sample(
         self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = ...
     ) -> list[Reply]:

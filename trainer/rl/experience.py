@@ -21,6 +21,7 @@ class Rollout:
     replies: list[Reply]
     texts: list[str]
     examples: list[Example]
+    temperature: float
 
 
 @dataclass(frozen=True)

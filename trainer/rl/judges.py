@@ -39,8 +39,8 @@ class ModelJudge:
     def __init__(
         self, pretrained: Pretrained, strategy: Strategy, label: str | None = None, plain: bool = False
     ) -> None:
-        self.model = strategy.frozen(RewardModel.load(pretrained, label))
-        self.calibration = Calibration.of(pretrained.config)
+        model = RewardModel.load(pretrained, label)
+        self.model, self.calibration = strategy.frozen(model), Calibration.of(pretrained.config, model.scored.sign)
         self.pretrained, self.strategy = pretrained, strategy
         self.separator = "" if plain else "\n\n"
 

@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Example, Prompt
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.models.labels import critic_label_index
+from kfp_rlhf.trainer.models.labels import critic_label
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import scored_class
@@ -50,11 +50,12 @@ class Actor(_Trained):
         weights = functools.partial(weights_on_every_rank, self.learner)
         self.engine = engine_for(self.model, pretrained.renderer.stop_ids, weights)
 
-    def generate(self, prompts: Sequence[Prompt], seed: Sequence[int]) -> Rollout:
-        replies = self.engine.sample([prompt.ids for prompt in prompts], seed)
+    def generate(self, prompts: Sequence[Prompt], seed: Sequence[int], temperature: float | None = None) -> Rollout:
+        temperature = temperature or self.settings.temperature
+        replies = self.engine.at(temperature).sample([prompt.ids for prompt in prompts], seed)
         texts = [self.pretrained.renderer.text(reply.ids) for reply in replies]
         examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
-        return Rollout([prompt.messages for prompt in prompts], replies, texts, examples)
+        return Rollout([prompt.messages for prompt in prompts], replies, texts, examples, temperature)
 
     def learn(self, minibatch: Sequence[Experience], pretraining: Sequence[Example], lr: float) -> Metrics:
         settings, device = self.settings, self.strategy.device
@@ -88,7 +89,8 @@ class Critic(_Trained):
     def __init__(self, pretrained: Pretrained, settings: PpoSettings, strategy: Strategy) -> None:
         self.settings, self.strategy = settings, strategy
         torch.manual_seed(settings.seed)
-        self.model = ValueModel.start_from(pretrained, settings.reward_label)
+        label = critic_label(pretrained.config.to_dict(), settings, pretrained.uri)
+        self.model = ValueModel.start_from(pretrained, label)
         self.model.make_trainable(settings)
         self.learner = strategy.learner(self.model, settings)
 
@@ -114,11 +116,11 @@ class Reference:
 
     def __init__(self, policy: Pretrained | Actor, settings: PpoSettings, strategy: Strategy) -> None:
         self.model = policy.model if isinstance(policy, Actor) else strategy.frozen(LanguageModel.load(policy))
-        self.temperature, self.strategy = settings.temperature, strategy
+        self.strategy = strategy
 
     def logprobs(self, rollout: Rollout) -> list[Tensor]:
         with self.model.without_adapter():
-            return scoring.logprobs(self.model, rollout.examples, self.strategy, self.temperature)
+            return scoring.logprobs(self.model, rollout.examples, self.strategy, rollout.temperature)
 
 
 class Reward(ModelJudge):
@@ -147,7 +149,7 @@ class Cast(NamedTuple):
                 f"The critic model {critic.uri} cannot read the policy's tokens. It must be a decoder with the "
                 f"tokenizer of {policy.uri}, and take {policy.renderer.max_length} tokens."
             )
-        critic_label_index(critic.config.to_dict(), job.settings.reward_label, critic.uri)
+        critic_label(critic.config.to_dict(), job.settings, critic.uri)
         return cls(policy, reward, critic)
 
 

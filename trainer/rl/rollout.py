@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.rl.roles import Roles
 def make_experience(
     roles: Roles, prompts: Sequence[Prompt], kl_coef: float, settings: PpoSettings, seed: Sequence[int]
 ) -> Buffer:
-    rollout = roles.actor.generate(prompts, seed)
+    rollout = roles.actor.generate(prompts, seed, settings.temperature)
     rollout, scores, reference_logprobs, all_values = roles.wait(
         rollout, roles.reward_model.scores(rollout), roles.reference.logprobs(rollout), roles.critic.values(rollout)
     )

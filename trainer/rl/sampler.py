@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -53,6 +53,9 @@ class Sampler:
     stop_ids: Sequence[int]
     settings: SamplingSettings
     strategy: Strategy
+
+    def at(self, temperature: float) -> Self:
+        return replace(self, settings=self.settings.model_copy(update={"temperature": temperature}))
 
     def sample(
         self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = lambda count: None

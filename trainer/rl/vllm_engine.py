@@ -9,8 +9,8 @@ import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -42,6 +42,9 @@ class VllmEngine:
     model: LanguageModel
     stop_ids: Sequence[int]
     weights: Callable[[], Iterable[tuple[str, Tensor]]]
+
+    def at(self, temperature: float) -> Self:
+        return replace(self, settings=self.settings.model_copy(update={"temperature": temperature}))
 
     def sample(
         self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = lambda count: None

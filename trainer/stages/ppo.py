@@ -23,7 +23,7 @@ _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
 _ACTOR_AT_REST = dict.fromkeys(("loss", "policy_loss", "grad_norm", "clip_fraction", "ratio_gap"), 0.0)
 _NO_CHOICE = (
     "The policy tries only one reply to each prompt, or all its replies score the same, so PPO has nothing to choose "
-    "between. A higher temperature, less SFT or more varied data would give it a choice."
+    "between. Less SFT or more varied data would give it a choice."
 )
 _HARMED = "The policy had little to choose between, and training made it worse. A lower lr may help."
 

@@ -9,12 +9,14 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kfp_rlhf.components.summary import headline
 from kfp_rlhf.trainer import Artifact
+from kfp_rlhf.trainer.rl.choice import HarmCheck
 from tests import oracle, ranks, tiny
 from tests.meddling import meddling
 from tests.stages import assert_same_result, assert_same_weights, model_of, run
 
 pytestmark = pytest.mark.invariant(number=42)
 RIGHT, WRONG = "the sun is hot", "bad"
+HOT = {"temperature": 2, "lr": 0.03}
 
 
 @pytest.fixture(scope="module")
@@ -63,12 +65,13 @@ def test_so_is_one_whose_varied_replies_all_score_the_same(tiny_model, settings,
     torch.testing.assert_close(oracle.weights(model_of(trained)), oracle.weights(policy), atol=0, rtol=0)
 
 
-def test_so_is_one_whose_scores_depend_only_on_the_prompt(tiny_model, settings, tmp_path):
+@pytest.mark.parametrize("kl_coef", [0.05, 0])
+def test_so_is_one_whose_scores_depend_only_on_the_prompt(tiny_model, settings, tmp_path, kl_coef):
     """With no attention, an encoder's score is a function of the first token, which is the prompt's."""
     policy, options = tiny_model("llama"), {"num_labels": 1, "num_hidden_layers": 0, "initializer_range": 1.0}
     judge = tiny.build(tmp_path / "judge", "bert", tiny.byte_tokenizer(), AutoModelForSequenceClassification, **options)
     values = {"model": policy, "reward_model": judge, "no_stop_penalty": 0, "lr": 1e-2, "max_steps": 2}
-    trained = run("ppo", tmp_path / "out", **settings | values)
+    trained = run("ppo", tmp_path / "out", **settings | values, kl_coef=kl_coef)
     assert trained.metrics["skipped_steps"] == 0
     torch.testing.assert_close(oracle.weights(model_of(trained)), oracle.weights(policy), atol=0, rtol=0)
 
@@ -99,10 +102,29 @@ def test_a_nearly_certain_policy_that_training_spoils_is_not_published_even_afte
     assert "training made it worse" in headline("ppo", trained.metrics)
 
 
+def test_a_high_temperature_does_not_hide_that_a_policy_is_nearly_certain(start, settings, tmp_path):
+    with meddling(stop_before=3):
+        run("ppo", tmp_path / "out", **settings | HOT)
+    trained = run("ppo", tmp_path / "out", **settings | HOT)
+    assert trained.rows("steps.jsonl")[0]["entropy"] > 0.5
+    assert_same_weights(trained, start[0], tolerance=0)
+    assert "training made it worse" in headline("ppo", trained.metrics)
+
+
+def test_the_check_leaves_a_hot_run_that_helps_exactly_as_it_is(start, settings, tmp_path, monkeypatch):
+    settings |= HOT | {"lr": 1e-4}
+    checked = run("ppo", tmp_path / "checked", **settings)
+    assert checked.metrics["unchanged_because"] is None
+    assert share_of(RIGHT, checked) > share_of(RIGHT, start[0])
+    monkeypatch.setattr(HarmCheck, "begin", lambda *_: None)
+    assert_same_weights(checked, run("ppo", tmp_path / "unchecked", **settings), tolerance=0)
+
+
 @pytest.mark.slow
 def test_two_ranks_decide_as_one_does(start, settings, tmp_path):
     cases = {"certain": {"temperature": 0.01}, "spoiled": {"lr": 0.1, "max_steps": 1}, "mended": {"lr": 1e-4}}
+    cases["hot"] = HOT
     ranks.launch(tmp_path, 2, {name: ("ppo", settings | own | {"strategy": "fsdp"}) for name, own in cases.items()})
     assert_same_result(Artifact.open(tmp_path / "mended"), run("ppo", tmp_path / "one", **settings | cases["mended"]))
-    for name in ("certain", "spoiled"):
+    for name in ("certain", "spoiled", "hot"):
         assert_same_weights(Artifact.open(tmp_path / name), start[0], tolerance=0)

@@ -163,3 +163,18 @@ def test_the_kl_weight_moves_toward_its_target_only_when_it_has_one(target, kl, 
     controller = KlController(coef=0.2, target=target, horizon=1000)
     controller.update(kl, replies=100)
     assert controller.coef == pytest.approx(0.2 * factor)
+
+
+@pytest.mark.parametrize("engine", [None, "vllm"])
+@pytest.mark.usefixtures("vllm_stand_in")
+def test_a_rollout_at_another_temperature_is_drawn_and_referenced_at_it(tiny_model, reward_model, tmp_path, engine):
+    policy = tiny_model("llama")
+    ppo = Rig(tmp_path, model=policy, reward_model=reward_model(policy).uri, temperature=2, rollout_engine=engine)
+    prompt = ppo.cast.policy.renderer.prompt(tiny.turns("hello"), 8)
+    for temperature in (0.5, None):
+        rollout = ppo.roles.actor.generate([prompt], (0,), temperature)
+        [reply], [reference] = rollout.replies, ppo.roles.reference.logprobs(rollout)
+        mask = [False] * len(prompt.ids) + [True] * len(reply.ids)
+        expected = oracle.logprobs(oracle.causal(policy), prompt.ids + reply.ids, mask, temperature or 2).tolist()
+        for logprobs in (reply.logprobs, getattr(reply, "engine_logprobs", reply.logprobs), reference.tolist()):
+            assert logprobs == pytest.approx(expected, abs=1e-4)
