@@ -9,6 +9,7 @@ from typing import Any
 from kfp_rlhf.pipelines.notify import WEBHOOK_VARIABLE
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.config import PrepareSettings, Use
+from kfp_rlhf.trainer.data.sources import MOVED_SOURCE
 from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.store.location import scheme
 
@@ -25,7 +26,7 @@ def secrets_in_environment(recipe: Recipe) -> Iterator[Recipe]:
             return list(map(moved, source))
         if scheme(source) not in ("http", "https") or public(source) == source:
             return source
-        variables[name := f"RLHF_SOURCE_{len(variables)}"] = source
+        variables[name := f"{MOVED_SOURCE}{len(variables)}"] = source
         return f"env://{name}"
 
     def with_moved(values: dict[str, Any], names: list[str]) -> dict[str, Any]:

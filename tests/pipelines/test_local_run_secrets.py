@@ -58,3 +58,20 @@ def test_a_variable_that_holds_no_web_address_is_refused_and_not_quoted(monkeypa
 def test_a_mistake_in_an_override_is_explained_without_its_value(rlhf, override):
     ended = rlhf("check", "smoke", "--set", override)
     assert (ended.code, "hunter2" in ended.err) == (2, False)
+
+
+def test_a_key_in_the_path_of_a_variables_address_is_neither_said_nor_stored(rlhf, tmp_path, monkeypatch):
+    class Server(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    (tmp_path / "hunter2.tsv").write_text("prompt\tcompletion\nhello\tgood\nblank\t\n" + "a\tb\n" * 9)
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Server, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        for path, code in (("hunter2/absent", 2), ("hunter2.tsv", 0)):
+            monkeypatch.setenv("CHATS", f"http://127.0.0.1:{server.server_port}/{path}")
+            ended = rlhf("prepare", "--instructions", "env://CHATS", "--output", tmp_path / "out")
+            assert (ended.code, "env://CHATS" in ended.err, "hunter2" in ended.err) == (code, True, False), ended.err
+        server.shutdown()
+    assert not [file for file in (tmp_path / "out").glob("*.json*") if b"hunter2" in file.read_bytes()]

@@ -18,6 +18,8 @@ from kfp_rlhf.trainer.store.location import local_path, scheme
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
+MOVED_SOURCE = "RLHF_SOURCE_"
+_ENDINGS = re.compile(r"((?:\.[a-z0-9]{1,7}){0,2})$", re.IGNORECASE)  # They can decide how a file is read.
 BUILTIN = Path(__file__).parent / "builtin"
 # Marks at the end of a source's content. They change the result, so fingerprints must cover them.
 TEST_SPLIT = " split:heldout"  # Its name in a folder says so.
@@ -60,11 +62,12 @@ def open_source(uri: str) -> Source:
         case "s3":
             return _from_bucket(uri)
         case "http" | "https":
-            path = download(uri, scratch_folder() / "download")
-            return open_file(public(uri), PurePosixPath(unquote(urlsplit(uri).path)).name or public(uri), path)
+            return _from_the_web(uri, public(uri))
         case "env":
-            if scheme(address := os.environ.get(uri[len("env://") :], "").strip()) in ("http", "https"):
-                return open_source(address)
+            variable = uri[len("env://") :]
+            if scheme(full := os.environ.get(variable, "").strip()) in ("http", "https"):
+                # A key may be in the path too. What `rlhf run` has moved out of a recipe shows as it did there.
+                return _from_the_web(full, public(full) if variable.startswith(MOVED_SOURCE) else uri)
             raise InputError(f"{uri} needs a variable of that name with an https:// address. Export it, or set `env`.")
         case "hf":
             split = HubSplit.find(uri)
@@ -72,6 +75,14 @@ def open_source(uri: str) -> Source:
     raise InputError(
         f"Cannot read data from {public(uri)}. Give a path, or a file://, s3://, https://, hf:// or env:// URI."
     )
+
+
+def _from_the_web(url: str, shown: str) -> Source:
+    path = download(url, scratch_folder() / "download", shown)
+    name = PurePosixPath(unquote(urlsplit(url).path)).name or shown
+    if scheme(shown) == "env":
+        name = shown + _ENDINGS.findall(name)[0]
+    return open_file(shown, name, path)
 
 
 def open_file(uri: str, name: str, path: Path) -> Source:

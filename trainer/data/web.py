@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future, wait
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.compression import CutShort, open_bytes
@@ -23,23 +23,29 @@ _NOT_YET = (HTTPStatus.ACCEPTED, HTTPStatus.PARTIAL_CONTENT)
 _UNTRUSTED = re.compile(r"\[SSL: \w*(CERTIFICATE|VERSION|UNSUPPORTED_PROTOCOL|HANDSHAKE_FAILURE)")
 
 
-def download(url: str, path: Path) -> Path:
+class _Address(NamedTuple):
+    full: str
+    shown: str  # What messages and manifests call it, without its secrets.
+
+
+def download(address: str, path: Path, shown: str | None = None) -> Path:
+    url = _Address(address, shown or public(address))
     Patience("Check the address and the network, or try again later.").outlast(lambda: _attempt(url, path))
     return path
 
 
-def _attempt(url: str, path: Path) -> None:
+def _attempt(url: _Address, path: Path) -> None:
     response = _fetch(url, path)
     if response.raw.length_remaining is None and not response.raw.chunked:
         # Such a body ends when its connection does, so only a second copy can show that it was whole.
         size, response = path.stat().st_size, _fetch(url, path)
         if not size or path.stat().st_size != size:
-            raise Outage(f"Cannot download {public(url)}: the answer gives no length, and seems to be cut short")
+            raise Outage(f"Cannot download {url.shown}: the answer gives no length, and seems to be cut short")
     if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip"):
         _decode(url, path)
 
 
-def _fetch(url: str, path: Path) -> "requests.Response":
+def _fetch(url: _Address, path: Path) -> "requests.Response":
     """A socket's timeout starts again with each byte, so the transfer runs in a thread while its rate is watched."""
     timeout, before = request_timeout(), 0
     outcome: Future[requests.Response] = Future()
@@ -55,25 +61,25 @@ def _fetch(url: str, path: Path) -> "requests.Response":
         while not wait([outcome], timeout).done:
             if file.tell() - before < limits.DOWNLOAD_RATE * timeout:
                 raise Outage(
-                    f"Cannot download {public(url)}: the server is silent, or slower than the limit of "
+                    f"Cannot download {url.shown}: the server is silent, or slower than the limit of "
                     f"{limits.DOWNLOAD_RATE:,} bytes a second"
                 )
             before = file.tell()
         return outcome.result()
 
 
-def _get(url: str, file: BinaryIO, timeout: float) -> "requests.Response":
+def _get(url: _Address, file: BinaryIO, timeout: float) -> "requests.Response":
     """Errors never quote the library's own, which hold the address with its signature."""
     import requests
     import urllib3
 
-    failed = f"Cannot download {public(url)}"
+    failed = f"Cannot download {url.shown}"
     try:
         with requests.Session() as session:
             session.max_redirects = limits.REDIRECTS
             session.headers["Accept-Encoding"] = "gzip"
             session.hooks["response"].append(_skip_body_of_redirect)
-            with session.get(url, stream=True, timeout=timeout) as response:
+            with session.get(url.full, stream=True, timeout=timeout) as response:
                 answer = f"{failed}: the server answered {response.status_code} {response.reason}"
                 if is_outage(response.status_code) or response.status_code in _NOT_YET:
                     raise Outage(answer)
@@ -107,23 +113,23 @@ def _skip_body_of_redirect(response: "requests.Response", **_: Any) -> None:
         response.close()
 
 
-def _check_size(url: str, size: int) -> None:
+def _check_size(url: _Address, size: int) -> None:
     if size > limits.DOWNLOAD_SIZE:
         raise InputError(
-            f"{public(url)} is larger than the limit of {limits.DOWNLOAD_SIZE >> 30} GiB for a download. "
+            f"{url.shown} is larger than the limit of {limits.DOWNLOAD_SIZE >> 30} GiB for a download. "
             "Give it as a local file, or in S3."
         )
 
 
-def _decode(url: str, path: Path) -> None:
+def _decode(url: _Address, path: Path) -> None:
     """urllib3 would do it, but with no bound, and it takes a gzip stream that is cut short for a whole one."""
     packed = path.replace(path.with_suffix(".gz"))
     try:
-        with open_bytes(public(url), packed) as content, path.open("wb") as file:
+        with open_bytes(url.shown, packed) as content, path.open("wb") as file:
             while chunk := content.read(_CHUNK):
                 _check_size(url, file.tell() + len(chunk))
                 file.write(chunk)
     except CutShort:
-        raise Outage(f"Cannot download {public(url)}: the answer's gzip is cut short or damaged") from None
+        raise Outage(f"Cannot download {url.shown}: the answer's gzip is cut short or damaged") from None
     finally:
         packed.unlink()

@@ -88,7 +88,7 @@ def _session() -> botocore.session.Session:
         timeouts = Config(connect_timeout=min(10, request_timeout()), read_timeout=request_timeout())
         session.set_default_client_config(timeouts)
         for service in ("s3", "sts"):
-            session.register(f"needs-retry.{service}", _raise_timeout)
+            session.register(f"needs-retry.{service}", _raise_timeout)  # type: ignore[arg-type]
         if session.get_credentials():
             return session
     raise exceptions.NoCredentialsError
