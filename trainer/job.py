@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.templates import read_template
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.models.labels import is_multi_label, require_labels
+from kfp_rlhf.trainer.models.labels import require_labels, special_readings
 from kfp_rlhf.trainer.models.source import ModelSource, pinned_model
 from kfp_rlhf.trainer.store.location import locate, scheme
 from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest, digest
@@ -81,8 +81,8 @@ class Job(Generic[S_co]):
             inputs[name] = [InputEntry(uri=values[name], content=f"sha256:{digest(read_template(values[name]))}")]
 
         contents = {name: [entry.content for entry in entries] for name, entries in inputs.items() if entries}
-        if "judge" in models and is_multi_label(models["judge"].config()):
-            contents["judge"].append("scored by one logit")  # The same files give other scores under a softmax.
+        for name, reading in special_readings(settings, models):
+            contents[name].append(reading)
         fingerprint = digest([settings.stage, settings.version, settings.fingerprinted(), contents])[:32]
         if under_root:
             location = location / settings.stage / fingerprint

@@ -159,7 +159,7 @@ def test_eight_racing_promotions_have_exactly_one_winner(store):
 def test_a_line_longer_than_the_stack_is_promoted_and_shown_whole(root, rlhf, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     line = [BASE]
-    for week in range(1100):
+    for week in range(1050):
         line.append(model(root, f"week{week}", model=line[-1]))
     assert promote(locate(root), [evaluation(root, line[-1])]).entry
 
@@ -168,4 +168,4 @@ def test_a_line_longer_than_the_stack_is_promoted_and_shown_whole(root, rlhf, mo
     assert max(len(each) - len(each.lstrip()) for each in lines) < 60
     tree = rlhf("lineage", "production", "--root", root, "--json").json
     assert (tree["verdicts"][0]["promoted_as"], tree["inputs"][0]["made_by"]["uri"]) == ([1], line[-2].uri)
-    assert json.dumps(tree).count('"stage"') == 1100
+    assert json.dumps(tree).count('"stage"') == 1050

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -84,3 +85,19 @@ def test_a_fingerprint_outlives_a_release_that_adds_a_setting(tmp_path, stage, i
     for settings in (STAGES[stage], later):
         job = Job.plan(settings.parse(inputs | {"output": str(tmp_path)}, stage))
         assert job.output.manifest.fingerprint.startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("stage", "setting", "labels", "more"),
+    [("reward", "model", {0: "toxic"}, {}), ("evaluate", "judge", {0: "kind", 1: "toxic"}, {"judge_label": "kind"})],
+)
+def test_a_classifier_that_is_read_in_a_special_way_has_its_own_fingerprint(
+    fingerprint, tiny_model, tmp_path, monkeypatch, stage, setting, labels, more
+):
+    folder = shutil.copytree(tiny_model("gpt2"), tmp_path / "classifier")
+    config = {"architectures": ["GPT2ForSequenceClassification"], "problem_type": "multi_label_classification"}
+    (folder / "config.json").write_text(json.dumps(config | {"id2label": labels}))
+    values = {setting: folder} | more | ({"baseline": TINY} if stage == "evaluate" else {})
+    special = fingerprint(stage, **values)
+    monkeypatch.setattr("kfp_rlhf.trainer.job.special_readings", lambda *_: ())
+    assert fingerprint(stage, **values) != special

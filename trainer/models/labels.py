@@ -1,9 +1,9 @@
 """Which class of a classifier is the score. It reads only config.json, and imports no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer.config import PpoSettings, StageSettings
+from kfp_rlhf.trainer.config import PpoSettings, RewardSettings, StageSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.models.source import ModelSource
 
@@ -28,8 +28,14 @@ def require_labels(settings: StageSettings, models: Mapping[str, ModelSource]) -
             critic_label(model.config(), settings, model.uri)
 
 
-def is_multi_label(config: Mapping[str, Any]) -> bool:
-    return config.get("problem_type") == "multi_label_classification" and len(class_names(config)) > 1
+def special_readings(settings: StageSettings, models: Mapping[str, ModelSource]) -> Iterator[tuple[str, str]]:
+    """For the fingerprint: the settings whose classifier is not read in the usual way, and how it is."""
+    judge = models["judge"].config() if "judge" in models else {}
+    if judge.get("problem_type") == "multi_label_classification" and len(class_names(judge)) > 1:
+        yield "judge", "scored by one logit"
+    start = models["model"].config() if isinstance(settings, RewardSettings) else {}
+    if len(class_names(start)) == 1 and needs_label(start):
+        yield "model", "with a new head"
 
 
 def class_names(config: Mapping[str, Any]) -> list[str]:

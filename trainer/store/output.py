@@ -106,7 +106,7 @@ class Output:
                 if self.finished():  # Whoever finishes clears away the files that others are writing.
                     say(f"{self.location.uri} is finished, so this did no harm: {error}")
                     return
-                if isinstance(error, InputError) and self.location.names() == [STARTED] and self._is_open():
+                if isinstance(error, InputError) and self.location.names() in ([], [STARTED]) and self._is_open():
                     self.location.delete([STARTED])
             raise
 
