@@ -46,15 +46,14 @@ test-gpu: setup
 chaos: setup
 	$(BIN)/python -m tests.chaos $(CHAOS_FLAGS)
 
-# mypy does not follow setup.cfg's mapping of folders to packages, so it reads them through a link.
+# mypy and import-linter do not follow setup.cfg's mapping of folders to packages, so they read them through a link.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .mypy && ln -sfn .. .mypy/kfp_rlhf
+	cd .mypy && ../$(BIN)/lint-imports --no-cache --no-logo ../pyproject.toml
 	cd .mypy && ../$(BIN)/mypy --config-file ../pyproject.toml --explicit-package-bases \
 		-p kfp_rlhf.trainer -p kfp_rlhf.components -p kfp_rlhf.pipelines
-	MYPYPATH=.mypy $(BIN)/mypy --explicit-package-bases examples images
-	MYPYPATH=.mypy $(BIN)/mypy benchmarks
 
 format: setup
 	$(BIN)/ruff check --fix-only .

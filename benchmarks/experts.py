@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, MixtralConfig
 
-from kfp_rlhf.trainer.config import MoeSettings
+from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained

@@ -30,17 +30,18 @@ import torch.distributed as dist
 from experts import peak_growth
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
-from kfp_rlhf.trainer.checkpoints import Checkpoints
 from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.config.uris import scheme
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.tiny import build_tiny_llama
 from kfp_rlhf.trainer.parallel import Learner, World, strategy_for
+from kfp_rlhf.trainer.runtime.checkpoints import Checkpoints
 from kfp_rlhf.trainer.stages.sft import cross_entropy
 from kfp_rlhf.trainer.store import s3
-from kfp_rlhf.trainer.store.location import locate, scheme
+from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import Manifest
 from kfp_rlhf.trainer.store.output import Output
 from kfp_rlhf.trainer.store.scratch import scratch_folder

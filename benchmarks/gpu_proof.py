@@ -30,12 +30,12 @@ from contest import PEERS, Contest, Run, RunFailed
 from transformers import AutoModel, AutoModelForCausalLM
 from workload import Workload
 
-from kfp_rlhf.trainer.bench.flops import Cost, peak_flops
 from kfp_rlhf.trainer.data.samples import Example
-from kfp_rlhf.trainer.models.census import skeleton
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.skeleton import skeleton
 from kfp_rlhf.trainer.parallel.strategy import compute_dtype
+from kfp_rlhf.trainer.tools.bench.flops import Cost, peak_flops
 
 ROOT = Path(__file__).parents[1]
 PARTS = ["tests", *PEERS, "sampler"]

@@ -16,9 +16,9 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kfp_rlhf.trainer.config import MoeSettings
+from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages.sft import open_policy
 from kfp_rlhf.trainer.store.artifact import Artifact
 

@@ -23,17 +23,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from kfp_rlhf.trainer.config import SftSettings
+from kfp_rlhf.trainer.config.stages.sft import SftSettings
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.data.samples import Example
-from kfp_rlhf.trainer.memory import state_memory
-from kfp_rlhf.trainer.models.census import count
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.tiny import build_tiny_llama
-from kfp_rlhf.trainer.parallel import World, strategy_for
-from kfp_rlhf.trainer.rl import scoring
+from kfp_rlhf.trainer.parallel import World, scoring, strategy_for
+from kfp_rlhf.trainer.parallel.memory import count_parameters, state_memory
 from kfp_rlhf.trainer.stages.sft import cross_entropy
 
 SHAPE = LlamaConfig(
@@ -80,11 +78,11 @@ def measure(folder: Path, name: str, role: str) -> dict[str, float]:
     with watched() as loading:
         model = LanguageModel.load(pretrained)
         if role == "frozen":
-            census = count(model.requires_grad_(False))
+            parameters = count_parameters(model.requires_grad_(False))
             strategy.frozen(model)
         else:
             model.make_trainable(settings)
-            census = count(model)
+            parameters = count_parameters(model)
             learner = strategy.learner(model, settings)
     if role == "frozen":
         scoring.logprobs(model, examples, strategy)
@@ -94,7 +92,7 @@ def measure(folder: Path, name: str, role: str) -> dict[str, float]:
         learner.backward(cross_entropy(examples, strategy.device), examples)
     return {
         "measured": max(strategy.world.gather(settled() - before)),
-        "estimated": sum(state_memory(census, strategy.layout, strategy.world.size, half=True)),
+        "estimated": sum(state_memory(parameters, strategy.layout, strategy.world.size, half=True)),
         "load": max(strategy.world.gather(max(loading) - loading[0])),
     }
 

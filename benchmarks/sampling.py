@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from kfp_rlhf.trainer.config import GenerateSettings
+from kfp_rlhf.trainer.config.commands import GenerateSettings
 from kfp_rlhf.trainer.data.inputs import DataInput
+from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
-from kfp_rlhf.trainer.rl.sampler import Sampler
 
 Prompts = Sequence[list[int]]
 Side = Callable[[Prompts], list[int]]  # Gives the length of each reply.

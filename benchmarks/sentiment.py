@@ -19,17 +19,17 @@ from transformers import pipeline
 
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Prompt
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.loop import Task, train
+from kfp_rlhf.trainer.evaluation.statistics import wilson_interval
+from kfp_rlhf.trainer.loop import Training, train
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.kl import KlController
-from kfp_rlhf.trainer.rl.roles import Cast, Roles
+from kfp_rlhf.trainer.rl.roles import PpoModels, Roles
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import tune_host_memory
 from kfp_rlhf.trainer.stages.ppo import iterate, read_data
-from kfp_rlhf.trainer.statistics import wilson_interval
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -41,7 +41,7 @@ Point = tuple[float, float]  # The KL in nats a reply, and the positive share.
 
 class Experiment:
     def __init__(self, job: Job[PpoSettings]) -> None:
-        settings, self.job, self.cast = job.settings, job, Cast.open(job)
+        settings, self.job, self.cast = job.settings, job, PpoModels.open(job)
         self.classify = pipeline("text-classification", CLASSIFIER, batch_size=32)
         self.roles = Roles.together(self.cast, settings, strategy_for(settings))
         records, renderer = self.job.data.records("prompts", "heldout"), self.cast.policy.renderer
@@ -53,8 +53,10 @@ class Experiment:
         prompts, mix = read_data(self.job, self.cast.policy.renderer)
         kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
         update = functools.partial(iterate, self.roles, kl, mix, settings)
-        task = Task(prompts, settings.rollout_size, update, {}, self.measure, (settings.max_steps or 0) // points)
-        steps = train(self.job, task, self.roles.world, scratch_folder())
+        training = Training(
+            prompts, settings.rollout_size, update, {}, self.measure, (settings.max_steps or 0) // points
+        )
+        steps = train(self.job, training, self.roles.world, scratch_folder())
         return ((each["heldout_kl"], each["positive"]) for each in [*steps, self.measure()] if "positive" in each)
 
     def measure(self) -> Metrics:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from kfp_rlhf.trainer.bench.models import END, write_random
 from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
+from kfp_rlhf.trainer.tools.bench.models import END, write_random
 
 PAD = END + 1
 _SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 2048}

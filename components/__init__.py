@@ -1,18 +1,20 @@
-"""One KFP component a stage, and the launchers behind them. The names in `__all__` are public."""
+"""The KFP components, and the launchers behind them.
+
+`run_stage` is public, and so is each component, under its name: one for each stage, `reward_gate` and `promote`.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kfp_rlhf.components.definitions import COMPONENTS
 from kfp_rlhf.components.launch import run_stage
 
-if TYPE_CHECKING:
-    from kfp_rlhf.components.stages import evaluate, moe, ppo, prepare, promote, reward, reward_gate, sft
-
-__all__ = ["evaluate", "moe", "ppo", "prepare", "promote", "reward", "reward_gate", "run_stage", "sft"]
+__all__ = ["run_stage", *COMPONENTS]
 
 
 def __getattr__(name: str) -> Any:
-    """The KFP SDK is slow to import, so that waits until a component is asked for."""
-    if name not in __all__:
+    """Makes a component when it is first asked for, since the KFP SDK is slow to import."""
+    if name not in COMPONENTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.stages"), name)
+    globals()[name] = importlib.import_module(f"{__name__}.kfp_component").to_kfp(COMPONENTS[name])
+    return globals()[name]

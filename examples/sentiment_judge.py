@@ -10,7 +10,7 @@ import argparse
 from transformers import pipeline
 
 from kfp_rlhf.trainer import Artifact
-from kfp_rlhf.trainer.statistics import wilson_interval
+from kfp_rlhf.trainer.evaluation.statistics import wilson_interval
 
 
 def main() -> None:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from kfp import compiler
 
-from kfp_rlhf.components.stages import COMPONENTS
-from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+from kfp_rlhf.components.definitions import COMPONENTS
+from kfp_rlhf.components.kfp_component import to_kfp
+from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.reference import settings_page
-from kfp_rlhf.pipelines.schema import SCHEMA, recipe_schema
+from kfp_rlhf.pipelines.recipe.reference import settings_page
+from kfp_rlhf.pipelines.recipe.schema import SCHEMA, recipe_schema
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
@@ -17,7 +18,7 @@ def generated_files() -> Iterator[tuple[str, str]]:
     """Each file's path in the repository, and its text."""
     draft = scratch_folder() / "draft.yaml"
     for name, component in COMPONENTS.items():
-        compiler.Compiler().compile(component, str(draft))
+        compiler.Compiler().compile(to_kfp(component), str(draft))
         yield f"components/yaml/{name}.yaml", draft.read_text()
     compile_pipeline(Recipe.load("quickstart"), draft)
     yield "pipelines/pipeline.yaml", draft.read_text()

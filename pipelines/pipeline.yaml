@@ -54,12 +54,12 @@ components:
                   producerTask: sft
               pipelinechannel--start-Output:
                 componentInputParameter: pipelinechannel--start-Output
-              pipelinechannel--start-evaluate:
-                componentInputParameter: pipelinechannel--start-evaluate
-              pipelinechannel--start-moe:
-                componentInputParameter: pipelinechannel--start-moe
-              pipelinechannel--start-ppo:
-                componentInputParameter: pipelinechannel--start-ppo
+              pipelinechannel--start-evaluate_settings:
+                componentInputParameter: pipelinechannel--start-evaluate_settings
+              pipelinechannel--start-moe_settings:
+                componentInputParameter: pipelinechannel--start-moe_settings
+              pipelinechannel--start-ppo_settings:
+                componentInputParameter: pipelinechannel--start-ppo_settings
               pipelinechannel--start-production:
                 componentInputParameter: pipelinechannel--start-production
               pipelinechannel--start-run:
@@ -85,7 +85,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-prepare
+                componentInputParameter: pipelinechannel--start-prepare_settings
               step:
                 runtimeValue:
                   constant: prepare
@@ -118,7 +118,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-reward
+                componentInputParameter: pipelinechannel--start-reward_settings
               step:
                 runtimeValue:
                   constant: reward
@@ -144,7 +144,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-reward_gate
+                componentInputParameter: pipelinechannel--start-reward_gate_settings
               step:
                 runtimeValue:
                   constant: reward_gate
@@ -174,7 +174,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-sft
+                componentInputParameter: pipelinechannel--start-sft_settings
               step:
                 runtimeValue:
                   constant: sft
@@ -190,23 +190,23 @@ components:
           parameterType: STRING
         pipelinechannel--start-Output:
           parameterType: STRING
-        pipelinechannel--start-evaluate:
+        pipelinechannel--start-evaluate_settings:
           parameterType: STRING
-        pipelinechannel--start-moe:
+        pipelinechannel--start-moe_settings:
           parameterType: STRING
-        pipelinechannel--start-ppo:
+        pipelinechannel--start-ppo_settings:
           parameterType: STRING
-        pipelinechannel--start-prepare:
+        pipelinechannel--start-prepare_settings:
           parameterType: STRING
         pipelinechannel--start-production:
           parameterType: STRING
-        pipelinechannel--start-reward:
+        pipelinechannel--start-reward_gate_settings:
           parameterType: STRING
-        pipelinechannel--start-reward_gate:
+        pipelinechannel--start-reward_settings:
           parameterType: STRING
         pipelinechannel--start-run:
           parameterType: STRING
-        pipelinechannel--start-sft:
+        pipelinechannel--start-sft_settings:
           parameterType: STRING
   comp-condition-3:
     dag:
@@ -239,7 +239,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-evaluate
+                componentInputParameter: pipelinechannel--start-evaluate_settings
               step:
                 runtimeValue:
                   constant: evaluate
@@ -274,7 +274,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-evaluate
+                componentInputParameter: pipelinechannel--start-evaluate_settings
               step:
                 runtimeValue:
                   constant: evaluate_ppo
@@ -305,7 +305,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-moe
+                componentInputParameter: pipelinechannel--start-moe_settings
               step:
                 runtimeValue:
                   constant: moe
@@ -333,7 +333,7 @@ components:
               run:
                 componentInputParameter: pipelinechannel--start-run
               settings:
-                componentInputParameter: pipelinechannel--start-ppo
+                componentInputParameter: pipelinechannel--start-ppo_settings
               step:
                 runtimeValue:
                   constant: ppo
@@ -386,11 +386,11 @@ components:
           parameterType: STRING
         pipelinechannel--start-Output:
           parameterType: STRING
-        pipelinechannel--start-evaluate:
+        pipelinechannel--start-evaluate_settings:
           parameterType: STRING
-        pipelinechannel--start-moe:
+        pipelinechannel--start-moe_settings:
           parameterType: STRING
-        pipelinechannel--start-ppo:
+        pipelinechannel--start-ppo_settings:
           parameterType: STRING
         pipelinechannel--start-production:
           parameterType: STRING
@@ -502,41 +502,41 @@ components:
                 taskOutputParameter:
                   outputParameterKey: Output
                   producerTask: start
-              pipelinechannel--start-evaluate:
+              pipelinechannel--start-evaluate_settings:
                 taskOutputParameter:
-                  outputParameterKey: evaluate
+                  outputParameterKey: evaluate_settings
                   producerTask: start
-              pipelinechannel--start-moe:
+              pipelinechannel--start-moe_settings:
                 taskOutputParameter:
-                  outputParameterKey: moe
+                  outputParameterKey: moe_settings
                   producerTask: start
-              pipelinechannel--start-ppo:
+              pipelinechannel--start-ppo_settings:
                 taskOutputParameter:
-                  outputParameterKey: ppo
+                  outputParameterKey: ppo_settings
                   producerTask: start
-              pipelinechannel--start-prepare:
+              pipelinechannel--start-prepare_settings:
                 taskOutputParameter:
-                  outputParameterKey: prepare
+                  outputParameterKey: prepare_settings
                   producerTask: start
               pipelinechannel--start-production:
                 taskOutputParameter:
                   outputParameterKey: production
                   producerTask: start
-              pipelinechannel--start-reward:
+              pipelinechannel--start-reward_gate_settings:
                 taskOutputParameter:
-                  outputParameterKey: reward
+                  outputParameterKey: reward_gate_settings
                   producerTask: start
-              pipelinechannel--start-reward_gate:
+              pipelinechannel--start-reward_settings:
                 taskOutputParameter:
-                  outputParameterKey: reward_gate
+                  outputParameterKey: reward_settings
                   producerTask: start
               pipelinechannel--start-run:
                 taskOutputParameter:
                   outputParameterKey: run
                   producerTask: start
-              pipelinechannel--start-sft:
+              pipelinechannel--start-sft_settings:
                 taskOutputParameter:
-                  outputParameterKey: sft
+                  outputParameterKey: sft_settings
                   producerTask: start
           taskInfo:
             name: start says yes
@@ -577,21 +577,24 @@ components:
               recipe:
                 runtimeValue:
                   constant: '{"name": "quickstart", "model": null, "data": {"instructions":
-                    [], "preferences": [], "prompts": []}, "steps": {"prepare": {"kind":
-                    "prepare", "inputs": {}}, "sft": {"kind": "sft", "inputs": {"model":
-                    "model", "data": "prepare"}}, "reward": {"kind": "reward", "inputs":
-                    {"model": "sft", "data": "prepare"}}, "reward_gate": {"kind":
-                    "reward_gate", "inputs": {"reward_model": "reward"}}, "ppo": {"kind":
-                    "ppo", "inputs": {"model": "sft", "reward_model": "reward", "data":
-                    "prepare"}}, "moe": {"kind": "moe", "inputs": {"model": "ppo",
-                    "data": "builtin://quickstart/preferences.jsonl"}}, "evaluate":
-                    {"kind": "evaluate", "inputs": {"model": "moe", "baseline": "production",
-                    "judge": "reward", "data": "prepare"}}, "evaluate_ppo": {"kind":
-                    "evaluate", "inputs": {"model": "ppo", "baseline": "production",
-                    "judge": "reward", "data": "prepare"}}, "promote": {"kind": "promote",
-                    "inputs": {"evaluation": "evaluate", "other_evaluation": "evaluate_ppo"}}},
-                    "settings": {"prepare": {}, "sft": {"lr": "3e-4", "max_steps":
-                    40}, "reward": {"lr": "1e-4", "max_steps": 44, "freeze_layer_ratio":
+                    [], "preferences": [], "prompts": []}, "steps": {"prepare": {"component":
+                    "prepare", "section": "prepare", "inputs": {}}, "sft": {"component":
+                    "sft", "section": "sft", "inputs": {"data": "prepare", "model":
+                    "model"}}, "reward": {"component": "reward", "section": "reward",
+                    "inputs": {"data": "prepare", "model": "sft"}}, "reward_gate":
+                    {"component": "reward_gate", "section": "reward_gate", "inputs":
+                    {"reward_model": "reward"}}, "ppo": {"component": "ppo", "section":
+                    "ppo", "inputs": {"data": "prepare", "reward_model": "reward",
+                    "model": "sft"}}, "moe": {"component": "moe", "section": "moe",
+                    "inputs": {"data": "builtin://quickstart/preferences.jsonl", "model":
+                    "ppo"}}, "evaluate": {"component": "evaluate", "section": "evaluate",
+                    "inputs": {"data": "prepare", "judge": "reward", "baseline": "production",
+                    "model": "moe"}}, "evaluate_ppo": {"component": "evaluate", "section":
+                    "evaluate", "inputs": {"data": "prepare", "judge": "reward", "baseline":
+                    "production", "model": "ppo"}}, "promote": {"component": "promote",
+                    "section": "promote", "inputs": {"evaluation": "evaluate", "other_evaluation":
+                    "evaluate_ppo"}}}, "settings": {"prepare": {}, "sft": {"lr": "3e-4",
+                    "max_steps": 40}, "reward": {"lr": "1e-4", "max_steps": 44, "freeze_layer_ratio":
                     0.5}, "reward_gate": {}, "ppo": {"lr": "5e-5", "lr_schedule":
                     "linear", "max_steps": 10, "rollout_size": 32, "ppo_epochs": 1,
                     "max_new_tokens": 32, "temperature": 1.0}, "moe": {"num_experts":
@@ -984,23 +987,23 @@ components:
       parameters:
         Output:
           parameterType: STRING
-        evaluate:
+        evaluate_settings:
           parameterType: STRING
-        moe:
+        moe_settings:
           parameterType: STRING
-        ppo:
+        ppo_settings:
           parameterType: STRING
-        prepare:
+        prepare_settings:
           parameterType: STRING
         production:
           parameterType: STRING
-        reward:
+        reward_gate_settings:
           parameterType: STRING
-        reward_gate:
+        reward_settings:
           parameterType: STRING
         run:
           parameterType: STRING
-        sft:
+        sft_settings:
           parameterType: STRING
 deploymentSpec:
   executors:
@@ -1023,15 +1026,14 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
-          \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
-          \ Output[Markdown],\n    base: str = \"\",\n    settings: str = \"{}\",\n\
-          \    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Compare\
-          \ a candidate with a baseline on held-out prompts, and say whether it may\
-          \ be promoted.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\
-          \n    models = {\"model\": model, \"baseline\": baseline, \"base\": base,\
-          \ \"judge\": judge}\n    return run_step(\"evaluate\", root, settings, (run,\
-          \ step), metrics, summary, data=data, **models)\n\n"
+          \ *\n\ndef evaluate(\n    data: str,\n    judge: str,\n    baseline: str,\n\
+          \    model: str,\n    root: str,\n    metrics: Output[Metrics],\n    summary:\
+          \ Output[Markdown],\n    base: str = '',\n    settings: str = '{}',\n  \
+          \  run: str = '',\n    step: str = '',\n) -> str:\n    'Compare a candidate\
+          \ with a baseline on held-out prompts.'\n    arguments = dict(locals(),\
+          \ **{'component': 'evaluate'})\n    from kfp_rlhf.components.container import\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1057,15 +1059,14 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
-          \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
-          \ Output[Markdown],\n    base: str = \"\",\n    settings: str = \"{}\",\n\
-          \    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Compare\
-          \ a candidate with a baseline on held-out prompts, and say whether it may\
-          \ be promoted.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\
-          \n    models = {\"model\": model, \"baseline\": baseline, \"base\": base,\
-          \ \"judge\": judge}\n    return run_step(\"evaluate\", root, settings, (run,\
-          \ step), metrics, summary, data=data, **models)\n\n"
+          \ *\n\ndef evaluate(\n    data: str,\n    judge: str,\n    baseline: str,\n\
+          \    model: str,\n    root: str,\n    metrics: Output[Metrics],\n    summary:\
+          \ Output[Markdown],\n    base: str = '',\n    settings: str = '{}',\n  \
+          \  run: str = '',\n    step: str = '',\n) -> str:\n    'Compare a candidate\
+          \ with a baseline on held-out prompts.'\n    arguments = dict(locals(),\
+          \ **{'component': 'evaluate'})\n    from kfp_rlhf.components.container import\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1093,10 +1094,11 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef finish(\n    root: str,\n    run_id: str,\n    name: str,\n \
           \   settings: str,\n    summary: Output[Markdown],\n    report: Output[HTML],\n\
-          \    namespaces: str = \"\",\n) -> str:\n    \"\"\"Work out the run's outcome,\
-          \ write its report, and tell the webhook.\"\"\"\n    from kfp_rlhf.pipelines.run_finish\
-          \ import finish_step\n\n    return finish_step(root, run_id, name, settings,\
-          \ summary, report, namespaces.split())\n\n"
+          \    namespaces: str = '',\n) -> str:\n    \"Work out the run's outcome,\
+          \ write its report, and tell the webhook.\"\n    arguments = dict(locals(),\
+          \ **{})\n    from kfp_rlhf.components.container import call_from_kfp\n\n\
+          \    return call_from_kfp('kfp_rlhf.pipelines.run.components:finish_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1122,13 +1124,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef moe(\n    root: str,\n    model: str,\n    data: str,\n    metrics:\
+          \ *\n\ndef moe(\n    data: str,\n    model: str,\n    root: str,\n    metrics:\
           \ Output[Metrics],\n    summary: Output[Markdown],\n    settings: str =\
-          \ \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\
-          \"\"Fine-tune a mixture-of-experts model. A dense model is first turned\
-          \ into one.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n\
-          \    return run_step(\"moe\", root, settings, (run, step), metrics, summary,\
-          \ model=model, data=data)\n\n"
+          \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
+          \ a mixture of experts, or first make one of a dense model.'\n    arguments\
+          \ = dict(locals(), **{'component': 'moe'})\n    from kfp_rlhf.components.container\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1154,14 +1156,14 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef ppo(\n    root: str,\n    model: str,\n    reward_model: str,\n\
-          \    data: str,\n    metrics: Output[Metrics],\n    summary: Output[Markdown],\n\
-          \    critic_model: str = \"\",\n    settings: str = \"{}\",\n    run: str\
-          \ = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Optimise a policy\
-          \ against a reward model with PPO.\"\"\"\n    from kfp_rlhf.components.step\
-          \ import run_step\n\n    models = {\"model\": model, \"reward_model\": reward_model,\
-          \ \"critic_model\": critic_model}\n    return run_step(\"ppo\", root, settings,\
-          \ (run, step), metrics, summary, data=data, **models)\n\n"
+          \ *\n\ndef ppo(\n    data: str,\n    reward_model: str,\n    model: str,\n\
+          \    root: str,\n    metrics: Output[Metrics],\n    summary: Output[Markdown],\n\
+          \    critic_model: str = '',\n    settings: str = '{}',\n    run: str =\
+          \ '',\n    step: str = '',\n) -> str:\n    'Optimise a policy against a\
+          \ reward model with PPO.'\n    arguments = dict(locals(), **{'component':\
+          \ 'ppo'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
+          \n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1188,14 +1190,13 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef prepare(\n    root: str,\n    metrics: Output[Metrics],\n   \
-          \ summary: Output[Markdown],\n    instructions: list[str] = [],  # noqa:\
-          \ B006\n    preferences: list[str] = [],  # noqa: B006\n    prompts: list[str]\
-          \ = [],  # noqa: B006\n    settings: str = \"{}\",\n    run: str = \"\"\
-          ,\n    step: str = \"\",\n) -> str:\n    \"\"\"Read raw files, clean them,\
-          \ and split them into training and held-out data.\"\"\"\n    from kfp_rlhf.components.step\
-          \ import run_step\n\n    sources = {\"instructions\": instructions, \"preferences\"\
-          : preferences, \"prompts\": prompts}\n    return run_step(\"prepare\", root,\
-          \ settings, (run, step), metrics, summary, **sources)\n\n"
+          \ summary: Output[Markdown],\n    instructions: list[str] = [],\n    preferences:\
+          \ list[str] = [],\n    prompts: list[str] = [],\n    settings: str = '{}',\n\
+          \    run: str = '',\n    step: str = '',\n) -> str:\n    'Clean raw files,\
+          \ and split them into training and held-out data.'\n    arguments = dict(locals(),\
+          \ **{'component': 'prepare'})\n    from kfp_rlhf.components.container import\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1221,12 +1222,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef promote(\n    root: str, evaluation: str, summary: Output[Markdown],\
-          \ other_evaluation: str = \"\", run: str = \"\", step: str = \"\"\n) ->\
-          \ str:\n    \"\"\"Put the better candidate that passed its evaluation into\
-          \ production: \"yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step\
-          \ import promote_step\n\n    return promote_step(root, [evaluation, other_evaluation],\
-          \ (run, step), summary)\n\n"
+          \ *\n\ndef promote(\n    evaluation: str,\n    root: str,\n    summary:\
+          \ Output[Markdown],\n    other_evaluation: str = '',\n    run: str = '',\n\
+          \    step: str = '',\n) -> str:\n    'Put the best candidate that passed\
+          \ its evaluations into production: \"yes\" or \"no\".'\n    arguments =\
+          \ dict(locals(), **{'component': 'promote'})\n    from kfp_rlhf.components.container\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1252,13 +1254,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef reward(\n    root: str,\n    model: str,\n    data: str,\n  \
+          \ *\n\ndef reward(\n    data: str,\n    model: str,\n    root: str,\n  \
           \  metrics: Output[Metrics],\n    summary: Output[Markdown],\n    settings:\
-          \ str = \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n\
-          \    \"\"\"Train a reward model on preferences, and measure it on held-out\
-          \ pairs.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n  \
-          \  return run_step(\"reward\", root, settings, (run, step), metrics, summary,\
-          \ model=model, data=data)\n\n"
+          \ str = '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Train\
+          \ a reward model on preferences, and measure it on held-out pairs.'\n  \
+          \  arguments = dict(locals(), **{'component': 'reward'})\n    from kfp_rlhf.components.container\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1284,11 +1286,12 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef reward_gate(\n    reward_model: str, summary: Output[Markdown],\
-          \ settings: str = \"{}\", run: str = \"\", step: str = \"\"\n) -> str:\n\
-          \    \"\"\"Whether a reward model is good enough to optimise against: \"\
-          yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step import gate_step\n\
-          \n    return gate_step(reward_model, settings, (run, step), summary)\n\n"
+          \ *\n\ndef reward_gate(\n    reward_model: str,\n    summary: Output[Markdown],\n\
+          \    settings: str = '{}',\n    run: str = '',\n    step: str = '',\n) ->\
+          \ str:\n    'Whether a reward model is good enough to optimise against:\
+          \ \"yes\" or \"no\".'\n    arguments = dict(locals(), **{'component': 'reward_gate'})\n\
+          \    from kfp_rlhf.components.container import call_from_kfp\n\n    return\
+          \ call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1314,12 +1317,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef sft(\n    root: str,\n    model: str,\n    data: str,\n    metrics:\
+          \ *\n\ndef sft(\n    data: str,\n    model: str,\n    root: str,\n    metrics:\
           \ Output[Metrics],\n    summary: Output[Markdown],\n    settings: str =\
-          \ \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\
-          \"\"Fine-tune a causal model on conversations.\"\"\"\n    from kfp_rlhf.components.step\
-          \ import run_step\n\n    return run_step(\"sft\", root, settings, (run,\
-          \ step), metrics, summary, model=model, data=data)\n\n"
+          \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
+          \ a causal model on conversations.'\n    arguments = dict(locals(), **{'component':\
+          \ 'sft'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
+          \n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1347,19 +1351,17 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef start(\n    root: str,\n    run_id: str,\n    recipe: str,\n\
           \    trainer_image: str,\n    nodes: int,\n    gpus: int,\n    model: str\
-          \ = \"\",\n    instructions: list[str] = [],  # noqa: B006\n    preferences:\
-          \ list[str] = [],  # noqa: B006\n    prompts: list[str] = [],  # noqa: B006\n\
-          \    prepare_settings: str = \"{}\",\n    sft_settings: str = \"{}\",\n\
-          \    reward_settings: str = \"{}\",\n    reward_gate_settings: str = \"\
-          {}\",\n    ppo_settings: str = \"{}\",\n    moe_settings: str = \"{}\",\n\
-          \    evaluate_settings: str = \"{}\",\n) -> NamedTuple(  # type: ignore[valid-type]\n\
-          \    \"Outputs\",\n    Output=str,  # Whether to proceed. The local runner\
-          \ finds a condition's value under this name only.\n    production=str,\n\
-          \    run=str,\n    prepare=str,\n    sft=str,\n    reward=str,\n    reward_gate=str,\n\
-          \    ppo=str,\n    moe=str,\n    evaluate=str,\n):\n    \"\"\"Freeze the\
-          \ data, see whether anything has changed, and settle every later step's\
-          \ settings.\"\"\"\n    parameters = dict(locals())\n    from kfp_rlhf.pipelines.run_start\
-          \ import start_step\n\n    return start_step(parameters)\n\n"
+          \ = '',\n    instructions: list[str] = [],\n    preferences: list[str] =\
+          \ [],\n    prompts: list[str] = [],\n    prepare_settings: str = '{}',\n\
+          \    sft_settings: str = '{}',\n    reward_settings: str = '{}',\n    reward_gate_settings:\
+          \ str = '{}',\n    ppo_settings: str = '{}',\n    moe_settings: str = '{}',\n\
+          \    evaluate_settings: str = '{}',\n) -> NamedTuple(\"Outputs\", Output=str,\
+          \ production=str, run=str, prepare_settings=str, sft_settings=str, reward_settings=str,\
+          \ reward_gate_settings=str, ppo_settings=str, moe_settings=str, evaluate_settings=str):\n\
+          \    \"See whether anything has changed, freeze the data, and settle every\
+          \ later step's settings.\"\n    arguments = dict(locals(), **{})\n    from\
+          \ kfp_rlhf.components.container import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.pipelines.run.components:start_step',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
+from kfp_rlhf.trainer.runtime.console import log_to_console
+from tests import fork_server
 from tests.proxy import Proxy
 from tests.s3_server import seaweedfs
 
@@ -28,6 +30,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RLHF_OUTAGE_SECONDS="0",
 )
+log_to_console()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -118,6 +121,7 @@ def idle_expert_model(tmp_path_factory):
 def pytest_configure(config):
     if config.getoption("markexpr") != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The other tests start more ranks than a machine has GPUs.
+        fork_server.install()
 
 
 def pytest_runtest_setup(item):
@@ -138,13 +142,13 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def rlhf(capsys):
+def rlhf(capfd):
     """Runs the command in this process."""
     from kfp_rlhf.pipelines.cli import main
 
     def run(*arguments):
-        capsys.readouterr()
-        return Ended(main([str(argument) for argument in arguments]), *capsys.readouterr())
+        capfd.readouterr()
+        return Ended(main([str(argument) for argument in arguments]), *capfd.readouterr())
 
     return run
 

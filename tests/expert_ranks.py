@@ -14,11 +14,11 @@ from unittest import mock
 import torch.distributed as dist
 
 from kfp_rlhf.trainer import loop
-from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models import grouped
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.experts import transfer
 from kfp_rlhf.trainer.parallel.experts.learner import ExpertLearner
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests.meddling import meddling
 from tests.stages import settings_of

@@ -14,8 +14,8 @@ import psutil
 
 from kfp_rlhf.trainer import __main__ as trainer
 from kfp_rlhf.trainer import loop
-from kfp_rlhf.trainer.checkpoints import Checkpoints
-from kfp_rlhf.trainer.loopback import host_store
+from kfp_rlhf.trainer.runtime.checkpoints import Checkpoints
+from kfp_rlhf.trainer.runtime.rendezvous import host_store
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _STAGES = [f"kfp_rlhf.trainer.stages.{stage}" for stage in ("sft", "reward", "ppo", "moe")]

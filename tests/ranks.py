@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.generation import sampler
 from kfp_rlhf.trainer.models import language
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.rl import roles, sampler
+from kfp_rlhf.trainer.rl import roles
 from kfp_rlhf.trainer.rl.experience import Buffer
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests.meddling import meddling
 from tests.stages import settings_of
@@ -30,8 +31,7 @@ def launch(folder, processes, cases, program=__name__, flags=()):
     Returns what each rank did in PPO.
     """
     (folder / "cases.json").write_text(json.dumps(cases))
-    on_loopback = "import sys, kfp_rlhf.trainer.torchrun as t; t._run(t.run.parse_args(sys.argv[1:]))"
-    command = [sys.executable, "-c", on_loopback, f"--nproc-per-node={processes}", "-m", program]
+    command = [sys.executable, "-m", "tests.torchrun", f"--nproc-per-node={processes}", "-m", program]
     subprocess.run([*command, folder / "cases.json", *flags], check=True, timeout=600, cwd=Path(__file__).parents[1])
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(processes)]
 

@@ -5,11 +5,12 @@ import torch
 from safetensors.torch import load_file
 
 from kfp_rlhf.trainer import Artifact
-from kfp_rlhf.trainer.config import STAGES, PpoSettings
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests import oracle
 

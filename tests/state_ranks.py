@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.parallel import Learner, World, state_files
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder

@@ -1,6 +1,5 @@
 """The shape of the project: its layers, its wheel, and what its docs promise."""
 
-import ast
 import importlib.util
 import json
 import os
@@ -15,26 +14,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["trainer", "components", "pipelines"]
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield from (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    ("layer", "forbidden"),
-    [
-        ("trainer", ("kfp_rlhf.components", "kfp_rlhf.pipelines", "kfp.", "kubernetes")),
-        ("components", ("kfp_rlhf.pipelines", "torch", "transformers")),
-        ("pipelines", ("torch", "transformers")),
-    ],
-)
-def test_imports_point_one_way(layer, forbidden):
-    found = [(path.name, name) for path in (ROOT / layer).rglob("*.py") for name in imports(path)]
-    assert len(found) > 50
-    assert [(file, name) for file, name in found if f"{name}.".startswith(forbidden)] == []
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import errno
 import signal
 from collections.abc import Iterable
 
-from kfp_rlhf.trainer.masking import masked
+from kfp_rlhf.trainer.redact import redact
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 MAKE_ROOM = "Make room there. The same command then resumes."
@@ -17,7 +17,7 @@ class RlhfError(Exception):
     exit_code = 1
 
     def __init__(self, message: str) -> None:
-        super().__init__(masked(message))
+        super().__init__(redact(message))
 
 
 class InputError(RlhfError):

@@ -9,17 +9,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Generic, NoReturn, TypeVar
 
-from kfp_rlhf.trainer.checkpoints import Checkpoints, Stateful, Trained
 from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.console import progress, say
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.divergence import diverged, require_finite
 from kfp_rlhf.trainer.errors import NotFinite, Stopped
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.live import LiveLog
+from kfp_rlhf.trainer.log import log, progress
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.signals import deferring_sigterm
+from kfp_rlhf.trainer.runtime.checkpoints import Checkpoints, Stateful, Trained
+from kfp_rlhf.trainer.runtime.divergence import diverged, require_finite
+from kfp_rlhf.trainer.runtime.job import Job
+from kfp_rlhf.trainer.runtime.live_log import LiveLog
+from kfp_rlhf.trainer.runtime.signals import deferring_sigterm
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sized)
@@ -29,53 +29,53 @@ _SAMPLES_TO_MEASURE = 256
 
 
 @dataclass(frozen=True)
-class Step(Generic[T]):
+class TrainStep(Generic[T]):
     number: int  # From 1.
     samples: list[T]  # The same on every rank.
     lr: float
 
 
 @dataclass(frozen=True)
-class Task(Generic[T]):
+class Training(Generic[T]):
     """What a stage asks of the loop."""
 
     data: Dataset[T]
     samples_per_step: int
-    update: Callable[[Step[T]], Metrics]  # Returns at least `loss`, `grad_norm` and `tokens`.
+    update: Callable[[TrainStep[T]], Metrics]  # Returns at least `loss`, `grad_norm` and `tokens`.
     learners: Mapping[str, Trained]
     measure: Callable[[], Metrics] = dict  # Held-out figures, taken every `measure_every` steps.
     measure_every: int = 0
     state: Mapping[str, Stateful] = field(default_factory=dict)
 
 
-def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) -> list[Metrics]:
+def train(job: Job[TrainSettings], training: Training[T], world: World, folder: Path) -> list[Metrics]:
     """Run the task's steps, from the last checkpoint if there is one. Returns each step's figures."""
     settings = job.settings
-    total = _total_steps(settings, task.data, task.samples_per_step)
-    checkpoints = Checkpoints(job.output, world, task.learners, task.state)
+    total = _total_steps(settings, training.data, training.samples_per_step)
+    checkpoints = Checkpoints(job.output, world, training.learners, training.state)
     steps = checkpoints.restore()
-    log = LiveLog(folder, job.output, settings.tensorboard and world.is_leader)
+    live_log = LiveLog(folder, job.output, settings.tensorboard and world.is_leader)
 
     with (
         deferring_sigterm() as sigterm,
         contextlib.closing(checkpoints),
-        contextlib.closing(log),
+        contextlib.closing(live_log),
         progress(settings.stage, total, done=len(steps)) as advance,
     ):
         save_due = False
         for number in range(len(steps) + 1, total + 1):
             started = time.perf_counter()
             lr = learning_rate(settings, number, total)
-            figures = _update(task, settings, number, lr)
-            steps.append({"step": number, "lr": lr, **figures, "seconds": time.perf_counter() - started})
-            advance(1, {name: figures[name] for name in _SHOWN if name in figures})
+            metrics = _update(training, settings, number, lr)
+            steps.append({"step": number, "lr": lr, **metrics, "seconds": time.perf_counter() - started})
+            advance(1, {name: metrics[name] for name in _SHOWN if name in metrics})
 
-            if _due(number, task.measure_every) and number < total and (measured := task.measure()):
+            if _due(number, training.measure_every) and number < total and (measured := training.measure()):
                 steps[-1] |= measured
                 shown = (f"{name} {value:.4g}" for name, value in measured.items() if isinstance(value, float))
-                say(f"After step {number}: {'  '.join(shown)}")
+                log.info(f"After step {number}: {'  '.join(shown)}")
             if world.is_leader:
-                log.update(steps, last=number == total)
+                live_log.update(steps, last=number == total)
 
             if world.any(sigterm.is_set()):
                 _save_and_leave(checkpoints, steps, settings, world)
@@ -86,7 +86,7 @@ def train(job: Job[TrainSettings], task: Task[T], world: World, folder: Path) ->
                 checkpoints.save(steps)
                 save_due = False
         if world.is_leader:
-            log.update(steps, last=True)  # A run that resumes after its last step has none to log in the loop.
+            live_log.update(steps, last=True)  # A run that resumes after its last step has none to log in the loop.
     return steps
 
 
@@ -114,16 +114,16 @@ def _due(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
 
 
-def _update(task: Task[T], settings: TrainSettings, number: int, lr: float) -> Metrics:
+def _update(training: Training[T], settings: TrainSettings, number: int, lr: float) -> Metrics:
     def retry(sample: T) -> Metrics:
         """At a rate of 0 the weights stay as they are. The optimizer's state is of no more use."""
-        return task.update(Step(number, [sample], 0.0))
+        return training.update(TrainStep(number, [sample], 0.0))
 
-    rows = task.data.order(number, task.samples_per_step, settings.seed)
+    rows = training.data.order(number, training.samples_per_step, settings.seed)
     try:
-        return require_finite(task.update(Step(number, task.data.take(rows), lr)), settings)
+        return require_finite(training.update(TrainStep(number, training.data.take(rows), lr)), settings)
     except NotFinite as error:
-        raise diverged(error, settings, number, task.data, rows, retry) from None
+        raise diverged(error, settings, number, training.data, rows, retry) from None
 
 
 def _save_and_leave(checkpoints: Checkpoints, steps: list[Metrics], settings: TrainSettings, world: World) -> NoReturn:

@@ -1,6 +1,7 @@
 """torchrun for the trainer: `python -m kfp_rlhf.trainer.torchrun [TORCHRUN OPTIONS] STAGE SETTINGS_AS_JSON`.
 
-A worker that fails says why. This leaves out the page of tracebacks that torchrun would print after it.
+It plans the job once for all ranks of its node. A rank that fails says why, so this leaves out the page of
+tracebacks that torchrun would print after it.
 """
 
 import argparse
@@ -13,10 +14,15 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.failure import record_failure, recording_failure
-from kfp_rlhf.trainer.loopback import LOOPBACK, host_store
-from kfp_rlhf.trainer.shortage import LESS_MEMORY
-from kfp_rlhf.trainer.signals import PARENT_VARIABLE, leave_with_parent
+from kfp_rlhf.trainer.runtime.console import log_to_console
+from kfp_rlhf.trainer.runtime.failure import record_failure, recording_failure
+from kfp_rlhf.trainer.runtime.handoff import hand_over, is_handoff
+from kfp_rlhf.trainer.runtime.out_of_memory import LESS_MEMORY
+from kfp_rlhf.trainer.runtime.rendezvous import host_store
+from kfp_rlhf.trainer.runtime.signals import PARENT_VARIABLE, leave_with_parent
+from kfp_rlhf.trainer.stages import planned_work
+
+LOOPBACK = "127.0.0.1"
 
 
 def main(arguments: list[str]) -> None:
@@ -25,14 +31,15 @@ def main(arguments: list[str]) -> None:
     for option in [option for option in options if option.startswith("--shutdown-timeout=")]:
         options.remove(option)
         os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = option.partition("=")[2]
-    logging.disable(logging.ERROR)
-    # torchrun would read `$$` and `${local_rank}` in an argument as its own macros.
-    settings = settings.replace("$", "\\u0024")
+    log_to_console()
     leave_with_parent()
     os.environ[PARENT_VARIABLE] = str(os.getpid())
     with recording_failure():
+        handoff = settings if is_handoff(settings) else hand_over(planned_work(stage, settings))
+        logging.disable(logging.ERROR)
         try:
-            _run(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, settings]))
+            # torchrun reads `$` in an argument as the start of a macro, and `$$` as one `$`.
+            run_ranks(run.parse_args([*options, "--module", "kfp_rlhf.trainer", stage, handoff.replace("$", "$$")]))
         except ChildFailedError as error:
             _record_death(stage, error)
             sys.exit(1)
@@ -40,7 +47,7 @@ def main(arguments: list[str]) -> None:
             sys.exit(128 + signal.sigval)
 
 
-def _run(options: argparse.Namespace) -> None:
+def run_ranks(options: argparse.Namespace) -> None:
     """The processes of one node meet on its loopback interface, whatever address an operator has given."""
     if options.nnodes in ("1", "1:1"):
         store = host_store(LOOPBACK)  # It serves until this function returns.

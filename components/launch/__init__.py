@@ -6,11 +6,13 @@ from types import ModuleType
 from typing import NamedTuple
 
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request, all_settings
-from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.config import STAGES, StageSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.rl.function_judge import is_current, load_function
+from kfp_rlhf.trainer.evaluation.replay import is_current
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.rewards.function import load_function
+from kfp_rlhf.trainer.runtime.console import log_to_console
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.output import supersede
 
@@ -24,33 +26,37 @@ def run_stage(stage: str, /, **settings: object) -> Artifact:
     """Run a stage as its command does, with its flags as keywords. It reuses or resumes what `output` holds."""
     if stage not in STAGES:
         raise InputError(f"There is no stage '{stage}'. {suggest(str(stage), STAGES)}")
+    if not log.hasHandlers():
+        log_to_console()
     values = {name: _as_address(value) for name, value in settings.items()}
-    return launch(Request.parse(stage, values, where=stage)).artifact
+    request = Request.parse(stage, values, where=stage)
+    return launch(Job.plan(request.settings), request.launch).artifact
 
 
-def launch(request: Request, under_root: bool = False) -> Launched:
-    """A stage whose output exists starts nothing, unless its judge is a function that may have changed."""
-    job = Job.plan(request.settings, under_root)
-    stage, uri = job.settings.stage, job.output.location.uri
+def launch(job: Job[StageSettings], where: LaunchSettings, isolated: bool = False) -> Launched:
+    """Starts nothing if the job's output exists, unless its judge is a function that may have changed.
+
+    With `isolated`, even a local job of one process gets a new process, whose memory is freed when it ends.
+    """
+    request, stage, uri = Request(job.settings, where), job.settings.stage, job.output.location.uri
     if artifact := job.output.finished():
-        judge = job.models.get("judge")
+        judge = job.function_judge
         # A function that is for a cluster is not called here. Its job asks it, and keeps the verdict if it agrees.
-        runs_here = request.launch.launcher == "local"
-        if not (judge and judge.function) or (runs_here and is_current(artifact, load_function(judge))):
-            say(f"{stage}: reusing {uri}")
+        if not judge or (where.launcher == "local" and is_current(artifact, load_function(judge))):
+            log.info(f"{stage}: reusing {uri}")
             return Launched(artifact, reused=True)
-        _launcher(request).require_usable(job.settings, request.launch)  # While the output is still whole.
-        say(f"{stage}: {judge.uri} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")
+        _launcher(where).require_usable(job.settings, where)  # While the output is still whole.
+        log.info(f"{stage}: {judge.uri} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")
     if "model" in job.models:
-        request.require_mesh(stage, job.models["model"].config)
-    say(f"{stage}: writing {uri}")
-    _launcher(request).run(job, request.launch)
+        request.require_processes(stage, job.models["model"].config)
+    log.info(f"{stage}: writing {uri}")
+    _launcher(where).run(job, where, isolated)
     return Launched(Artifact.open(uri), reused=False)
 
 
 def describe(request: Request) -> str:
     """What `launch` would start."""
-    return str(_launcher(request).describe(request.settings, request.launch))
+    return str(_launcher(request.launch).describe(request.settings, request.launch))
 
 
 def _as_address(value: object) -> object:
@@ -61,9 +67,9 @@ def _as_address(value: object) -> object:
     return value.uri if isinstance(value, Artifact) else value
 
 
-def _launcher(request: Request) -> ModuleType:
-    """Imported on demand, which keeps `rlhf --help` quick."""
-    return importlib.import_module(f"{__name__}.{'local' if request.launch.launcher == 'local' else 'cluster'}")
+def _launcher(where: LaunchSettings) -> ModuleType:
+    """Imports it on demand, since Kubernetes' client is slow to import."""
+    return importlib.import_module(f"{__name__}.{'local' if where.launcher == 'local' else 'cluster'}")
 
 
 __all__ = ["LaunchSettings", "Launched", "Request", "all_settings", "describe", "launch", "run_stage"]

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kfp_rlhf.components.launch.shapes import Object
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.log import log
 
 OUTAGE_SECONDS = 600
 FIRST_CONTACT_SECONDS = 15  # A server that has never answered is more likely the wrong one than down.
@@ -103,12 +103,12 @@ class Api:
                 if not (warming_up and error.status in (401, 403)):
                     raise
             except ConnectionError as error:
-                patience = OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
-                if not self.patient or time.monotonic() - began > patience:
+                limit = OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
+                if not self.patient or time.monotonic() - began > limit:
                     host = self._client.configuration.host
                     raise RlhfError(f"Cannot reach Kubernetes at {host}: {error}. Check it and KUBECONFIG.") from None
                 if last_down is None:
-                    say(f"Kubernetes does not answer. Trying again for up to {patience} s.")
+                    log.info(f"Kubernetes does not answer. Trying again for up to {limit} s.")
                 last_down = time.monotonic()
             time.sleep(min(5, 0.5 + (time.monotonic() - began) / 4))
 

@@ -9,8 +9,8 @@ from kfp_rlhf.components.launch.network_policy import policy_for
 from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS, STEP_ACCOUNT, STEP_ACCOUNTS, LaunchSettings, Request
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.components.launch.trainjob import RUNTIMES, named_runtimes
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.log import log
 
 _SECRETS = Resource("v1", "secrets")
 _ACCOUNTS = Resource("v1", "serviceaccounts")
@@ -48,9 +48,11 @@ def _dry_runs(api: Api, kind: JobKind, built: manifest.Built, policy: Object | N
             api.create(resource, body, dryRun="All")
         except Refused as error:
             if error.lacks_a_right:
-                say(f"Not checked, for lack of the right to create it: {title}.")
+                log.info(f"Not checked, for lack of the right to create it: {title}.")
             elif built.is_missed_in(error.reason):
-                say("Not checked by Trainer's webhook: the job, since the runtime that it will make is not there yet.")
+                log.info(
+                    "Not checked by Trainer's webhook: the job, since the runtime that it will make is not there yet."
+                )
             elif error.status != 409:  # The runtime may be there from an earlier job.
                 yield f"Kubernetes would refuse {title}: {error.reason.rstrip('.')}."
                 return
@@ -77,7 +79,7 @@ def _permissions(api: Api, kind: JobKind, built: manifest.Built, policy: Object 
     except Refused as error:
         if not error.lacks_a_right:
             raise
-        say("Not checked, for lack of the right to ask: the permissions of the steps' service account.")
+        log.info("Not checked, for lack of the right to ask: the permissions of the steps' service account.")
 
 
 def _is_allowed(api: Api, verb: str, resource: Resource, account: str) -> bool:
@@ -107,7 +109,7 @@ def _objects(api: Api, launch: LaunchSettings, built: manifest.Built, step_volum
         except Refused as error:
             if not error.lacks_a_right:
                 raise
-            say(f"Not checked, for lack of the right to read it: the {title}.")
+            log.info(f"Not checked, for lack of the right to read it: the {title}.")
             continue
         if found is None:
             where = f"the namespace {api.namespace}" if resource.namespaced else "the cluster"
@@ -119,7 +121,9 @@ def _objects(api: Api, launch: LaunchSettings, built: manifest.Built, step_volum
             users = "the job's pods" if launch.nodes > 1 else "a step and its job"
             # It is no refusal, since a selector or the volume itself may keep them all on one node.
             if not any(mode.endswith("Many") for mode in found["spec"]["accessModes"]):
-                say(f"Warning: the {title} serves one node at a time, and {users} mount it. Make it ReadWriteMany.")
+                log.info(
+                    f"Warning: the {title} serves one node at a time, and {users} mount it. Make it ReadWriteMany."
+                )
 
 
 def _claims(volumes: Sequence[Object]) -> list[str]:

@@ -17,10 +17,10 @@ from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
 from kfp_rlhf.components.launch.settings import AUTO, CACHE_VARIABLE, LaunchSettings, Request
 from kfp_rlhf.trainer.config import StageSettings
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.signals import on_sigterm
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.runtime.job import Job
+from kfp_rlhf.trainer.runtime.signals import on_sigterm
 from kfp_rlhf.trainer.store.output import Output
 
 
@@ -34,7 +34,7 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     try:
         require_reachable(request)
     except InputError as error:
-        say(f"Warning: {error}")
+        log.info(f"Warning: {error}")
     schema = None
     if launch.launcher == AUTO:
         request = discovery.with_launcher(api := Api(launch.namespace), request)
@@ -45,11 +45,12 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     return yaml.safe_dump_all(unshared, sort_keys=False, allow_unicode=True, width=sys.maxsize).rstrip("\n")
 
 
-def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
+def run(job: Job[StageSettings], launch: LaunchSettings, isolated: bool = True) -> None:
+    """A job on a cluster is always isolated from this process."""
     request = for_pods(Request(job.settings, _with_room_for(job, launch)))
     require_reachable(request)
     api = Api(launch.namespace)
-    jobs = Jobs(api, Owner.find(api), discovery.with_launcher(api, request), job.output.manifest.fingerprint)
+    jobs = Jobs(api, Owner.find(api), discovery.with_launcher(api, request), job.fingerprint)
     with on_sigterm(lambda *_: sys.exit(128 + signal.SIGTERM)):
         try:
             _see_through(jobs, job.output, launch)
@@ -92,8 +93,8 @@ def _see_through(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
             raise RlhfError(f"The job failed, and max_restarts is {launch.max_restarts}. {outcome.text}")
         else:
             jobs.restarts += 1
-            say(outcome.text)
-            say(f"Restart {jobs.restarts} of {launch.max_restarts}, from the last checkpoint.")
+            log.info(outcome.text)
+            log.info(f"Restart {jobs.restarts} of {launch.max_restarts}, from the last checkpoint.")
 
 
 def _leave(jobs: Jobs, interrupted: bool) -> None:
@@ -105,4 +106,4 @@ def _leave(jobs: Jobs, interrupted: bool) -> None:
         if interrupted or jobs.owner.is_terminating():
             jobs.delete_own()
     title = f"{jobs.kind.name} {name}"
-    say(f"{title} goes on. The same command follows it again." if jobs.own else f"Deleted {title}.")
+    log.info(f"{title} goes on. The same command follows it again." if jobs.own else f"Deleted {title}.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.masking import masked, public
+from kfp_rlhf.trainer.redact import redact, redact_uri
 
 # The variables from which we, boto3, the hub's client, Ray, vLLM and KFP's SDK read a credential.
 _CREDENTIAL = (
@@ -50,8 +50,8 @@ def _holds_credentials(place: Place, name: str, text: str) -> bool:
     return bool(
         (text and re.fullmatch(_CREDENTIAL, name))
         or (name.lower().endswith("_proxy") and "@" in text)
-        or public(text) != text
-        or masked(text) != text
+        or redact_uri(text) != text
+        or redact(text) != text
         or _ASSIGNED.search(text)
         or ("annotations" not in place and _NO_SCHEME.search(text))  # There, `user:ann@example.com` is a person.
     )
@@ -63,7 +63,7 @@ def _remedy(place: Place, name: str, text: str) -> str:
         return f"Put the value in a Secret, and give `env` the entry {variable}: {{secret: SECRET, key: KEY}}."
     if re.match("https?://", text, re.IGNORECASE):
         return (
-            f"If {masked(public(text))} is a source, put its address in a Secret, give `env` the entry "
+            f"If {redact(redact_uri(text))} is a source, put its address in a Secret, give `env` the entry "
             "NAME: {secret: SECRET, key: KEY}, and give the source as env://NAME."
         )
     return "Give the address with no password and no query, and name a Secret in s3_secret or hub_secret."

@@ -7,8 +7,8 @@ from enum import IntEnum, auto
 
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.failure import read_failure
-from kfp_rlhf.trainer.shortage import LESS_MEMORY
+from kfp_rlhf.trainer.runtime.failure import read_failure
+from kfp_rlhf.trainer.runtime.out_of_memory import LESS_MEMORY
 
 _PEER_ERROR = re.compile(r"^Dist\w+Error|Connection (closed|reset) by peer|NCCL|no sign of life")
 

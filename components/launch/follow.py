@@ -13,7 +13,7 @@ from kfp_rlhf.components.launch.logs import LogStream, last_lines
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.log import log
 
 POLL_SECONDS = 1.0
 # A failure can be reported before its cause is, so the other pods get a moment to tell theirs.
@@ -159,4 +159,4 @@ class Follower:
     def _tell(self, status: str) -> None:
         if status != self.status:
             self.status = status
-            say(status)
+            log.info(status)

@@ -13,8 +13,8 @@ from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.components.launch.trainjob import RUNTIMES
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 
 CLEARING_SECONDS = 30  # For a job that has ended to go, and for its pods beyond their grace period.
 _FINGERPRINT = "kfp-rlhf/fingerprint"
@@ -85,7 +85,7 @@ class Jobs:
             )
         if self.owner.owns(job):
             self.own, self.restarts = name, int(job["metadata"]["annotations"][_RESTARTS])
-        say(f"Following {self.kind.name} {name}, started {'earlier' if self.own else 'by another run'}.")
+        log.info(f"Following {self.kind.name} {name}, started {'earlier' if self.own else 'by another run'}.")
         return job
 
     def _create(self) -> Object | None:
@@ -107,7 +107,7 @@ class Jobs:
             if error.status != 409:
                 raise
             return None
-        say(f"Created {self.kind.name} {self.own} in the namespace {self.api.namespace}.")
+        log.info(f"Created {self.kind.name} {self.own} in the namespace {self.api.namespace}.")
         return job
 
     def _send(self, job: Object, built: manifest.Built) -> Object:
@@ -145,7 +145,7 @@ def delete_all(api: Api, owner: Owner) -> None:
             continue  # Then it has run none of this kind.
         for job in filter(owner.owns, jobs):
             api.delete(kind.resource, job["metadata"]["name"], job["metadata"]["uid"])
-            say(f"Deleted {kind.name} {job['metadata']['name']}, whose step is gone.")
+            log.info(f"Deleted {kind.name} {job['metadata']['name']}, whose step is gone.")
     delete_unbound(api, owner)
 
 

@@ -9,7 +9,7 @@ from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
 
 
-class Parts(NamedTuple):
+class JobParts(NamedTuple):
     spec: Object
     runtime: Object | None = None  # An object that the spec names, which the launcher must create first.
 
@@ -24,7 +24,7 @@ class JobKind:
     job_label: str  # The label in which a pod holds its job's name.
     leader_label: tuple[str, str]
     # From the pods' template. The last argument is the cluster's schema of the kind, if it `varies` and is known.
-    parts: Callable[[Object, LaunchSettings, Object | None], Parts]
+    parts: Callable[[Object, LaunchSettings, Object | None], JobParts]
     nodes: Callable[[Object], int]
     is_suspended: Callable[[Object], bool]
     varies: bool = False  # Whether the operator's releases take different fields under one API version.

@@ -1,4 +1,4 @@
-"""Runs a stage on this machine: in this process, or in several under torchrun."""
+"""Runs a stage on this machine: in this process, in a new one, or in several under torchrun."""
 
 import json
 import os
@@ -6,18 +6,20 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 
 from kfp_rlhf.components.launch.settings import LaunchSettings
-from kfp_rlhf.trainer.__main__ import FROM_VARIABLE, SETTINGS_VARIABLE
 from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
-from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure
-from kfp_rlhf.trainer.gpus import GPUS_VARIABLE
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.masking import masked, public
-from kfp_rlhf.trainer.signals import PARENT_VARIABLE, on_sigterm
-from kfp_rlhf.trainer.stages import execute
+from kfp_rlhf.trainer.redact import redact, redact_uri
+from kfp_rlhf.trainer.runtime.failure import FAILURE_FILE_VARIABLE, read_failure
+from kfp_rlhf.trainer.runtime.handoff import Work, hand_over
+from kfp_rlhf.trainer.runtime.job import Job
+from kfp_rlhf.trainer.runtime.signals import PARENT_VARIABLE, on_sigterm
+from kfp_rlhf.trainer.stages import execute, work_for_ranks
 from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+_STDERR = 2
 
 
 def require_usable(settings: StageSettings, launch: LaunchSettings) -> None:
@@ -31,37 +33,37 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
     return shlex.join(_command(settings.stage, text, launch))
 
 
-def run(job: Job[StageSettings], launch: LaunchSettings) -> None:
+def run(job: Job[StageSettings], launch: LaunchSettings, isolated: bool = False) -> None:
     _require_one_node(launch)
-    if launch.nproc == 1:
+    if launch.nproc == 1 and not isolated:
         execute(job, launch.gpus)
         return
+    work = work_for_ranks(job, launch.gpus)
     with job.output.claimed():
-        run_apart(job.settings.stage, job.settings.model_dump_json(exclude_unset=True), launch)
+        run_in_processes(job.settings.stage, work, launch)
 
 
-def run_apart(stage: str, settings: str, launch: LaunchSettings) -> None:
-    """In `nproc` new processes, which get the settings as JSON in a variable. Any user can list a command line."""
+def run_in_processes(name: str, work: Work, launch: LaunchSettings) -> None:
+    """Calls `work` in each of `nproc` new processes. What they print goes to standard error."""
     failure_file = scratch_folder() / "failure"
     failure_file.touch()
-    threads = max(1, (os.cpu_count() or 1) // launch.nproc)
-    environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+    threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // launch.nproc))} if launch.nproc > 1 else {}
+    environment = threads | dict(os.environ)
     environment |= {FAILURE_FILE_VARIABLE: str(failure_file), PARENT_VARIABLE: str(os.getpid())}
-    environment |= {GPUS_VARIABLE: str(launch.gpus), SETTINGS_VARIABLE: settings}
-    command = _command(stage, FROM_VARIABLE, launch)
+    command = _command(name, hand_over(work), launch)
     # In a session of its own, torchrun gets each signal once, from us. A third would cut its workers' time short.
-    if code := _wait(subprocess.Popen(command, env=environment, start_new_session=True)):
-        raise read_failure(failure_file.read_text()) or _unexplained(stage, code)
+    if code := _wait(subprocess.Popen(command, env=environment, stdout=_STDERR, start_new_session=True)):
+        raise read_failure(failure_file.read_text()) or _unexplained(name, code)
 
 
 def _public(value: object) -> object:
     if isinstance(value, list):
         return list(map(_public, value))
-    return masked(public(value)) if isinstance(value, str) else value
+    return redact(redact_uri(value)) if isinstance(value, str) else value
 
 
 def _unexplained(stage: str, code: int) -> RlhfError:
-    if code == Stopped.exit_code:
+    if code in (Stopped.exit_code, -signal.SIGTERM):
         return Stopped(
             f"{stage} got SIGTERM, and saved nothing: it was not in its steps, or grace_period was too short. "
             "The same command resumes."
@@ -85,10 +87,19 @@ def _command(stage: str, settings: str, launch: LaunchSettings) -> list[str]:
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> int:
-    """SIGTERM is passed on, and lets the workers save. Ctrl-C ends them at once."""
+    """Passes SIGTERM on, which lets the workers save. Ctrl-C ends them at once."""
+    terminated = threading.Event()
+
+    def terminate(*_: object) -> None:
+        terminated.set()
+        process.terminate()
+
     try:
-        with on_sigterm(lambda *_: process.terminate()):
-            return process.wait()
+        with on_sigterm(terminate):
+            code = process.wait()
     finally:
         process.send_signal(signal.SIGINT)
         process.wait()
+    if terminated.is_set() and code == 0:  # The work ended first, so the signal is for our caller.
+        signal.raise_signal(signal.SIGTERM)
+    return code

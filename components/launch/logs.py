@@ -4,10 +4,10 @@ import re
 
 from kfp_rlhf.components.launch.api import Api
 from kfp_rlhf.components.launch.diagnosis import Fault
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.log import log
 
 _LAST_LINES = 20
-_CLOCK = re.compile(r"^\d\d:\d\d:\d\d ")  # The trainer's own. `say` adds another.
+_CLOCK = re.compile(r"^\d\d:\d\d:\d\d ")  # The trainer's own. Our log adds another.
 
 
 class LogStream:
@@ -23,7 +23,7 @@ class LogStream:
         lines = [line for line in (text or "").split("\n")[:-1] if line[:1].isdigit()]  # The last piece is unfinished.
         for line in lines:
             if line not in self._shown:
-                say(_CLOCK.sub("", line.partition(" ")[2]))
+                log.info(_CLOCK.sub("", line.partition(" ")[2]))
         if lines:
             # The server counts in whole seconds, so the next answer repeats the last second of this one.
             stamp = lines[-1].partition(" ")[0]

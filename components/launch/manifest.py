@@ -9,8 +9,8 @@ from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS, LaunchSettings, R
 from kfp_rlhf.components.launch.shapes import MOUNT_KEYS, Object
 from kfp_rlhf.components.launch.trainjob import TRAINJOB
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
-from kfp_rlhf.trainer.gpus import GPUS_VARIABLE
+from kfp_rlhf.trainer.runtime.failure import FAILURE_FILE_VARIABLE
+from kfp_rlhf.trainer.runtime.gpus import GPUS_VARIABLE
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import IMAGE_VARIABLE, digest
 
@@ -20,6 +20,7 @@ KINDS: dict[str, JobKind] = {"pytorchjob": PYTORCHJOB, "trainjob": TRAINJOB}
 OUTPUT_LABEL = "kfp-rlhf/output"
 ATTEMPT_LABEL = "kfp-rlhf/attempt"
 APP_LABEL = ("app.kubernetes.io/name", "kfp-rlhf")
+_SECONDS_TO_PLAN = 1800
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _SHARED_MEMORY = {"name": "shared-memory", "mountPath": "/dev/shm", "emptyDir": {"medium": "Memory"}}
 # What the `restricted` Pod Security level asks.
@@ -101,7 +102,8 @@ def _arguments(request: Request) -> list[str]:
     launch, settings = request.launch, request.settings
     return [
         f"--shutdown-timeout={launch.grace_period}",
-        f"--rdzv-conf=timeout={launch.start_timeout + 60}",  # The launcher gives up first, since it knows why.
+        # The launcher gives up first on a pod that does not start. One that has started still has its inputs to fetch.
+        f"--rdzv-conf=timeout={launch.start_timeout + _SECONDS_TO_PLAN}",
         settings.stage,
         settings.model_dump_json(exclude_unset=True).replace("$", "\\u0024"),  # Kubernetes would expand `$(NAME)`.
     ]

@@ -15,23 +15,23 @@ from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.owner import OWNER_ANNOTATION, Owner
 from kfp_rlhf.components.launch.settings import Request
 from kfp_rlhf.components.launch.shapes import Object
-from kfp_rlhf.trainer.config import PpoSettings
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.log import log
 
 ABANDONED_AFTER = timedelta(hours=1)  # Longer than a living launcher takes to create its job, outages included.
 
 
 def policy_for(request: Request, built: Built) -> Object | None:
     """The policy to create before a job. It says so if that leaves the pods open."""
-    settings = request.settings
-    if isinstance(settings, PpoSettings) and settings.placement == "ray" and settings.ray_address:
-        say(
+    if request.settings.uses_outside_ray_cluster():
+        log.info(
             "The job gets no NetworkPolicy, since the workers at ray_address must reach its pod. Only Ray listens "
             "there, guarded by your Ray cluster's token if it has one."
         )
         return None
     if request.launch.nodes > 1 and _sets_host_network([built.job, built.runtime]):
-        say("Warning: no NetworkPolicy applies with hostNetwork. Whoever reaches the nodes can reach the rendezvous.")
+        log.info(
+            "Warning: no NetworkPolicy applies with hostNetwork. Whoever reaches the nodes can reach the rendezvous."
+        )
     return _policy(built.job)
 
 

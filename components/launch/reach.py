@@ -6,11 +6,9 @@ from typing import Any
 
 from kfp_rlhf.components.launch.credentials import require_no_credentials
 from kfp_rlhf.components.launch.settings import Request
-from kfp_rlhf.trainer.config import Use
-from kfp_rlhf.trainer.config.paths import is_hub_name
-from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.config import Use, templates
+from kfp_rlhf.trainer.config.uris import is_hub_name, local_path, scheme
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import local_path, scheme
 
 
 def for_pods(request: Request) -> Request:

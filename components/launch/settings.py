@@ -9,11 +9,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from kfp_rlhf.components.launch import shapes
-from kfp_rlhf.trainer.config import STAGES, MoeSettings, PpoSettings, Settings, StageSettings
-from kfp_rlhf.trainer.config.mesh import plan_mesh, shape_of
+from kfp_rlhf.trainer.config import STAGES, Settings, StageSettings
+from kfp_rlhf.trainer.config.declaration import Processes
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.rl.on_ray import require_room
+from kfp_rlhf.trainer.redact import redact_uri
 
 Launcher = Literal["local", "pytorchjob", "trainjob", "auto"]
 
@@ -42,7 +41,7 @@ _CREDENTIALS = {
 
 
 class PlacementSettings(Settings):
-    """What every stage takes, `prepare` too."""
+    """What every stage takes."""
 
     launcher: Launcher = "local"
     """What runs the stage: this machine, a PyTorchJob, a TrainJob, or (auto) whichever of them the cluster has."""
@@ -97,7 +96,7 @@ class PlacementSettings(Settings):
     def _holds_no_credential(self) -> Self:
         for name in sorted(self.variables().keys() & _CREDENTIALS):
             raise ValueError(f"env sets {name}, which the job would show to all. Name a Secret in {_CREDENTIALS[name]}")
-        if self.s3_endpoint and public(self.s3_endpoint) != self.s3_endpoint:
+        if self.s3_endpoint and redact_uri(self.s3_endpoint) != self.s3_endpoint:
             raise ValueError("s3_endpoint holds credentials or a query. Give the address alone, and set s3_secret")
         return self
 
@@ -149,12 +148,16 @@ class LaunchSettings(PlacementSettings):
             raise ValueError(f"nproc is {self.nproc} and gpus is {self.gpus}, but each process needs a GPU of its own")
         return self
 
+    @property
+    def processes(self) -> Processes:
+        return Processes(self.nodes, self.nproc, self.gpus)
+
 
 @functools.cache
 def all_settings(stage: str) -> type[Settings]:
     """What a user can set for a stage, as one flat class: its flags, and the keys of its section in a recipe."""
-    own, placement = STAGES[stage], PlacementSettings if stage == "prepare" else LaunchSettings
-    return type(own.__name__, (placement, own), {})
+    own = STAGES[stage]
+    return type(own.__name__, (LaunchSettings if own.distributed else PlacementSettings, own), {})
 
 
 @dataclass(frozen=True)
@@ -169,27 +172,12 @@ class Request:
         given = all_settings(stage).parse(values, where).model_dump(exclude_unset=True)
         placement = {name: given.pop(name) for name in LaunchSettings.model_fields if name in given}
         request = cls(STAGES[stage].parse(given, where), LaunchSettings.parse(placement, where))
-        if isinstance(request.settings, PpoSettings) and request.settings.placement == "ray":
-            _require_pods_for_ray(request.settings, request.launch, where)
-        elif given.get("strategy") == "naive" and request.launch.nodes * request.launch.nproc > 1:
-            raise InputError(f"{where}: the strategy `naive` runs one process. For more, use `ddp`.")
-        if given.get("capacity_factor") and request.launch.nodes * request.launch.nproc > 1:
-            raise InputError(f"{where}: capacity_factor works in one process only. Leave it unset, or use one.")
-        request.require_mesh(where)
+        request.require_processes(where)
         return request
 
-    def require_mesh(self, where: str, config: Callable[[], Any] = dict) -> None:
-        """Refuse a plugin's sizes unless they divide the processes, and the model whose config.json is given."""
-        settings, launch = self.settings, self.launch
-        if isinstance(settings, MoeSettings) and settings.chosen_plugin:
-            try:
-                plan_mesh(settings, launch.nodes * launch.nproc, launch.nproc, shape_of(config(), settings))
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-
-
-def _require_pods_for_ray(settings: PpoSettings, launch: LaunchSettings, where: str) -> None:
-    if settings.ray_address and launch.nodes > 1:
-        raise InputError(f"{where}: with ray_address, the job only drives that cluster's workers. Set nodes to 1.")
-    if not settings.ray_address and launch.gpus:
-        require_room(settings.groups(), "GPU", [launch.gpus] * launch.nodes)
+    def require_processes(self, where: str, model_config: Callable[[], Any] = dict) -> None:
+        """Refuse a number of processes that the stage cannot use, perhaps on the model whose config.json is given."""
+        try:
+            self.settings.require_processes(self.launch.processes, model_config)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple, Self
 
 from kfp_rlhf.components.launch.api import Resource
-from kfp_rlhf.components.launch.kind import JobKind, Parts
+from kfp_rlhf.components.launch.kind import JobKind, JobParts
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.store.manifest import digest
@@ -53,7 +53,7 @@ def _below(schema: Object, path: str) -> Object:
     return schema
 
 
-def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> Parts:
+def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> JobParts:
     takes, template = _Fields.of(schema), copy.deepcopy(template)
     pod, container = template["spec"], template["spec"]["containers"][0]
     trainer = {there: container.pop(here) for here, there in _TRAINER_FIELDS.items() if here in container}
@@ -77,9 +77,9 @@ def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> P
     if launch.deadline and "activeDeadlineSeconds" in takes.job:
         spec |= {"activeDeadlineSeconds": launch.deadline}
     if "runtimePatches" not in takes.job:
-        return Parts(spec | {"podTemplateOverrides": [template | {"targetJobs": [{"name": _NODE}]}]}, runtime)
+        return JobParts(spec | {"podTemplateOverrides": [template | {"targetJobs": [{"name": _NODE}]}]}, runtime)
     patch = {"manager": "kfp-rlhf/launcher", "trainingRuntimeSpec": _job_set({"spec": {"template": template}})}
-    return Parts(spec | {"runtimePatches": [patch]}, runtime)
+    return JobParts(spec | {"runtimePatches": [patch]}, runtime)
 
 
 def _take_out(fields: Object, but: Collection[str]) -> Object:

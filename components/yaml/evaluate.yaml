@@ -1,6 +1,6 @@
 # PIPELINE DEFINITION
 # Name: evaluate
-# Description: Compare a candidate with a baseline on held-out prompts, and say whether it may be promoted.
+# Description: Compare a candidate with a baseline on held-out prompts.
 # Inputs:
 #    base: str [Default: '']
 #    baseline: str
@@ -80,15 +80,14 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef evaluate(\n    root: str,\n    model: str,\n    baseline: str,\n\
-          \    judge: str,\n    data: str,\n    metrics: Output[Metrics],\n    summary:\
-          \ Output[Markdown],\n    base: str = \"\",\n    settings: str = \"{}\",\n\
-          \    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Compare\
-          \ a candidate with a baseline on held-out prompts, and say whether it may\
-          \ be promoted.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\
-          \n    models = {\"model\": model, \"baseline\": baseline, \"base\": base,\
-          \ \"judge\": judge}\n    return run_step(\"evaluate\", root, settings, (run,\
-          \ step), metrics, summary, data=data, **models)\n\n"
+          \ *\n\ndef evaluate(\n    root: str,\n    data: str,\n    model: str,\n\
+          \    baseline: str,\n    judge: str,\n    metrics: Output[Metrics],\n  \
+          \  summary: Output[Markdown],\n    base: str = '',\n    settings: str =\
+          \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Compare\
+          \ a candidate with a baseline on held-out prompts.'\n    arguments = dict(locals(),\
+          \ **{'component': 'evaluate'})\n    from kfp_rlhf.components.container import\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: evaluate

@@ -1,6 +1,6 @@
 # PIPELINE DEFINITION
 # Name: moe
-# Description: Fine-tune a mixture-of-experts model. A dense model is first turned into one.
+# Description: Fine-tune a mixture of experts, or first make one of a dense model.
 # Inputs:
 #    data: str
 #    model: str
@@ -69,13 +69,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef moe(\n    root: str,\n    model: str,\n    data: str,\n    metrics:\
+          \ *\n\ndef moe(\n    root: str,\n    data: str,\n    model: str,\n    metrics:\
           \ Output[Metrics],\n    summary: Output[Markdown],\n    settings: str =\
-          \ \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n    \"\
-          \"\"Fine-tune a mixture-of-experts model. A dense model is first turned\
-          \ into one.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n\
-          \    return run_step(\"moe\", root, settings, (run, step), metrics, summary,\
-          \ model=model, data=data)\n\n"
+          \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
+          \ a mixture of experts, or first make one of a dense model.'\n    arguments\
+          \ = dict(locals(), **{'component': 'moe'})\n    from kfp_rlhf.components.container\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: moe

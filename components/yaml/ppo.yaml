@@ -77,14 +77,14 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef ppo(\n    root: str,\n    model: str,\n    reward_model: str,\n\
-          \    data: str,\n    metrics: Output[Metrics],\n    summary: Output[Markdown],\n\
-          \    critic_model: str = \"\",\n    settings: str = \"{}\",\n    run: str\
-          \ = \"\",\n    step: str = \"\",\n) -> str:\n    \"\"\"Optimise a policy\
-          \ against a reward model with PPO.\"\"\"\n    from kfp_rlhf.components.step\
-          \ import run_step\n\n    models = {\"model\": model, \"reward_model\": reward_model,\
-          \ \"critic_model\": critic_model}\n    return run_step(\"ppo\", root, settings,\
-          \ (run, step), metrics, summary, data=data, **models)\n\n"
+          \ *\n\ndef ppo(\n    root: str,\n    data: str,\n    model: str,\n    reward_model:\
+          \ str,\n    metrics: Output[Metrics],\n    summary: Output[Markdown],\n\
+          \    critic_model: str = '',\n    settings: str = '{}',\n    run: str =\
+          \ '',\n    step: str = '',\n) -> str:\n    'Optimise a policy against a\
+          \ reward model with PPO.'\n    arguments = dict(locals(), **{'component':\
+          \ 'ppo'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
+          \n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: ppo

@@ -1,6 +1,6 @@
 # PIPELINE DEFINITION
 # Name: prepare
-# Description: Read raw files, clean them, and split them into training and held-out data.
+# Description: Clean raw files, and split them into training and held-out data.
 # Inputs:
 #    instructions: list [Default: []]
 #    preferences: list [Default: []]
@@ -79,14 +79,13 @@ deploymentSpec:
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef prepare(\n    root: str,\n    metrics: Output[Metrics],\n   \
-          \ summary: Output[Markdown],\n    instructions: list[str] = [],  # noqa:\
-          \ B006\n    preferences: list[str] = [],  # noqa: B006\n    prompts: list[str]\
-          \ = [],  # noqa: B006\n    settings: str = \"{}\",\n    run: str = \"\"\
-          ,\n    step: str = \"\",\n) -> str:\n    \"\"\"Read raw files, clean them,\
-          \ and split them into training and held-out data.\"\"\"\n    from kfp_rlhf.components.step\
-          \ import run_step\n\n    sources = {\"instructions\": instructions, \"preferences\"\
-          : preferences, \"prompts\": prompts}\n    return run_step(\"prepare\", root,\
-          \ settings, (run, step), metrics, summary, **sources)\n\n"
+          \ summary: Output[Markdown],\n    instructions: list[str] = [],\n    preferences:\
+          \ list[str] = [],\n    prompts: list[str] = [],\n    settings: str = '{}',\n\
+          \    run: str = '',\n    step: str = '',\n) -> str:\n    'Clean raw files,\
+          \ and split them into training and held-out data.'\n    arguments = dict(locals(),\
+          \ **{'component': 'prepare'})\n    from kfp_rlhf.components.container import\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: prepare

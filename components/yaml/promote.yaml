@@ -1,6 +1,6 @@
 # PIPELINE DEFINITION
 # Name: promote
-# Description: Put the better candidate that passed its evaluation into production: "yes" or "no".
+# Description: Put the best candidate that passed its evaluations into production: "yes" or "no".
 # Inputs:
 #    evaluation: str
 #    other_evaluation: str [Default: '']
@@ -61,12 +61,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef promote(\n    root: str, evaluation: str, summary: Output[Markdown],\
-          \ other_evaluation: str = \"\", run: str = \"\", step: str = \"\"\n) ->\
-          \ str:\n    \"\"\"Put the better candidate that passed its evaluation into\
-          \ production: \"yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step\
-          \ import promote_step\n\n    return promote_step(root, [evaluation, other_evaluation],\
-          \ (run, step), summary)\n\n"
+          \ *\n\ndef promote(\n    root: str,\n    evaluation: str,\n    summary:\
+          \ Output[Markdown],\n    other_evaluation: str = '',\n    run: str = '',\n\
+          \    step: str = '',\n) -> str:\n    'Put the best candidate that passed\
+          \ its evaluations into production: \"yes\" or \"no\".'\n    arguments =\
+          \ dict(locals(), **{'component': 'promote'})\n    from kfp_rlhf.components.container\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: promote

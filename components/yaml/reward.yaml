@@ -69,13 +69,13 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef reward(\n    root: str,\n    model: str,\n    data: str,\n  \
+          \ *\n\ndef reward(\n    root: str,\n    data: str,\n    model: str,\n  \
           \  metrics: Output[Metrics],\n    summary: Output[Markdown],\n    settings:\
-          \ str = \"{}\",\n    run: str = \"\",\n    step: str = \"\",\n) -> str:\n\
-          \    \"\"\"Train a reward model on preferences, and measure it on held-out\
-          \ pairs.\"\"\"\n    from kfp_rlhf.components.step import run_step\n\n  \
-          \  return run_step(\"reward\", root, settings, (run, step), metrics, summary,\
-          \ model=model, data=data)\n\n"
+          \ str = '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Train\
+          \ a reward model on preferences, and measure it on held-out pairs.'\n  \
+          \  arguments = dict(locals(), **{'component': 'reward'})\n    from kfp_rlhf.components.container\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: reward

@@ -58,11 +58,12 @@ deploymentSpec:
 
           '
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
-          \ *\n\ndef reward_gate(\n    reward_model: str, summary: Output[Markdown],\
-          \ settings: str = \"{}\", run: str = \"\", step: str = \"\"\n) -> str:\n\
-          \    \"\"\"Whether a reward model is good enough to optimise against: \"\
-          yes\" or \"no\".\"\"\"\n    from kfp_rlhf.components.step import gate_step\n\
-          \n    return gate_step(reward_model, settings, (run, step), summary)\n\n"
+          \ *\n\ndef reward_gate(\n    reward_model: str,\n    summary: Output[Markdown],\n\
+          \    settings: str = '{}',\n    run: str = '',\n    step: str = '',\n) ->\
+          \ str:\n    'Whether a reward model is good enough to optimise against:\
+          \ \"yes\" or \"no\".'\n    arguments = dict(locals(), **{'component': 'reward_gate'})\n\
+          \    from kfp_rlhf.components.container import call_from_kfp\n\n    return\
+          \ call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: reward-gate

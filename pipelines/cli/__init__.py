@@ -10,7 +10,8 @@ from cyclopts import App, CycloptsError, Group, MissingArgumentError, Parameter,
 
 from kfp_rlhf.pipelines.cli.commands import COMMANDS
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.masking import masked
+from kfp_rlhf.trainer.redact import redact
+from kfp_rlhf.trainer.runtime.console import log_to_console
 
 
 @functools.cache  # The `schedule` commands can belong to only one.
@@ -35,10 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 0 when done, with 2 when the user's input is wrong, and with 1 for anything else."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must not fail in a locale that cannot spell it.
         sys.stdout.reconfigure(errors="backslashreplace")
+    log_to_console()
     try:
         build_app()(sys.argv[1:] if arguments is None else list(arguments), exit_on_error=False, print_error=False)
     except (CycloptsError, RlhfError) as error:
-        print(masked(f"Error: {_explained(error)}"), file=sys.stderr)
+        print(redact(f"Error: {_explained(error)}"), file=sys.stderr)
         return error.exit_code if isinstance(error, RlhfError) else InputError.exit_code
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes.", file=sys.stderr)

@@ -1,5 +1,13 @@
 """Each command, as `module:function`, with its help. Only the one that is run is imported."""
 
+import ast
+from pathlib import Path
+
+from kfp_rlhf import trainer
+
+# Read, and not imported: pydantic would double the time that `rlhf --help` takes.
+_DECLARATIONS = sorted(Path(trainer.__file__).parent.glob("config/stages/[a-z]*.py"))
+
 COMMANDS = {
     "Recipes": {
         "init:init": "Write a commented recipe to start from. It never overwrites a file.",
@@ -12,14 +20,7 @@ COMMANDS = {
         "kubeflow:submit": "Upload a recipe's pipeline, start a run, and print its link.",
         "schedule:schedule": "Run a recipe on a schedule, or list, pause, resume and delete schedules.",
     },
-    "Stages": {
-        "stages:prepare": "Clean raw files, and split them into training and held-out data.",
-        "stages:sft": "Fine-tune a causal model on conversations.",
-        "stages:reward": "Train a reward model, and measure it on held-out pairs.",
-        "stages:ppo": "Optimise a policy against a reward model with PPO.",
-        "stages:moe": "Fine-tune a mixture of experts, or first make one of a dense model.",
-        "stages:evaluate": "Compare a candidate with a baseline on held-out prompts.",
-    },
+    "Stages": {f"stages:{file.stem}": str(ast.get_docstring(ast.parse(file.read_bytes()))) for file in _DECLARATIONS},
     "Production": {
         "registry:promote": "Put a candidate into production, if it has beaten the model there.",
         "registry:rollback": "Put an earlier model back. No run promotes the withdrawn one again.",

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from kfp_rlhf.pipelines.schema import SCHEMA
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.pipelines.recipe.schema import SCHEMA
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 
-TEMPLATE = SCHEMA.with_name("template.yaml")
+TEMPLATE = SCHEMA.parent / "recipe" / "template.yaml"
 
 
 def init(file: Annotated[Path, Parameter(help="The file to write.")] = Path("recipe.yaml"), /) -> None:
@@ -25,4 +25,4 @@ def init(file: Annotated[Path, Parameter(help="The file to write.")] = Path("rec
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
     print(file)
-    say(f"Put your model and your data in it, and then run: rlhf check {shlex.quote(str(file))}")
+    log.info(f"Put your model and your data in it, and then run: rlhf check {shlex.quote(str(file))}")

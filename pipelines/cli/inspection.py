@@ -8,21 +8,17 @@ from rich.text import Text
 
 from kfp_rlhf.pipelines.cli.flags import Json, with_flags
 from kfp_rlhf.pipelines.cli.results import print_json, printable
-from kfp_rlhf.trainer.config import InspectSettings
+from kfp_rlhf.trainer.config import KINDS
+from kfp_rlhf.trainer.config.commands import InspectSettings
 from kfp_rlhf.trainer.data.records import Metrics
 
 _BAR = 40
-_LEGENDS = {
-    "instructions": "Tokens in [[ ]] are trained on.",
-    "preferences": "The replies in [[ ]] are scored and compared.",
-    "prompts": "The model goes on from the end of each prompt.",
-}
 
 
 @with_flags(InspectSettings)
 def inspect(*, as_json: Json = False, **values: Any) -> None:
     settings = InspectSettings.parse(values, "rlhf inspect")
-    from kfp_rlhf.trainer import inspection
+    from kfp_rlhf.trainer.tools import inspection
 
     result = inspection.inspect(settings)
     if as_json:
@@ -50,10 +46,10 @@ def _marked(spans: list[Metrics]) -> Text:
 def _summary(result: Metrics) -> list[str]:
     shapes = ", ".join(f"{count:,} of {shape}" for shape, count in result["shapes"].items())
     more = " There are more: raise --max-rows to measure them." if result["has_more"] else ""
-    lines = [_LEGENDS[result["kind"]], f"Read {result['read']:,} {result['kind']}: {shapes}.{more}"]
+    lines = [KINDS[result["kind"]].legend, f"Read {result['read']:,} {result['kind']}: {shapes}.{more}"]
     if result["lengths"]:
-        figures = ", ".join(f"{name} {length:,}" for name, length in result["lengths"].items())
-        lines.append(f"Tokens, before any cut: {figures}.")
+        lengths = ", ".join(f"{name} {length:,}" for name, length in result["lengths"].items())
+        lines.append(f"Tokens, before any cut: {lengths}.")
     most = max((each["rows"] for each in result["histogram"]), default=0)
     for each in result["histogram"]:
         bar = "#" * math.ceil(_BAR * each["rows"] / most)

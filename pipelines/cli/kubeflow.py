@@ -10,12 +10,12 @@ from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
 from kfp_rlhf.pipelines.cli.results import print_json
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.location import locate
 
 if TYPE_CHECKING:
-    from kfp_rlhf.pipelines.kfp_api import Record, Server
+    from kfp_rlhf.pipelines.backends.kfp_api import KfpObject, KfpServer
 
 _ROOT = "Where the stages keep their outputs, as the cluster sees it: an s3:// prefix."
 Root = Annotated[str, Parameter(help=_ROOT)]
@@ -37,10 +37,10 @@ class Connection:
     ca_file: Path | None = None
     """The certificate of the authority that signed the server's, as PEM."""
 
-    def open(self) -> "Server":
-        from kfp_rlhf.pipelines.kfp_api import Server
+    def open(self) -> "KfpServer":
+        from kfp_rlhf.pipelines.backends.kfp_api import KfpServer
 
-        return Server(**asdict(self))
+        return KfpServer(**asdict(self))
 
 
 NO_FLAGS = Connection()
@@ -60,7 +60,7 @@ def upload(
     as_json: Json = False,
 ) -> None:
     loaded = load_for_cluster(recipe, overrides, root)
-    from kfp_rlhf.pipelines import kubeflow
+    from kfp_rlhf.pipelines.backends import kubeflow
 
     version = kubeflow.upload(connection.open(), loaded, root and locate(root).uri)
     if as_json:
@@ -87,13 +87,13 @@ def submit(
     if timeout and not wait:
         raise InputError("--timeout limits the waiting, and not the run. Add --wait, or leave it out.")
     loaded = load_for_cluster(recipe, overrides, root)
-    from kfp_rlhf.pipelines import kubeflow
+    from kfp_rlhf.pipelines.backends import kubeflow
 
     server = connection.open()
     version = kubeflow.upload(server, loaded, locate(root).uri)
     run = kubeflow.start(server, loaded.name, kubeflow.run_fields(server, version, experiment, service_account))
     url = kubeflow.run_link(server, run)
-    say(f"Started a run of {version.version}{f': {url}' if as_json else '.'}")
+    log.info(f"Started a run of {version.version}{f': {url}' if as_json else '.'}")
     if not as_json:
         print(url, flush=True)
     try:
@@ -121,5 +121,5 @@ def load_for_cluster(recipe: str, overrides: list[str] | None, root: str | None)
     return loaded
 
 
-def _state(run: "Record") -> str:
+def _state(run: "KfpObject") -> str:
     return str(run.get("state", "PENDING"))

@@ -6,10 +6,10 @@ from cyclopts import Parameter
 
 from kfp_rlhf.pipelines.cli.flags import Json, with_flags
 from kfp_rlhf.pipelines.cli.results import print_json, printable
-from kfp_rlhf.pipelines.roots import default_root
-from kfp_rlhf.pipelines.wiring import PRODUCTION
-from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
+from kfp_rlhf.pipelines.run.roots import default_root
+from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
 
@@ -26,7 +26,7 @@ def generate(
     if values.get("model") == PRODUCTION:
         values["model"] = Registry(locate(root or default_root())).require_production().artifact
     settings = GenerateSettings.parse(values, "rlhf generate")
-    from kfp_rlhf.trainer import inference
+    from kfp_rlhf.trainer.tools import inference
 
     result = inference.generate(settings, prompt)
     if as_json:
@@ -38,7 +38,7 @@ def generate(
 @with_flags(ScoreSettings)
 def score(*, as_json: Json = False, **values: Any) -> None:
     settings = ScoreSettings.parse(values, "rlhf score")
-    from kfp_rlhf.trainer import inference
+    from kfp_rlhf.trainer.tools import inference
 
     result = inference.score(settings)
     if as_json:
@@ -46,4 +46,4 @@ def score(*, as_json: Json = False, **values: Any) -> None:
         return
     for row in result.pop("rows"):
         print(*(f"{value:.4f}" if isinstance(value, float) else value for value in row.values()), sep="\t")
-    say("  ".join(f"{name} {value:.4g}" for name, value in result.items() if isinstance(value, int | float)))
+    log.info("  ".join(f"{name} {value:.4g}" for name, value in result.items() if isinstance(value, int | float)))

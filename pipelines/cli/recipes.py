@@ -6,16 +6,17 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from kfp_rlhf.components.launch.settings import Launcher
+from kfp_rlhf.pipelines.backends.local import run_locally
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.recipe_file import built_in_names
-from kfp_rlhf.pipelines.roots import default_root_of, note_file
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.pipelines.recipe.file import built_in_names
+from kfp_rlhf.pipelines.run.roots import default_root_of, note_file
 from kfp_rlhf.trainer.errors import InputError, error_for
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.patience import impatient
+from kfp_rlhf.trainer.store.retry import impatient
 from kfp_rlhf.trainer.store.runs import Result
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -40,8 +41,6 @@ def run(
     as_json: Json = False,
 ) -> None:
     loaded = Recipe.load(recipe, overrides or ()).on(launcher)
-    from kfp_rlhf.pipelines.local import run_locally
-
     if root is None:
         root = default_root_of(loaded, file := _file(recipe))
         if file:
@@ -83,7 +82,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     loaded = Recipe.load(recipe, overrides or ())
-    from kfp_rlhf.pipelines import check
+    from kfp_rlhf.pipelines.run import check
 
     findings = check.check(loaded, root or default_root_of(loaded, _file(recipe)), on_cluster=cluster)
     if as_json:
@@ -105,11 +104,11 @@ def compile_(
     loaded, root = Recipe.load(recipe, overrides or ()), root and locate(root).uri
     loaded.require_no_credentials()
     if target == "argo":
-        from kfp_rlhf.pipelines.argo import workflow_template
+        from kfp_rlhf.pipelines.backends.argo import workflow_template
 
         write_output(output, workflow_template(loaded, root))
     else:
-        from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
+        from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
 
         draft = scratch_folder() / "pipeline.yaml"
         compile_pipeline(loaded, draft, root)
@@ -117,5 +116,5 @@ def compile_(
     try:
         loaded.require_remote(root)
     except InputError as error:
-        say(f"On a cluster, a run with these defaults will fail. {error}")
+        log.info(f"On a cluster, a run with these defaults will fail. {error}")
     print(output)

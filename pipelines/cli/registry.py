@@ -4,14 +4,14 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from kfp_rlhf.components import promotion
+from kfp_rlhf.components.release import promotion
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Root
 from kfp_rlhf.pipelines.cli.results import print_json, printable
-from kfp_rlhf.pipelines.family_tree import family_tree, tree_lines
-from kfp_rlhf.pipelines.roots import default_root
-from kfp_rlhf.pipelines.wiring import PRODUCTION
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
+from kfp_rlhf.pipelines.report.lineage import family_tree, tree_lines
+from kfp_rlhf.pipelines.run.roots import default_root
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.garbage import find_garbage, remove
 from kfp_rlhf.trainer.store.location import locate
@@ -55,7 +55,7 @@ def history(*, root: Root = None, as_json: Json = False) -> None:
         print_json([entry.model_dump(mode="json") | {"withdrawn": entry.content in withdrawn} for entry in entries])
         return
     if not entries:
-        say(f"Nothing has been promoted under {registry.root.uri}.")
+        log.info(f"Nothing has been promoted under {registry.root.uri}.")
     for entry in entries:
         state = "in production" if entry is entries[0] else "withdrawn" if entry.content in withdrawn else ""
         what = f"{entry.version:>3}  {entry.at:%Y-%m-%d %H:%M}Z  {entry.action:<8}  won {entry.win_rate:>6.1%}"
@@ -103,4 +103,4 @@ def gc(
     for each in garbage if delete else ():
         remove(location, each)
     total = f"{len(garbage)} items, {sum(each.size for each in garbage) / 1e9:.2f} GB"
-    say(f"Deleted {total}." if delete else f"Nothing was deleted. With --delete, this would be: {total}.")
+    log.info(f"Deleted {total}." if delete else f"Nothing was deleted. With --delete, this would be: {total}.")

@@ -6,7 +6,8 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from kfp_rlhf.components.summary import headline, spread
+from kfp_rlhf.components.summary import evenly_spaced
+from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json
@@ -38,12 +39,11 @@ def write_output(path: Path, text: str) -> None:
 def print_results(results: Mapping[str, tuple[Artifact, bool]], model: str | None = None) -> None:
     """Sample replies of `model` if it was evaluated, and then a line for each artifact and whether it was reused."""
     for artifact, _ in results.values():
-        if artifact.files(SAMPLES) and model in (None, artifact.model_folder("model")):
+        if artifact.type is ArtifactType.EVALUATION and model in (None, artifact.model_folder("model")):
             _print_samples(artifact)
     for name, (artifact, reused) in results.items():
-        metrics = artifact.metrics
-        took = "reused" if reused else f"{metrics['seconds']:.0f} s"
-        print(f"{name:<{max(map(len, results))}} {took:>7}  {headline(artifact.manifest.stage, metrics)}")
+        took = "reused" if reused else f"{artifact.metrics['seconds']:.0f} s"
+        print(f"{name:<{max(map(len, results))}} {took:>7}  {artifact.headline}")
 
 
 def _print_samples(artifact: Artifact) -> None:
@@ -53,6 +53,6 @@ def _print_samples(artifact: Artifact) -> None:
         return text.Text(textwrap.shorten(printable(words), 200, placeholder=" ..."))
 
     replies = table.Table("Prompt", "Before (baseline)", "After (candidate)", box=box.ROUNDED, show_lines=True)
-    for row in spread(artifact.rows(SAMPLES), _SAMPLES_SHOWN):
+    for row in evenly_spaced(artifact.rows(SAMPLES), _SAMPLES_SHOWN):
         replies.add_row(cell(row["prompt"][-1]["content"]), cell(row["baseline"]), cell(row["candidate"]))
     console.Console(width=None if sys.stdout.isatty() else 120).print(replies)

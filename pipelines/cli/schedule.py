@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
+from kfp_rlhf.pipelines.backends.cron import Cron
 from kfp_rlhf.pipelines.cli import results
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.kubeflow import NO_FLAGS, Connection, Experiment, Root, ServiceAccount, load_for_cluster
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
-from kfp_rlhf.pipelines.cron import Cron
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import locate
 
 if TYPE_CHECKING:
-    from kfp_rlhf.pipelines.schedules import Schedule, Schedules
+    from kfp_rlhf.pipelines.backends.schedules import Schedule, Schedules
 
 schedule = App(name="schedule")
 
@@ -47,7 +47,7 @@ def apply(
         raise InputError("--experiment, --namespace and --service-account are for --target kfp. Leave them out.")
     loaded = load_for_cluster(recipe, overrides, root)
     if output:
-        from kfp_rlhf.pipelines.argo import cron_workflow
+        from kfp_rlhf.pipelines.backends.argo import cron_workflow
 
         text = cron_workflow(loaded, locate(root).uri, when.fields)
         if str(output) == "-":
@@ -57,7 +57,7 @@ def apply(
         result = {"name": loaded.name, "cron": when.fields, "next": _times(when), "output": str(output)}
         _print(result, f"Wrote {output}", as_json)
     else:
-        from kfp_rlhf.pipelines import kubeflow
+        from kfp_rlhf.pipelines.backends import kubeflow
 
         schedules = _schedules(connection)
         version = kubeflow.upload(schedules.server, loaded, locate(root).uri)
@@ -106,7 +106,7 @@ def delete(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = 
 
 
 def _schedules(connection: Connection) -> "Schedules":
-    from kfp_rlhf.pipelines.schedules import Schedules
+    from kfp_rlhf.pipelines.backends.schedules import Schedules
 
     return Schedules(connection.open())
 

@@ -1,4 +1,4 @@
-"""`rlhf prepare`, `sft`, `reward`, `ppo`, `moe` and `evaluate`."""
+"""The command of each stage, such as `rlhf sft`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -8,11 +8,16 @@ from cyclopts import Parameter
 from kfp_rlhf.components.launch import Request, all_settings, describe, launch
 from kfp_rlhf.pipelines.cli.flags import Config, Json, read_config, with_flags
 from kfp_rlhf.pipelines.cli.results import print_json, print_results
+from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.runtime.job import Job
 
 DryRun = Annotated[bool, Parameter(negative=(), help="Print what would be started, and start nothing.")]
 
 
-def _command(stage: str) -> Callable[..., None]:
+def __getattr__(stage: str) -> Callable[..., None]:
+    if stage not in STAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {stage!r}")
+
     @with_flags(all_settings(stage))
     def run(*, config: Config = None, dry_run: DryRun = False, as_json: Json = False, **values: Any) -> None:
         where = f"rlhf {stage} with {config}" if config else f"rlhf {stage}"
@@ -20,7 +25,7 @@ def _command(stage: str) -> Callable[..., None]:
         if dry_run:
             print(describe(request))
             return
-        artifact, reused = launch(request)
+        artifact, reused = launch(Job.plan(request.settings), request.launch)
         if as_json:
             print_json({"uri": artifact.uri, "reused": reused, "metrics": artifact.metrics})
         else:
@@ -28,6 +33,3 @@ def _command(stage: str) -> Callable[..., None]:
             print(f"Output: {artifact.uri}")
 
     return run
-
-
-prepare, sft, reward, ppo, moe, evaluate = map(_command, ("prepare", "sft", "reward", "ppo", "moe", "evaluate"))

@@ -5,60 +5,71 @@ from pathlib import Path
 
 import jinja2
 
-from kfp_rlhf.components.summary import SAME_JUDGE, figure, headline, spread
+from kfp_rlhf.components.summary import SAME_JUDGE, evenly_spaced, formatted
 from kfp_rlhf.pipelines.report import charts
 from kfp_rlhf.pipelines.report.charts import Chart, chart
-from kfp_rlhf.trainer.config import KINDS
+from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType
+from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.store.artifact import DROPPED, SAMPLES, STEPS, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
 from kfp_rlhf.trainer.store.lineage import candidate_name, judge_was_optimised
 from kfp_rlhf.trainer.store.runs import Result
 
-_CURVES = {
-    "sft": {"loss": "SFT loss"},
-    "reward": {"loss": "Reward model loss"},
-    "ppo": {"reward": "PPO reward", "kl": "PPO KL, nats a reply", "loss": "PPO loss"},
-    "moe": {"loss": "MoE loss"},
-}
 _REPLIES_SHOWN = 12
 _DROPPED_SHOWN = 10
 
 
 def render_report(result: Result) -> str:
-    artifacts = {name: Artifact.open(stage.uri) for name, stage in result.stages.items()}
-    metrics = {name: artifact.metrics for name, artifact in artifacts.items()}
-    evaluations = {name: each for name, each in artifacts.items() if each.manifest.stage == "evaluate"}
+    artifacts = {step: Artifact.open(stage.uri) for step, stage in result.stages.items()}
+    metrics = {step: artifact.metrics for step, artifact in artifacts.items()}
+    steps: dict[str | None, str] = {artifact.uri: step for step, artifact in artifacts.items()}
+    evaluations = {step: each for step, each in artifacts.items() if each.type is ArtifactType.EVALUATION}
     chosen = next((each for each in evaluations.values() if each.model_folder("model") == result.model), None)
     shown = chosen or next(iter(evaluations.values()), None)
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["figure"] = figure
+    environment.filters["figure"] = formatted
     return environment.from_string((Path(__file__).parent / "page.html").read_text(encoding="utf-8")).render(
         result=result,
         metrics=metrics,
-        headlines={name: headline(each.manifest.stage, metrics[name]) for name, each in artifacts.items()},
-        candidates={name: candidate_name(each) for name, each in evaluations.items()},
+        headlines={step: each.headline for step, each in artifacts.items()},
+        suffixes={step: _suffix(step, each) for step, each in artifacts.items()},
+        comparisons=_comparisons(evaluations, steps),
         same_judge=SAME_JUDGE if any(map(judge_was_optimised, evaluations.values())) else None,
         curves=list(_curves(artifacts)),
-        calibration=_calibration(artifacts["reward"]) if "reward" in artifacts else None,
-        kinds=[kind for kind in KINDS if kind in metrics.get("prepare", {})],
-        dropped=_first_dropped(artifacts["prepare"]) if "prepare" in artifacts else [],
-        replies=spread(shown.rows(SAMPLES), _REPLIES_SHOWN) if shown else [],
-        replies_of=candidate_name(shown) if shown else None,
+        calibrations={step: _calibration(each) for step, each in metrics.items() if "calibration_table" in each},
+        kinds=KINDS,
+        dropped={step: _first_dropped(each) for step, each in artifacts.items() if each.files(DROPPED)},
+        replies=evenly_spaced(shown.rows(SAMPLES), _REPLIES_SHOWN) if shown else [],
+        replies_of=candidate_name(shown, steps) if shown else None,
         frame=charts,
     )
 
 
+def _suffix(step: str, artifact: Artifact) -> str:
+    """For a title, which must tell two steps of one stage apart."""
+    return "" if step == artifact.manifest.stage else f" ({step})"
+
+
+def _comparisons(evaluations: Mapping[str, Artifact], steps: Mapping[str | None, str]) -> list[dict[str, str]]:
+    """Groups the evaluations that share a judge, a baseline and data. A group has each step's candidate."""
+    groups: dict[tuple[str, ...], dict[str, str]] = {}
+    for step, each in evaluations.items():
+        shared = tuple(each.input(name).content for name in ("judge", "baseline", "data"))
+        groups.setdefault(shared, {})[step] = candidate_name(each, steps)
+    return list(groups.values())
+
+
 def _curves(artifacts: Mapping[str, Artifact]) -> Iterator[Chart]:
-    for stage, titles in _CURVES.items():
-        steps = artifacts[stage].rows(STEPS) if stage in artifacts else []
-        for name, title in titles.items():
-            if points := [(step["step"], step[name]) for step in steps if step[name] is not None]:
-                yield chart(title, "step", points)
+    for step, artifact in artifacts.items():
+        rows = artifact.rows(STEPS) if artifact.files(STEPS) else []
+        for name, title in STAGES[artifact.manifest.stage].curves.items():
+            if points := [(row["step"], row[name]) for row in rows if row[name] is not None]:
+                yield chart(title + _suffix(step, artifact), "step", points)
 
 
-def _calibration(reward: Artifact) -> Chart | None:
-    points = [(row["confidence"], row["accuracy"]) for row in reward.metrics["calibration_table"] if row["pairs"]]
+def _calibration(metrics: Metrics) -> Chart | None:
+    points = [(row["confidence"], row["accuracy"]) for row in metrics["calibration_table"] if row["pairs"]]
     return chart("Accuracy by confidence", "confidence", points, guide=[(0.5, 0.5), (1, 1)]) if points else None
 
 

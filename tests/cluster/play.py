@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.runtime.job import Job
 from tests.cluster.client import eventually
 
 SFT = {"model": "builtin://tiny-llama", "data": "builtin://smoke/instructions.jsonl"}

@@ -5,8 +5,8 @@ import uuid
 
 import pytest
 
-from kfp_rlhf.components import promotion
-from kfp_rlhf.components.promotion import promote
+from kfp_rlhf.components.release import promotion
+from kfp_rlhf.components.release.promotion import promote
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from kfp_rlhf.pipelines.recipe_file import read_recipe
+from kfp_rlhf.pipelines.recipe.file import read_recipe
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from tests.e2e.engines import Argo, Kfp

@@ -13,7 +13,7 @@ from kfp_rlhf.components import run_stage
 from kfp_rlhf.components.launch import Request
 from kfp_rlhf.pipelines.cli import build_app
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.recipe_file import built_in_names
+from kfp_rlhf.pipelines.recipe.file import built_in_names
 from kfp_rlhf.trainer import Artifact, InputError
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.config.bench import BenchSettings

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.generated import generated_files
-from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
 from tests.compiled import argo_steps, argo_template, kfp_steps
 

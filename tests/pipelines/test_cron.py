@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
-from kfp_rlhf.pipelines.cron import Cron
+from kfp_rlhf.pipelines.backends.cron import Cron
 from kfp_rlhf.trainer.errors import InputError
 
 

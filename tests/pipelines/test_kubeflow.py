@@ -9,7 +9,7 @@ import sys
 import pytest
 import requests
 
-from kfp_rlhf.pipelines import kubeflow
+from kfp_rlhf.pipelines.backends import kubeflow
 from tests.kfp_server import ROOT, kfp, recipe, rlhf, serve  # noqa: F401
 
 

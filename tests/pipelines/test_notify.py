@@ -11,7 +11,8 @@ import threading
 import pytest
 from kfp import dsl
 
-from kfp_rlhf.pipelines import notify, run_finish
+from kfp_rlhf.pipelines.run import finish as run_finish
+from kfp_rlhf.pipelines.run import notify
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StepRecord
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kfp_rlhf.pipelines.argo_step import INPUTS, OUTPUTS
+from kfp_rlhf.pipelines.backends.argo_step import INPUTS, OUTPUTS
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from tests import ranks

@@ -1,7 +1,7 @@
 import pytest
 
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.recipe_file import built_in_names
+from kfp_rlhf.pipelines.recipe.file import built_in_names
 from kfp_rlhf.trainer.errors import InputError
 
 HEAD = "model: org/base\ndata: {instructions: a.jsonl, preferences: [b.jsonl, s3://team/c]}\n"

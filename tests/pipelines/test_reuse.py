@@ -9,12 +9,12 @@ from kfp import dsl
 
 from kfp_rlhf.components import run_stage
 from kfp_rlhf.components.step import YES
-from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, From, Parameter, RunId, build_graph
-from kfp_rlhf.pipelines.preflight import preflight
+from kfp_rlhf.pipelines.backends.graph import ALL_COMPONENTS, From, Parameter, RunId, build_graph
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.rl.function_judge import load_function
+from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.output import supersede
 from kfp_rlhf.trainer.store.runs import Run

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kfp_rlhf.components.promotion import promote
+from kfp_rlhf.components.release.promotion import promote
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.roots import default_root_of, note_file
+from kfp_rlhf.pipelines.run.roots import default_root_of, note_file
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry

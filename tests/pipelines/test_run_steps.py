@@ -8,10 +8,10 @@ import pytest
 from filelock import FileLock
 from kfp import dsl
 
-from kfp_rlhf.components.promotion import promote
-from kfp_rlhf.pipelines.graph import ALL_COMPONENTS, Parameter, RunId, build_graph
+from kfp_rlhf.components.release.promotion import promote
+from kfp_rlhf.pipelines.backends.graph import ALL_COMPONENTS, Parameter, RunId, build_graph
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.runs import Plan, Run, StepRecord, last_finished
@@ -102,8 +102,8 @@ def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webho
     run.begin(Plan(steps=["promote"], key="key"))
     run.record("start", StepRecord(done=True))
     promote(locate(root), [artifacts.evaluation(root, artifacts.model(root, "first"))], run.location.uri)
-    monkeypatch.setattr("kfp_rlhf.pipelines.run_finish.render_report", lambda result: 1 / 0)
-    monkeypatch.setattr("kfp_rlhf.pipelines.notify._PAUSES", (0,))
+    monkeypatch.setattr("kfp_rlhf.pipelines.run.finish.render_report", lambda result: 1 / 0)
+    monkeypatch.setattr("kfp_rlhf.pipelines.run.notify._PAUSES", (0,))
     assert call("finish", "notify.webhook=http://[bad") == "promoted"
     assert (last_finished(locate(root)).key, run.result().version, run.result().report) == ("key", 1, None)
     assert "The webhook was not told" in capsys.readouterr().err

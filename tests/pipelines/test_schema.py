@@ -9,8 +9,8 @@ import yaml
 from jsonschema import Draft7Validator
 
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.recipe_file import BUILT_IN
-from kfp_rlhf.pipelines.schema import SCHEMA
+from kfp_rlhf.pipelines.recipe.file import BUILT_IN
+from kfp_rlhf.pipelines.recipe.schema import SCHEMA
 from kfp_rlhf.trainer import InputError
 from tests.manual import pages
 

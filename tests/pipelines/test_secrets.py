@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from kfp_rlhf.components.launch import Request, describe
-from kfp_rlhf.pipelines.argo import cron_workflow
-from kfp_rlhf.pipelines.kfp_pipeline import compile_pipeline
-from kfp_rlhf.pipelines.local_secrets import secrets_in_environment
+from kfp_rlhf.pipelines.backends.argo import cron_workflow
+from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
+from kfp_rlhf.pipelines.backends.local_secrets import secrets_in_environment
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.errors import InputError
 from tests.compiled import argo_template

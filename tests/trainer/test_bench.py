@@ -5,13 +5,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from kfp_rlhf.trainer.bench.flops import Cost
-from kfp_rlhf.trainer.bench.models import shape
 from kfp_rlhf.trainer.config.bench import OPT_SIZES
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Example
-from kfp_rlhf.trainer.models.census import skeleton
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.skeleton import skeleton
+from kfp_rlhf.trainer.tools.bench.flops import Cost
+from kfp_rlhf.trainer.tools.bench.models import shape
 from tests import oracle
 from tests.stages import opened
 

@@ -1,7 +1,7 @@
 import io
 import sys
 
-from kfp_rlhf.trainer import console
+from kfp_rlhf.trainer.runtime import console
 
 
 class Terminal(io.StringIO):

@@ -2,8 +2,8 @@ from importlib import metadata
 
 import pytest
 
+from kfp_rlhf.trainer.config.extras import require_extras
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.extras import require_extras
 from tests.stages import loose_settings, settings_of
 
 

@@ -2,13 +2,13 @@ import math
 
 import pytest
 
-from kfp_rlhf.trainer.config import RewardGateSettings
-from kfp_rlhf.trainer.gates import promotion_gate, reward_gate
+from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.evaluation.gates import promotion_gate, reward_gate
+from kfp_rlhf.trainer.evaluation.statistics import comparison_metrics
+from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.rl.judges import open_judge
-from kfp_rlhf.trainer.rl.sampler import Sampler
-from kfp_rlhf.trainer.statistics import comparison_metrics
+from kfp_rlhf.trainer.rewards.model import open_judge
 from tests import tiny
 from tests.stages import loose_settings, opened, settings_of, strategy
 

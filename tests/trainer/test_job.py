@@ -4,9 +4,10 @@ import shutil
 import pytest
 from pydantic import create_model
 
-from kfp_rlhf.trainer.config import STAGES, SftSettings
+from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.config.stages.sft import SftSettings
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.runtime.job import Job
 from tests import tiny
 from tests.stages import run, settings_of
 
@@ -99,5 +100,5 @@ def test_a_classifier_that_is_read_in_a_special_way_has_its_own_fingerprint(
     (folder / "config.json").write_text(json.dumps(config | {"id2label": labels}))
     values = {setting: folder} | more | ({"baseline": TINY} if stage == "evaluate" else {})
     special = fingerprint(stage, **values)
-    monkeypatch.setattr("kfp_rlhf.trainer.job.special_readings", lambda *_: ())
+    monkeypatch.setattr("kfp_rlhf.trainer.runtime.job.special_readings", lambda *_: ())
     assert fingerprint(stage, **values) != special

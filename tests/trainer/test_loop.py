@@ -4,8 +4,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kfp_rlhf.trainer import loop
-from kfp_rlhf.trainer.checkpoints import Checkpoints
 from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.runtime.checkpoints import Checkpoints
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from tests import oracle, tiny

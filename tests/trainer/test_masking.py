@@ -1,6 +1,6 @@
 import pytest
 
-from kfp_rlhf.trainer.masking import masked, public
+from kfp_rlhf.trainer.redact import redact, redact_uri
 
 
 @pytest.mark.parametrize(
@@ -22,9 +22,9 @@ from kfp_rlhf.trainer.masking import masked, public
     ],
 )
 def test_credentials_are_masked_alone_and_in_a_text(uri, shown):
-    assert public(uri) == public(shown) == shown
+    assert redact_uri(uri) == redact_uri(shown) == shown
     text = "Cannot read {0}: '{0}' is not in [\"{0}\"] ({0})."
-    assert masked(text.format(uri)) == text.format(shown)
+    assert redact(text.format(uri)) == text.format(shown)
 
 
 @pytest.mark.parametrize(
@@ -48,5 +48,5 @@ def test_no_command_repeats_a_credential(rlhf, tmp_path, arguments):
 
 
 def test_outside_the_web_a_password_may_start_like_a_port():
-    assert public("postgres://ann:12/MADEUP@host/db") == "postgres://***@host/db"
-    assert public("https://host:8443/team@home/a.csv") == "https://host:8443/team@home/a.csv"
+    assert redact_uri("postgres://ann:12/MADEUP@host/db") == "postgres://***@host/db"
+    assert redact_uri("https://host:8443/team@home/a.csv") == "https://host:8443/team@home/a.csv"

@@ -3,7 +3,12 @@ import math
 import pytest
 from scipy.stats import binomtest
 
-from kfp_rlhf.trainer.statistics import calibration_table, comparison_metrics, preference_metrics, wilson_interval
+from kfp_rlhf.trainer.evaluation.statistics import (
+    calibration_table,
+    comparison_metrics,
+    preference_metrics,
+    wilson_interval,
+)
 
 
 @pytest.mark.parametrize(("wins", "count"), [(0, 1), (1, 1), (7, 10), (0, 50), (433, 500)])

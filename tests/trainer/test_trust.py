@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.location import locate
 from tests import hub_server, oracle, tiny
 from tests.stages import curve, model_of, opened, run, settings_of

@@ -1,32 +1,11 @@
-"""The settings of every stage. One field gives the flag, the recipe key, the help and the reference page."""
+"""Settings, and the declarations of the stages and of the kinds of data. Nothing in this folder imports torch.
 
-from kfp_rlhf.trainer.config.base import Settings, StageSettings, Use
-from kfp_rlhf.trainer.config.commands import GenerateSettings, InspectSettings, ScoreSettings
-from kfp_rlhf.trainer.config.evaluate import EvaluateSettings, RewardGateSettings
-from kfp_rlhf.trainer.config.moe import MoeSettings
-from kfp_rlhf.trainer.config.ppo import PpoSettings
-from kfp_rlhf.trainer.config.prepare import KINDS, PrepareSettings
-from kfp_rlhf.trainer.config.supervised import RewardSettings, SftSettings
+One field gives a setting's flag, its recipe key, its help and its line in the reference page.
+"""
 
-STAGES: dict[str, type[StageSettings]] = {
-    settings.stage: settings
-    for settings in (PrepareSettings, SftSettings, RewardSettings, PpoSettings, MoeSettings, EvaluateSettings)
-}
+from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Use
+from kfp_rlhf.trainer.config.declaration import Phase, StageSettings
+from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.config.stages import STAGES
 
-__all__ = [
-    "KINDS",
-    "STAGES",
-    "EvaluateSettings",
-    "GenerateSettings",
-    "InspectSettings",
-    "MoeSettings",
-    "PpoSettings",
-    "PrepareSettings",
-    "RewardGateSettings",
-    "RewardSettings",
-    "ScoreSettings",
-    "Settings",
-    "SftSettings",
-    "StageSettings",
-    "Use",
-]
+__all__ = ["KINDS", "STAGES", "ArtifactType", "Input", "Phase", "Settings", "StageSettings", "Use"]

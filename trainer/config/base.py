@@ -3,7 +3,8 @@
 import enum
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, get_args
+from dataclasses import dataclass
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,7 +18,7 @@ from pydantic import (
 
 from kfp_rlhf.trainer.config.colossalai import what_replaces
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.masking import public
+from kfp_rlhf.trainer.redact import redact_uri
 
 THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # In much of the world, 2.000 is two thousand.
 
@@ -26,10 +27,38 @@ class Use(enum.Enum):
     """Marks a field whose value does not enter the fingerprint as it is typed."""
 
     PLACEMENT = enum.auto()  # Says where or how the work runs, and leaves the result alone.
-    MODEL = enum.auto()  # Names a model. Its content counts.
-    DATA = enum.auto()  # Names a prepared artifact or a raw file. The kinds of data that the stage reads count.
+    MODEL = enum.auto()  # An `Input` that names a model. Its content counts.
+    DATA = enum.auto()  # An `Input` that names prepared data or a raw file. The kinds that the stage reads count.
     SOURCES = enum.auto()  # Names raw files. Their bytes count.
     TEMPLATE = enum.auto()  # Names a chat template. Its text counts.
+
+
+class ArtifactType(enum.Enum):
+    """What a stage makes, and what an input takes. The value is for messages."""
+
+    DATA = "data"
+    POLICY = "a language model"
+    REWARD = "a reward model"
+    EVALUATION = "an evaluation"
+    METRICS = "only metrics"
+
+
+@dataclass(frozen=True)
+class Input:
+    """Marks a setting that may name another stage's output. If it is required, a recipe wires it by its type."""
+
+    type: ArtifactType
+    also_takes: ArtifactType | None = None
+    label: str | None = None  # The setting that says which class of a classifier to read.
+    takes_function: bool = False  # Whether FILE.py:NAME will do.
+    defaults_to_production: bool = False
+
+    def takes(self, given: ArtifactType) -> bool:
+        return given in (self.type, self.also_takes)
+
+    @property
+    def use(self) -> Use:
+        return Use.DATA if self.type is ArtifactType.DATA else Use.MODEL
 
 
 def _not_blank(value: str) -> str:
@@ -75,7 +104,17 @@ class Settings(BaseModel):
     @classmethod
     def marked(cls, *uses: Use) -> list[str]:
         """The names of the fields that carry one of these marks."""
-        return [name for name, field in cls.model_fields.items() if any(use in field.metadata for use in uses)]
+        return [
+            name
+            for name, field in cls.model_fields.items()
+            if any((mark.use if isinstance(mark, Input) else mark) in uses for mark in field.metadata)
+        ]
+
+    @classmethod
+    def inputs(cls) -> dict[str, Input]:
+        """The settings that may name another stage's output."""
+        fields = cls.model_fields.items()
+        return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, Input)}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -99,32 +138,5 @@ class Settings(BaseModel):
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if name in cls.model_fields and not cls.model_fields[name].repr:
             return f"'{name}' is not valid: {reason}."
-        given = public(problem["input"]) if isinstance(problem["input"], str) else problem["input"]
+        given = redact_uri(problem["input"]) if isinstance(problem["input"], str) else problem["input"]
         return f"'{name}' is {given!r}, but {reason}." if name else f"{reason}."
-
-
-class StageSettings(Settings):
-    """The settings of a stage, which writes one artifact."""
-
-    stage: ClassVar[str]
-    # Raise it when a fix changes the stage's results, so that earlier outputs are not reused.
-    version: ClassVar[int] = 1
-
-    output: Annotated[Uri, Use.PLACEMENT]
-    """Where the artifact goes: a folder, or an s3:// prefix."""
-
-    @classmethod
-    def artifact_inputs(cls) -> list[str]:
-        """The settings that may name another stage's output."""
-        return cls.marked(Use.MODEL, Use.DATA)
-
-    def fingerprinted(self) -> dict[str, Any]:
-        """The values that enter the fingerprint as they are typed.
-
-        Those that are unset do not, so a release can add a setting and still reuse and resume what an earlier one made.
-        """
-        return self.model_dump(mode="json", exclude=set(self.marked(*Use)), exclude_none=True)
-
-    def kinds(self) -> tuple[str, ...]:
-        """The kinds of data that the stage reads from `data`."""
-        return ()

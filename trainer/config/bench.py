@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, create_model
 
 from kfp_rlhf.trainer.config.base import Settings, Uri
-from kfp_rlhf.trainer.config.ppo import PpoSettings
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 
 # OPT's sizes: the width, the MLP's width, the layers and the heads.
 OPT_SIZES = {

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from kfp_rlhf.trainer.config.base import Uri, Use
+from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri
 from kfp_rlhf.trainer.config.common import ModelSettings, RenderSettings, SamplingSettings
-from kfp_rlhf.trainer.config.prepare import LayoutSettings
-from kfp_rlhf.trainer.config.supervised import SftSettings
+from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.config.stages.prepare import ReadSettings
+from kfp_rlhf.trainer.config.stages.sft import SftSettings
 
 
 class GenerateSettings(SamplingSettings, ModelSettings):
@@ -22,18 +23,18 @@ class GenerateSettings(SamplingSettings, ModelSettings):
 class ScoreSettings(ModelSettings):
     """Score preferences or conversations with a reward model."""
 
-    data: Annotated[Uri, Use.DATA]
+    data: Annotated[Uri, Input(ArtifactType.DATA)]
     """A raw file, whose rows are scored in order, or a prepared artifact, whose held-out rows are."""
     label: str | None = None
     """A classifier's class of good replies, whose log-odds are the score, or `not:CLASS` for a class of bad ones."""
 
 
-class InspectSettings(LayoutSettings, RenderSettings):
+class InspectSettings(ReadSettings, RenderSettings):
     """Show rows as a model will see them, and their lengths against max_length."""
 
-    data: Annotated[Uri, Use.DATA]
+    data: Annotated[Uri, Input(ArtifactType.DATA)]
     """A raw file, or a prepared artifact, whose training rows are read."""
-    kind: Literal["instructions", "preferences", "prompts"] | None = None
+    kind: Literal[*KINDS] | None = None  # type: ignore[valid-type]
     """What to read the data as. By default the richest kind in a file, or the first in an artifact."""
     rows: int = Field(3, ge=0)
     """How many rows to show."""

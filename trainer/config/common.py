@@ -1,12 +1,16 @@
 """Groups of settings that several stages and commands share."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from kfp_rlhf.trainer.config.base import Settings, StageSettings, Uri, Use
-from kfp_rlhf.trainer.config.prepare import HELDOUT_FRACTION
-from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, StrategyName
+from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use
+from kfp_rlhf.trainer.config.declaration import Processes, Role, StageSettings
+from kfp_rlhf.trainer.config.kinds import HELDOUT_FRACTION, PROMPTS
+from kfp_rlhf.trainer.config.mesh import Mesh
+from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, Execution, StrategyName
+from kfp_rlhf.trainer.errors import InputError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
@@ -27,7 +31,7 @@ def default_lr(full: float, lora: float) -> BeforeValidator:
 class RenderSettings(Settings):
     """How text becomes a model's tokens."""
 
-    model: Annotated[Uri, Use.MODEL]
+    model: Annotated[Uri, Input(ArtifactType.POLICY)]
     """The model: a hub name (`NAME` or `NAME@REVISION`), a folder or an artifact."""
     chat_template: Annotated[Uri, Use.TEMPLATE] = "auto"
     """`auto` (the model's own, else the default one), `default`, `plain` (text continuation), or a Jinja file."""
@@ -45,6 +49,9 @@ class ModelSettings(RenderSettings):
     trust_remote_code: Annotated[bool, Use.PLACEMENT] = False
     """Run any Python code that a model brings: read it first. For such a model, it counts as part of its content."""
 
+    def execution(self) -> Execution:
+        return Execution(STRATEGIES["ddp"])
+
 
 class SamplingSettings(Settings):
     """How replies are drawn from a model."""
@@ -57,13 +64,20 @@ class SamplingSettings(Settings):
     """The most replies that a process writes at once. It bounds the KV cache, and does not change the result."""
 
 
-class ModelStageSettings(ModelSettings, StageSettings):
-    """A stage that runs a model on data."""
+class DataStageSettings(StageSettings):
+    """A stage that reads data."""
 
-    data: Annotated[Uri, Use.DATA]
+    data: Annotated[Uri, Input(ArtifactType.DATA)]
     """A prepared artifact, or a raw file, which is prepared on the way."""
     heldout_fraction: float = Field(HELDOUT_FRACTION, ge=0, lt=1)
     """The share of a raw file's prompts to hold out; 0 turns it off. A prepared artifact keeps its own split."""
+
+
+class ModelStageSettings(ModelSettings, DataStageSettings):
+    """A stage that runs a model on data."""
+
+    distributed = True
+
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the data order, new weights and sampling."""
 
@@ -81,11 +95,14 @@ class ReplyStageSettings(SamplingSettings, ModelStageSettings):
         return self
 
     def kinds(self) -> tuple[str, ...]:
-        return ("prompts",)
+        return (PROMPTS,)
 
 
 class TrainSettings(ModelStageSettings):
-    """A stage that trains."""
+    """A stage that trains. Unless it says otherwise, it makes a policy."""
+
+    makes = ArtifactType.POLICY
+    repeatable_steps: ClassVar[bool] = False  # Whether a row gives the same loss when it is run again alone.
 
     batch_size: int = Field(16, ge=1)
     """Samples in an optimizer step, over all processes."""
@@ -130,19 +147,43 @@ class TrainSettings(ModelStageSettings):
             raise ValueError("Gemini computes only in bf16 or fp16. Set precision to one, or strategy to fsdp")
         if self.use_kernels:
             raise ValueError("Gemini must see each operation, and use_kernels fuses them. Set strategy to fsdp")
-        if self.stage == "moe":
+        if self.experts():
             raise ValueError("Gemini cannot train a mixture of experts. Set strategy to fsdp")
         return self
 
     def strategies(self) -> set[StrategyName]:
         """All that the stage uses."""
-        return {self.strategy}
+        return {self.strategy, *(group.strategy for group in self.ray_groups().values())}
+
+    def execution(self) -> Execution:
+        return Execution(STRATEGIES[self.strategy], self.use_kernels, cuda_mem_frac=self.cuda_mem_frac)
+
+    def roles(self) -> dict[str, Role]:
+        return {"model": Role("model")}
+
+    def experts(self) -> tuple[int | None, int | None] | None:
+        """For a stage that makes a mixture of experts: the `num_experts` and the `top_k` that it asks for."""
+        return None
+
+    def mesh(self, processes: int, per_node: int, model_config: Callable[[], Any]) -> Mesh | None:
+        """For a stage that spreads experts over the processes: how it arranges those."""
+        return None
+
+    def extras(self) -> set[str]:
+        return super().extras() | {"colossalai" for name in self.strategies() if name.startswith("colossalai")}
+
+    def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
+        if self.strategy == "naive" and processes.total > 1 and not self.ray_groups():
+            raise InputError("the strategy `naive` runs one process. For more, use `ddp`.")
+        self.mesh(processes.total, processes.per_node, model_config)
 
 
 class SupervisedSettings(TrainSettings):
     """A stage that learns from fixed targets, and so can be measured on held-out ones."""
 
+    repeatable_steps = True
+
     added_tokens: list[Annotated[str, Field(pattern=r"^[^=]+=[\s\S]+$")]] = []
     """Tokens to add, each as `TOKEN=TEXT`. The new token's embedding starts from that of TEXT."""
     eval_interval: int = Field(0, ge=0)
-    """Steps between measurements on the held-out data; 0 measures only for the final figures."""
+    """Steps between measurements on the held-out data; 0 measures only at the end."""

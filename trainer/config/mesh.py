@@ -1,10 +1,12 @@
 """How the moe stage's plugins arrange the processes. Sizes that do not divide are refused here, without torch."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS, is_published_openmoe
-from kfp_rlhf.trainer.config.moe import MoeSettings
 from kfp_rlhf.trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 
 _SUGGESTED = 6
 
@@ -22,7 +24,7 @@ class ModelShape(NamedTuple):
     layers: int
 
 
-def shape_of(config: Any, settings: MoeSettings) -> ModelShape | None:
+def shape_of(config: Any, settings: "MoeSettings") -> ModelShape | None:
     """From a config.json. What it does not say is checked once the stage has loaded the model."""
     if not isinstance(config, dict):
         return None
@@ -35,7 +37,7 @@ def shape_of(config: Any, settings: MoeSettings) -> ModelShape | None:
     return ModelShape(experts, layers) if isinstance(experts, int) and isinstance(layers, int) else None
 
 
-def plan_mesh(settings: MoeSettings, processes: int, per_node: int, shape: ModelShape | None = None) -> Mesh:
+def plan_mesh(settings: "MoeSettings", processes: int, per_node: int, shape: ModelShape | None = None) -> Mesh:
     """A size that is not given takes the processes that the others leave: the experts first, then the copies."""
     pp, copies = settings.stages, settings.dp_size or settings.extra_dp_size
     ep = settings.ep_size or max(1, processes // (pp * (copies or 1)))
@@ -62,7 +64,7 @@ def plan_mesh(settings: MoeSettings, processes: int, per_node: int, shape: Model
     return mesh
 
 
-def _sizes(settings: MoeSettings, mesh: Mesh) -> str:
+def _sizes(settings: "MoeSettings", mesh: Mesh) -> str:
     if settings.chosen_plugin == "hybrid":
         return f"pp_size {mesh.pp}, dp_size {mesh.dp} and ep_size {mesh.ep}"
     return f"extra_dp_size {mesh.dp} and " * (settings.chosen_plugin == "ep_zero") + f"ep_size {mesh.ep}"

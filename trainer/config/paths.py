@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from kfp_rlhf.trainer.config import templates
 from kfp_rlhf.trainer.config.base import Settings, Use
-from kfp_rlhf.trainer.data import templates
-from kfp_rlhf.trainer.store.location import scheme
+from kfp_rlhf.trainer.config.uris import scheme
 
 
 def anchored(
@@ -16,8 +16,8 @@ def anchored(
     """`values`, with the paths among them made absolute. The words in `keep` are not paths."""
 
     def anchor(name: str, value: Any) -> Any:
-        if name in settings.marked(Use.SOURCES) and isinstance(value, list):
-            return [_anchored_path(item, folder) if isinstance(item, str) else item for item in value]
+        if isinstance(value, list):
+            return [anchor(name, item) for item in value]
         if not isinstance(value, str) or (value in keep and name in settings.marked(Use.MODEL, Use.DATA)):
             return value
         if name in settings.marked(Use.MODEL):
@@ -27,12 +27,6 @@ def anchored(
         return _anchored_path(value, folder) if is_path else value
 
     return {name: anchor(name, value) for name, value in values.items()}
-
-
-def is_hub_name(model: str) -> bool:
-    """Whether a model's address is `NAME` or `NAME@REVISION` on the hub. A folder of that name comes first."""
-    is_path = model.startswith((".", "/", "~")) or model.partition("@")[0].count("/") > 1 or ".py:" in model
-    return not (scheme(model) or is_path or os.path.lexists(model))
 
 
 def anchored_model(value: str, folder: Path) -> str:

@@ -9,7 +9,6 @@ from kfp_rlhf.trainer.config.common import ReplyStageSettings
 
 # vLLM refuses a higher one, and raises a lower one to 0.01 with only a warning.
 _VLLM_TEMPERATURES = (0.01, 2.0)
-_MAX_IMPORTANCE_RATIO = 2.0
 
 
 class RolloutSettings(ReplyStageSettings):
@@ -35,19 +34,5 @@ class RolloutSettings(ReplyStageSettings):
         if getattr(self, name) != type(self).model_fields[name].default:
             raise ValueError(f"{name} applies only to vLLM. Set rollout_engine to `vllm`, or leave {name} out")
 
-
-class OnPolicySettings(RolloutSettings):
-    """A stage that learns from the replies."""
-
-    max_importance_ratio: float | None = Field(None, ge=1)
-    """With vLLM, a token's loss is weighted by the trainer's probability over vLLM's, up to this. By default 2."""
-
-    @model_validator(mode="after")
-    def _there_is_a_gap_to_correct(self) -> Self:
-        if self.rollout_engine is None:
-            self._refuse_without_vllm("max_importance_ratio")
-        return self
-
-    @property
-    def importance_cap(self) -> float:
-        return self.max_importance_ratio or _MAX_IMPORTANCE_RATIO
+    def extras(self) -> set[str]:
+        return super().extras() | ({self.rollout_engine} if self.rollout_engine else set())

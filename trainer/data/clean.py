@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from kfp_rlhf.trainer.config.columns import SCORES, ReadOptions, column_name
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.columns import SCORES, Layout, column_name
 from kfp_rlhf.trainer.data.pool import Pool, short_hash
 from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
 from kfp_rlhf.trainer.data.readers.formats import read_entries
@@ -50,9 +50,9 @@ class Row(NamedTuple):
 _Scored = tuple[Row, Conversation, float]  # A row with one reply, which is judged against the others to its prompt.
 
 
-def read_rows(sources: Source | Sequence[Source], kind: str, layout: Layout | None = None) -> Iterator[Row]:
+def read_rows(sources: Source | Sequence[Source], kind: str, options: ReadOptions | None = None) -> Iterator[Row]:
     """Every row in order, as if from one file, duplicates included. Those that are judged by their scores come last."""
-    rows = _in_bursts(_all_rows([sources] if isinstance(sources, Source) else sources, kind, layout or Layout()))
+    rows = _in_bursts(_all_rows([sources] if isinstance(sources, Source) else sources, kind, options or ReadOptions()))
     # Some data has no prompts at all. Among rows that have one, a row without it has lost it.
     has_prompts, count = False, 0
     with tempfile.SpooledTemporaryFile(_HEAD_BYTES, dir=str(scratch_folder())) as head:
@@ -86,14 +86,14 @@ def _in_bursts(items: Iterator[T]) -> Iterator[T]:
     yield from burst
 
 
-def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[Row]:
+def _all_rows(sources: Sequence[Source], kind: str, options: ReadOptions) -> Iterator[Row]:
     seen: set[str] = set()
     budgets: set[limits.Budget] = set()
     with contextlib.closing(Pool()) as pool:
         for source in sources:
             is_data = len(sources) == 1
             try:
-                for budget, place, note, fields in _in_bursts(_plain_rows(source, layout)):
+                for budget, place, note, fields in _in_bursts(_plain_rows(source, options)):
                     if isinstance(fields, Broken):
                         yield Row(place, f"no shape{note}", dropped="broken_row", raw=fields, source=source.uri)
                     elif dialect := recognise(fields, kind):
@@ -119,16 +119,16 @@ def _all_rows(sources: Sequence[Source], kind: str, layout: Layout) -> Iterator[
             yield from _paired(group, shared) if kind == "preferences" else _best(group())
 
 
-def first_fields(source: Source, layout: Layout) -> list[Fields]:
+def first_fields(source: Source, options: ReadOptions) -> list[Fields]:
     """The columns that hold something, in each of a source's first whole rows. Their values are not kept."""
-    whole = (fields for *_, fields in _plain_rows(source, layout) if not isinstance(fields, Broken))
+    whole = (fields for *_, fields in _plain_rows(source, options) if not isinstance(fields, Broken))
     return [{name: "?" for name in row if is_filled(row[name])} for row in itertools.islice(whole, _HEAD_ROWS)]
 
 
-def detect_kind(source: Source, layout: Layout | None = None) -> str:
+def detect_kind(source: Source, options: ReadOptions | None = None) -> str:
     """The richest kind that the first whole row holds."""
     fault = ""
-    for _, place, _, fields in _plain_rows(source, layout or Layout()):
+    for _, place, _, fields in _plain_rows(source, options or ReadOptions()):
         if isinstance(fields, Broken):
             fault = fault or f" that can be read ({place}: {fields.fault})"
         elif kind := richest_kind(fields):
@@ -138,15 +138,15 @@ def detect_kind(source: Source, layout: Layout | None = None) -> str:
     raise InputError(f"{source.uri} holds no rows{fault}. Give a file that has some.")
 
 
-def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[limits.Budget, str, str, Fields | Broken]]:
+def _plain_rows(source: Source, options: ReadOptions) -> Iterator[tuple[limits.Budget, str, str, Fields | Broken]]:
     """Each row's budget, in which its pairs count as rows, its place, a note on how it was stored, and its fields."""
     for name, path in source.files():
         place, budget = "", limits.Budget(name, path.stat().st_size)
-        for place, form, fields in read_entries(name, path, layout):
+        for place, form, fields in read_entries(name, path, options):
             if isinstance(fields, Broken):
                 yield budget, place, f" ({form})", fields
                 continue
-            fields, mapping = layout.apply(place, fields)
+            fields, mapping = options.apply(place, fields)
             note = f" ({form}, with {mapping})" if mapping else f" ({form})"
             try:
                 plain = list(unwrapped(fields))
@@ -159,16 +159,16 @@ def _plain_rows(source: Source, layout: Layout) -> Iterator[tuple[limits.Budget,
                 budget.add_expanded(len(str(inner)))
                 yield budget, f"{place}, item {number}", wrapping + note, inner
         if not place:
-            _require_empty(name, path, layout)
+            _require_empty(name, path, options)
 
 
-def _require_empty(name: str, path: Path, layout: Layout) -> None:
+def _require_empty(name: str, path: Path, options: ReadOptions) -> None:
     """A text file that gives no rows is blank or a header. Any other single line was only taken for a header."""
     if first_bytes(name, path).startswith((b"PAR1", b"PK\x03\x04")):
         return
     with open_text(name, path, find_encoding(name, path)) as file:
         text = file.read(1 << 16)
-    if re.search(r"\w", text) and layout.known.isdisjoint(map(column_name, re.split(r'[,;|"\t\n]', text))):
+    if re.search(r"\w", text) and options.known.isdisjoint(map(column_name, re.split(r'[,;|"\t\n]', text))):
         raise InputError(f"{name} holds no rows, and its text is no header with a known column. Give it a header.")
 
 

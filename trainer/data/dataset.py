@@ -10,9 +10,9 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Dataset(Generic[T]):
                 pickle.dump(sample, file)
                 pickle.dump((number, _opening(record)), file)
         if self.dropped:
-            say(f"Dropped from the {name}: {self._why_dropped()}.")
+            log.info(f"Dropped from the {name}: {self._why_dropped()}.")
 
     def __len__(self) -> int:
         return len(self._offsets)

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
 
+from kfp_rlhf.trainer.config.uris import scheme
 from kfp_rlhf.trainer.data.hub_requests import Revision, ask_hub
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
-from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.store.location import scheme
+from kfp_rlhf.trainer.redact import redact_uri
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 _OPTIONS = ("config", "split", "revision")
@@ -92,7 +92,7 @@ def _parse(uri: str) -> tuple[str, dict[str, str], Revision]:
     pairs = parse_qsl(query, keep_blank_values=True)
     options = dict(pairs)
     if not name or "@" in name or name.count("/") > 1 or len(options) < len(pairs) or not all(options.values()):
-        raise InputError(f"{public(uri)} is not of the form hf://OWNER/NAME?config=…&split=…&revision=….")
+        raise InputError(f"{redact_uri(uri)} is not of the form hf://OWNER/NAME?config=…&split=…&revision=….")
     for option in options:
         if option not in _OPTIONS:
             raise InputError(f"hf://{name} has an unknown option '{option}'. {suggest(option, _OPTIONS)}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
 from kfp_rlhf.trainer.errors import NO_ROOM, InputError, RlhfError, first_line
-from kfp_rlhf.trainer.store.patience import Outage, Patience, is_outage, request_timeout
+from kfp_rlhf.trainer.store.retry import Outage, Retrier, is_outage, request_timeout
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def waiting_out_outages(subject: str) -> Iterator[None]:
     """
     from huggingface_hub.utils import get_session, httpx  # type: ignore[attr-defined]
 
-    client, patience = get_session(), Patience(_REMEDY)
+    client, retrier = get_session(), Retrier(_REMEDY)
     send, failed = client.send, f"Cannot read {subject}"
     failures: list[RlhfError] = []
 
@@ -71,7 +71,7 @@ def waiting_out_outages(subject: str) -> Iterator[None]:
         if failures:
             raise failures[0]
         try:
-            return patience.outlast(lambda: attempt(request, options))
+            return retrier.retry(lambda: attempt(request, options))
         except RlhfError as error:
             failures.append(error)
             raise
@@ -121,4 +121,4 @@ def ask_hub(subject: str, call: Callable[[], T]) -> T:
                 raise InputError(f"{failed}: {error}. Give HF_HOME and RLHF_CACHE folders that have room.") from None
             raise Outage(f"{failed}: the hub's answer was incomplete ({type(error).__name__})") from None
 
-    return Patience(_REMEDY).outlast(attempt)
+    return Retrier(_REMEDY).retry(attempt)

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer.config import PrepareSettings
+from kfp_rlhf.trainer.config import ArtifactType
+from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
+from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.data.records import Record, Split
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import local_path, locate, scheme
+from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -20,7 +22,7 @@ def find_prepared(uri: str) -> Artifact | None:
     artifact = Artifact.find(locate(uri)) if is_folder or scheme(uri) == "s3" else None
     if artifact is None and is_folder:
         raise InputError(f"{uri} is a folder with no manifest.json. Give a file, or the output of `rlhf prepare`.")
-    if artifact and artifact.manifest.stage != "prepare":
+    if artifact and artifact.type is not ArtifactType.DATA:
         raise InputError(f"{uri} is a {artifact.manifest.stage} artifact. Data is a file, or the output of `prepare`.")
     return artifact
 
@@ -39,6 +41,10 @@ class DataInput(ABC):
 
         for rows in pyarrow.parquet.ParquetFile(self._folder(kind) / f"{split}.parquet").iter_batches(1024):
             yield from rows.to_pylist()
+
+    def prepare(self, kinds: Sequence[str]) -> None:
+        """Prepare a raw file now, and not when its rows are first read."""
+        return
 
     @abstractmethod
     def _folder(self, kind: str) -> Path: ...
@@ -65,6 +71,10 @@ class RawData(DataInput):
         self.uri = source.uri
         self.content = f"{source.content} prepare:{PrepareSettings.version}"
         self._prepared: dict[str, Path] = {}
+
+    def prepare(self, kinds: Sequence[str]) -> None:
+        for kind in kinds:
+            self._folder(kind)
 
     def _folder(self, kind: str) -> Path:
         from kfp_rlhf.trainer.data.prepare import prepare_data

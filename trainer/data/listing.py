@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.data.file_names import heldout_splits, is_hidden, is_not_data, is_note
 from kfp_rlhf.trainer.data.sources import first_bytes
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import local_path, scheme
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.manifest import MANIFEST
 
 if TYPE_CHECKING:
-    from kfp_rlhf.trainer.store.bucket import Version
+    from kfp_rlhf.trainer.store.bucket import ObjectVersion
 
 MOST_FILES = 100_000  # In one setting.
 _NAMED = 10
@@ -30,7 +30,7 @@ class Listed(NamedTuple):
     uri: str
     name: str = ""  # What messages call it. It is empty for a source that is not listed here, such as the hub's.
     is_test_split: bool = False
-    version: "Version | None" = None  # In a bucket.
+    version: "ObjectVersion | None" = None  # In a bucket.
 
 
 def list_files(uri: str) -> list[Listed]:
@@ -111,7 +111,7 @@ def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
         named = ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else "")
         if not versions:
             raise InputError(f"{address} holds no data file, only {named}. Name a file on its own to have it read.")
-        say(f"Left out of {address}, as they are not data: {named}.")
+        log.info(f"Left out of {address}, as they are not data: {named}.")
     files, splits = [], heldout_splits(versions, "/".join(pattern))
     for name, version in sorted(versions.items()):
         shown = name if len(versions) > 1 else name.rpartition("/")[2]  # Subfolders often repeat their files' names.
@@ -144,7 +144,7 @@ def _exists(address: str) -> bool:
     return not re.search(r"[*?]", address) and bool(any(_in_bucket(address)) or _version(address, is_optional=True))
 
 
-def _version(address: str, is_optional: bool) -> "Version | None":
+def _version(address: str, is_optional: bool) -> "ObjectVersion | None":
     """Of the file at an address in a bucket. Keys that may read below a prefix are often refused the prefix itself."""
     if not scheme(address):
         return None
@@ -156,7 +156,7 @@ def _version(address: str, is_optional: bool) -> "Version | None":
     return None
 
 
-def _in_bucket(folder: str) -> Iterator[tuple[str, "Version | None"]]:
+def _in_bucket(folder: str) -> Iterator[tuple[str, "ObjectVersion | None"]]:
     from kfp_rlhf.trainer.store.bucket import bucket_and_key
 
     bucket, prefix = bucket_and_key(f"{folder}/")

@@ -6,18 +6,18 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer import console
-from kfp_rlhf.trainer.config.prepare import KINDS
+from kfp_rlhf.trainer.config.columns import ReadOptions
+from kfp_rlhf.trainer.config.kinds import KINDS
 from kfp_rlhf.trainer.data.clean import Row, first_fields, read_rows
-from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.records import Broken, Metrics, Split
+from kfp_rlhf.trainer.data.row_counts import RowCounts
 from kfp_rlhf.trainer.data.shapes.dialects import recognise
 from kfp_rlhf.trainer.data.shapes.kinds import prompt_of
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import side
-from kfp_rlhf.trainer.data.tally import Tally
 from kfp_rlhf.trainer.data.writer import KindWriter
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.artifact import DROPPED
 
 
@@ -25,17 +25,17 @@ def prepare_data(
     sources: Mapping[str, Sequence[Source]],
     fraction: float,
     folder: Path,
-    layout: Layout | None = None,
+    options: ReadOptions | None = None,
     max_dropped: float | None = None,
 ) -> Metrics:
     """`sources` are keyed as in the settings: by kind, or by `heldout_` and a kind."""
-    layout = layout or Layout()
-    tallies = {
-        setting: Tally([source.uri for source in files], setting.removeprefix("heldout_"))
+    options = options or ReadOptions()
+    row_counts = {
+        setting: RowCounts([source.uri for source in files], setting.removeprefix("heldout_"))
         for setting, files in sources.items()
         if files
     }
-    splits = {kind: named_splits(sources, kind, layout) for kind in KINDS}
+    splits = {kind: named_splits(sources, kind, options) for kind in KINDS}
     with (
         _rare_collections(),
         contextlib.closing(_Prepared(folder, derive_prompts=not sources.get("prompts"))) as prepared,
@@ -49,27 +49,27 @@ def prepare_data(
                 prepared.add(kind, row, "heldout")
 
         for kind in KINDS:
-            if tally := tallies.get(f"heldout_{kind}"):
-                hold_out(kind, _read(sources[f"heldout_{kind}"], tally, layout, max_dropped))
+            if counts := row_counts.get(f"heldout_{kind}"):
+                hold_out(kind, _read(sources[f"heldout_{kind}"], counts, options, max_dropped))
             for read_as, files in splits[kind].items():
-                hold_out(read_as, tallies[kind].counting(read_rows(files, read_as, layout)))
-        for kind in filter(tallies.get, KINDS):
+                hold_out(read_as, row_counts[kind].counting(read_rows(files, read_as, options)))
+        for kind in filter(row_counts.get, KINDS):
             training = [source for source in sources[kind] if not source.is_test_split]
-            for row in _read(training, tallies[kind], layout, max_dropped):
+            for row in _read(training, row_counts[kind], options, max_dropped):
                 if row.record and row.key in reserved:
                     prepared.drop(kind, row, "heldout_overlap")
                 else:
                     prepared.add(kind, row, side(row.key, fraction))
-    layout.require_found()
+    options.require_found()
     metrics = {kind: prepared.writers[kind].metrics() for kind in KINDS if kind in prepared.writers}
     if empty := [kind for kind in metrics if not metrics[kind]["train"]]:
-        console.say(f"No {' or '.join(empty)} are left to train on. Give more data, or hold out less of it.")
+        log.info(f"No {' or '.join(empty)} are left to train on. Give more data, or hold out less of it.")
     if (fraction or reserved) and (empty := [kind for kind in metrics if not metrics[kind]["heldout"]]):
-        console.say(f"No {' or '.join(empty)} are held out. Give more data, or raise the held-out fraction.")
+        log.info(f"No {' or '.join(empty)} are held out. Give more data, or raise the held-out fraction.")
     return metrics
 
 
-def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, layout: Layout) -> dict[str, list[Source]]:
+def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, options: ReadOptions) -> dict[str, list[Source]]:
     """The test and validation files of a kind's folders, by the kind to read them as."""
     splits = [each for each in sources.get(kind, ()) if each.is_test_split]
     if not splits:
@@ -79,12 +79,12 @@ def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, layout: Lay
             f"Every file of the {kind}, such as {splits[0].uri}, is named as a test or validation split. To train "
             f"on one, name it as a source of its own. To hold them all out, give them as --heldout-{kind}."
         )
-    console.say(f"Holding out {len(splits):,} of the files of {kind} by their names, such as {splits[0].uri}.")
+    log.info(f"Holding out {len(splits):,} of the files of {kind} by their names, such as {splits[0].uri}.")
     given = {each.identity for each in sources.get(f"heldout_{kind}", ())}
     found: dict[str, list[Source]] = {}
     for source in splits:
         if source.identity not in given:
-            rows = first_fields(source, layout)  # A published test split often has its answers taken out.
+            rows = first_fields(source, options)  # A published test split often has its answers taken out.
             has_answers = not rows or any(recognise(row, kind) for row in rows)
             found.setdefault(kind if has_answers else "prompts", []).append(source)
     return found
@@ -101,18 +101,20 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def _read(sources: Sequence[Source], tally: Tally, layout: Layout, max_dropped: float | None) -> Iterator[Row]:
+def _read(
+    sources: Sequence[Source], counts: RowCounts, options: ReadOptions, max_dropped: float | None
+) -> Iterator[Row]:
     """A setting's rows, of which at least one must be usable. Its tally may hold its test splits' rows already."""
-    before = tally.usable
-    yield from tally.counting(read_rows(sources, tally.kind, layout))
-    tally.announce()
-    if tally.usable == before:
-        reasons = tally.reasons()
+    before = counts.usable
+    yield from counts.counting(read_rows(sources, counts.kind, options))
+    counts.announce()
+    if counts.usable == before:
+        reasons = counts.reasons()
         raise InputError(
-            f"There are no usable {tally.kind} in {tally.name}: "
+            f"There are no usable {counts.kind} in {counts.name}: "
             + (f"{reasons}. Mend those rows, or give other data." if reasons else "no rows. Give data that has some.")
         )
-    tally.require_at_most(max_dropped)
+    counts.require_at_most(max_dropped)
 
 
 class _Prepared:

@@ -1,6 +1,6 @@
 """The shapes of prepared data, which are TRL's conversational ones."""
 
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, Self, TypedDict
 
 
 class Message(TypedDict):
@@ -13,12 +13,23 @@ Split = Literal["train", "heldout"]
 
 # instructions: `messages`, which end with an assistant turn.
 # preferences: `prompt` (which may be empty), and `chosen` and `rejected`, each one assistant turn.
-# prompts: `prompt`, which ends with a user turn.
-Record = dict[str, Conversation]
-COLUMNS = {"instructions": ("messages",), "preferences": ("prompt", "chosen", "rejected"), "prompts": ("prompt",)}
+# prompts: `prompt`, which ends with a user turn, and the row's other columns.
+Record = dict[str, Any]
 
 Fields = dict[str, Any]  # A raw row, by the names of its columns.
 Metrics = dict[str, Any]
+
+
+class PromptRow(NamedTuple):
+    """A prompt as a reward sees it."""
+
+    messages: Conversation
+    columns: Fields  # The row's others, such as the right answer.
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        others = {name: value for name, value in record.items() if name != "prompt" and value is not None}
+        return cls(record["prompt"], others)
 
 
 class Broken(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.config import templates
 from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
 from kfp_rlhf.trainer.data.samples import Comparison, Example, Prompt
 from kfp_rlhf.trainer.data.tokens import TextEncoder

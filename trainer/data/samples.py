@@ -1,10 +1,10 @@
 """Rendered rows. A sample's length is the number of tokens that a model must compute for it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kfp_rlhf.trainer.console import say
-from kfp_rlhf.trainer.data.records import Conversation
+from kfp_rlhf.trainer.data.records import Conversation, Fields, PromptRow
+from kfp_rlhf.trainer.log import log
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,11 @@ class Prompt:
     ids: list[int]
     messages: Conversation
     cut: bool  # Whether the ids lack some of the text.
+    columns: Fields = field(default_factory=dict)  # The others of its row.
+
+    @property
+    def row(self) -> PromptRow:
+        return PromptRow(self.messages, self.columns)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -52,5 +57,5 @@ class Prompt:
 def count_cut(prompts: Iterable[Prompt]) -> int:
     """How many prompts lost their start. The user is told of any."""
     if count := sum(prompt.cut for prompt in prompts):
-        say(f"Prompts that lose their start, to leave room for max_new_tokens within max_length: {count}.")
+        log.info(f"Prompts that lose their start, to leave room for max_new_tokens within max_length: {count}.")
     return count

@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
+from kfp_rlhf.trainer.config.uris import scheme
 from kfp_rlhf.trainer.data.listing import Listed, list_files, local_copies, require_few
 from kfp_rlhf.trainer.data.sources import TEST_SPLIT, Source, open_file, open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.jsonfiles import to_json
-from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, scheme
+from kfp_rlhf.trainer.store.location import Location, in_parallel, locate
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 if TYPE_CHECKING:
-    from kfp_rlhf.trainer.store.bucket import Version
+    from kfp_rlhf.trainer.store.bucket import ObjectVersion
 
 
 def open_sources(uris: Iterable[str]) -> list[Source]:
@@ -98,7 +99,13 @@ def _thaw(uri: str) -> list[Source]:
         entries = TypeAdapter(list[dict[str, str]]).validate_json(locate(folder).read(name) or b"")
     except ValidationError:
         raise InputError(f"There is no run's snapshot at {uri}. A data file needs another ending.") from None
-    fetch = functools.cache(lambda: _fetch({entry["copy"] for entry in entries if "copy" in entry}))
+    paths: dict[str, Path] = {}
+
+    def fetch() -> dict[str, Path]:
+        if not paths:
+            paths.update(_fetch({entry["copy"] for entry in entries if "copy" in entry}))
+        return paths
+
     frozen = [Source(entry["uri"], entry["content"], functools.partial(_checked, entry, fetch)) for entry in entries]
     return [
         source if "copy" in entry else open_source(source.uri).at(source.address)
@@ -108,7 +115,7 @@ def _thaw(uri: str) -> list[Source]:
 
 def _fetch(copies: set[str]) -> dict[str, Path]:
     """A listing gives the versions, by which the cache knows the copies that an earlier run has fetched."""
-    versions: dict[str, Version] = {}
+    versions: dict[str, ObjectVersion] = {}
     for folder in {uri.rpartition("/")[0] for uri in copies if scheme(uri) == "s3"}:
         from kfp_rlhf.trainer.store.bucket import Bucket
 

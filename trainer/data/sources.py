@@ -9,16 +9,15 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
+from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.data.hub import HubSplit
 from kfp_rlhf.trainer.data.readers.compression import SUFFIX, open_bytes
 from kfp_rlhf.trainer.data.web import download
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.store.location import local_path, scheme
+from kfp_rlhf.trainer.redact import redact_uri
 from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
-MOVED_SOURCE = "RLHF_SOURCE_"
 _ENDINGS = re.compile(r"((?:\.[a-z0-9]{1,7}){0,2})$", re.IGNORECASE)  # They can decide how a file is read.
 BUILTIN = Path(__file__).parent / "builtin"
 # Marks at the end of a source's content. They change the result, so fingerprints must cover them.
@@ -62,18 +61,17 @@ def open_source(uri: str) -> Source:
         case "s3":
             return _from_bucket(uri)
         case "http" | "https":
-            return _from_the_web(uri, public(uri))
+            return _from_the_web(uri, redact_uri(uri))
         case "env":
             variable = uri[len("env://") :]
             if scheme(full := os.environ.get(variable, "").strip()) in ("http", "https"):
-                # A key may be in the path too. What `rlhf run` has moved out of a recipe shows as it did there.
-                return _from_the_web(full, public(full) if variable.startswith(MOVED_SOURCE) else uri)
+                return _from_the_web(full, uri)  # A key may be in the path too, so no part of it is shown.
             raise InputError(f"{uri} needs a variable of that name with an https:// address. Export it, or set `env`.")
         case "hf":
             split = HubSplit.find(uri)
             return Source(split.uri, split.content, split.download)
     raise InputError(
-        f"Cannot read data from {public(uri)}. Give a path, or a file://, s3://, https://, hf:// or env:// URI."
+        f"Cannot read data from {redact_uri(uri)}. Give a path, or a file://, s3://, https://, hf:// or env:// URI."
     )
 
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.compression import CutShort, open_bytes
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.masking import public
-from kfp_rlhf.trainer.store.patience import Outage, Patience, is_outage, request_timeout
+from kfp_rlhf.trainer.redact import redact_uri
+from kfp_rlhf.trainer.store.retry import Outage, Retrier, is_outage, request_timeout
 
 if TYPE_CHECKING:
     import requests
@@ -29,8 +29,8 @@ class _Address(NamedTuple):
 
 
 def download(address: str, path: Path, shown: str | None = None) -> Path:
-    url = _Address(address, shown or public(address))
-    Patience("Check the address and the network, or try again later.").outlast(lambda: _attempt(url, path))
+    url = _Address(address, shown or redact_uri(address))
+    Retrier("Check the address and the network, or try again later.").retry(lambda: _attempt(url, path))
     return path
 
 

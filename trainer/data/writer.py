@@ -10,7 +10,8 @@ from typing import get_args
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kfp_rlhf.trainer.data.records import COLUMNS, Metrics, Record, Split
+from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.data.records import Metrics, Record, Split
 
 _CONVERSATION = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _GROUP_BYTES = 1 << 20
@@ -19,7 +20,7 @@ _GROUP_BYTES = 1 << 20
 class KindWriter:
     def __init__(self, folder: Path, kind: str) -> None:
         (folder / kind).mkdir(parents=True, exist_ok=True)
-        schema = pa.schema([(column, _CONVERSATION) for column in COLUMNS[kind]])
+        schema = pa.schema([(column, _CONVERSATION) for column in KINDS[kind].columns])
         self.files = {split: _File(folder / kind / f"{split}.parquet", schema) for split in get_args(Split)}
         self.dropped: Counter[str] = Counter()
         self.seen: set[bytes] = set()

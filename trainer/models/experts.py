@@ -7,8 +7,8 @@ import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.attention import attention_options
 from kfp_rlhf.trainer.models.grouped import experts_options
 
@@ -39,7 +39,7 @@ def plan_routing(config: PreTrainedConfig, num_experts: int | None, top_k: int |
     if routing.top_k > routing.num_experts:
         raise InputError(f"top_k ({routing.top_k}) is more than num_experts ({routing.num_experts}). Lower it.")
     if routing.top_k == 1:
-        say("With top_k 1, a token's one weight is always 1, so the new routers learn only to balance the load.")
+        log.info("With top_k 1, a token's one weight is always 1, so the new routers learn only to balance the load.")
     return routing
 
 

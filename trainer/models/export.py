@@ -22,10 +22,10 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.tensor_file import TensorHeader, bytes_of, head_for
 from kfp_rlhf.trainer.models.weights import Weights
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.scratch import scratch_folder
-from kfp_rlhf.trainer.tensor_file import Header, bytes_of, head_for
 
 SHARD_BYTES = 5 * 10**9
 
@@ -143,7 +143,7 @@ def _write_shards(shards: Mapping[str, Mapping[str, Tensor]], weights: Weights, 
     unwritten: dict[str, tuple[str, int, Tensor | None]] = {}
     for file, shard in shards.items():
         (folder / file).write_bytes(head := head_for(shard, {"format": "pt"}))
-        unwritten |= {name: (file, span.start, shard[name]) for name, span in Header.parse(head).spans.items()}
+        unwritten |= {name: (file, span.start, shard[name]) for name, span in TensorHeader.parse(head).spans.items()}
     for name, values in weights:
         file, start, like = unwritten.pop(name, ("", 0, None))
         if like is None or (values.shape, values.dtype) != (like.shape, like.dtype):

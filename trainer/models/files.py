@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
@@ -33,11 +33,14 @@ _OTHER_COPIES = (".safetensors", ".bin", ".pth", ".h5", ".msgpack", ".ot", ".onn
 class ModelFiles:
     names: list[str]  # At any depth.
     read: Callable[[str], bytes]
+    _texts: dict[str, bytes] = field(default_factory=dict)  # Each file is read once.
 
     def parsed(self, name: str) -> dict[str, Any]:
         """A JSON file's object, which is empty if the model has no such file."""
+        if name not in self._texts:
+            self._texts[name] = self.read(name) if name in self.names else b"{}"
         try:
-            values = json.loads(self.read(name)) if name in self.names else {}
+            values = json.loads(self._texts[name])
         except ValueError as error:
             raise InputError(f"Its {name} is not valid JSON: {first_line(error)}.") from None
         if not isinstance(values, dict):

@@ -11,8 +11,8 @@ import torch
 from torch.fx.experimental import _config as shapes_config
 from torch.utils.checkpoint import checkpoint
 
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.network import Network
 
 # All blocks share one program. Each role, with gradients and without, needs a variant of it.
@@ -61,7 +61,7 @@ def _can_compile(device: torch.device) -> bool:
         require_compiler(device)
         torch.compile(lambda values: values.sin(), fullgraph=True)(torch.ones(2, device=device))
     except Exception as error:  # Each missing part fails in its own way.
-        say(f"This run would gain from fused kernels, but goes on without them: {first_line(error)}")
+        log.info(f"This run would gain from fused kernels, but goes on without them: {first_line(error)}")
         return False
     return True
 

@@ -12,11 +12,11 @@ from typing import Any
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
-from kfp_rlhf.trainer.console import say
-from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.config import templates
 from kfp_rlhf.trainer.data.hub_requests import waiting_out_outages
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.attention import attention_options
 from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.hub_kernels import keep_kernels_local
@@ -131,7 +131,7 @@ class Pretrained:
         for name in own.intersection(self.config.architectures or ()):
             if name.lower() not in known:
                 raise self._needs_code(f", for its weights are those of a {name}, which transformers lacks")
-        say(f"{self.uri} brings its own code, but without trust_remote_code it runs on that of transformers.")
+        log.info(f"{self.uri} brings its own code, but without trust_remote_code it runs on that of transformers.")
         return True
 
     def _needs_code(self, why: str = "") -> InputError:
@@ -167,7 +167,7 @@ class Pretrained:
         if "roberta" in self.config.model_type:  # Its positions start after the padding index.
             positions -= 2
         if positions < max_length:
-            say(f"{self.uri} takes at most {positions} tokens, which is below max_length.")
+            log.info(f"{self.uri} takes at most {positions} tokens, which is below max_length.")
         return int(min(positions, max_length))
 
     @contextlib.contextmanager

@@ -14,10 +14,10 @@ from transformers import (
     PreTrainedModel,
 )
 
+from kfp_rlhf.trainer.config.labels import ScoredClass, needs_label, parse_label
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.export import Export
-from kfp_rlhf.trainer.models.labels import ScoredClass, needs_label, parse_label
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.vocabulary import ensure_distinct_pad

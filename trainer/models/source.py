@@ -1,7 +1,6 @@
 """What a model setting names: a hub model, a folder, an artifact or a built-in tiny model. Imports no torch."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
-from kfp_rlhf.trainer.config.paths import is_hub_name
+from kfp_rlhf.trainer.config.uris import is_hub_name, scheme
 from kfp_rlhf.trainer.data.hub_requests import Revision
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.masking import public
 from kfp_rlhf.trainer.models.files import CONFIG, ModelFiles
 from kfp_rlhf.trainer.models.repository import Repository, split_address
+from kfp_rlhf.trainer.redact import redact_uri
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import in_parallel, locate, scheme
+from kfp_rlhf.trainer.store.location import in_parallel, locate
 from kfp_rlhf.trainer.store.manifest import FileEntry, digest
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
@@ -46,11 +45,6 @@ class ModelSource:
     without_code: "ModelSource | None" = None  # Set where its own code runs.
     code_commits: Mapping[str, str] = field(default_factory=dict)  # By Auto class, for code in another repository.
 
-    @property
-    def pinned(self) -> str:
-        """An address that gives this same model later, and on another machine."""
-        return self.uri
-
     def trusting(self, trusted: bool) -> "ModelSource":
         """Other code computes another result, so a model that runs its own has other `content`."""
         source = self.without_code or self
@@ -58,11 +52,11 @@ class ModelSource:
             return replace((trusted and source.with_code(source)) or source, trusted=trusted)
 
     @staticmethod
-    def find(uri: str, setting: str = "model") -> "ModelSource":
+    def find(uri: str, setting: str = "model", takes_function: bool = False) -> "ModelSource":
         with _named(uri, setting):
             if uri in BUILT_IN:
                 return ModelSource(uri, f"{uri}:1", lambda: _build_tiny(uri), config=BUILT_IN[uri].copy)
-            if setting == "judge" and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
+            if takes_function and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
                 return _function(*match.groups())
             return _on_the_hub(uri) if is_hub_name(uri) else _stored(uri)
 
@@ -83,7 +77,7 @@ def _named(uri: str, setting: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"Cannot use '{public(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
+        raise InputError(f"Cannot use '{redact_uri(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
 
 
 def _build_tiny(uri: str) -> Path:
@@ -117,7 +111,7 @@ def _stored(uri: str) -> ModelSource:
 
     if location.read(CONFIG) is None:
         raise InputError(f"There is neither a finished artifact nor a model folder (config.json) at {location.uri}.")
-    files = ModelFiles(location.names(), functools.cache(lambda name: location.read(name) or b""))
+    files = ModelFiles(location.names(), lambda name: location.read(name) or b"")
     names = [name for name in files.names if "/" not in name and name.endswith(_MODEL_FILES)]
     names = sorted({*names, *files.small(), *files.weights()})
     if not any(name.endswith(_WEIGHTS) for name in names):
@@ -142,7 +136,7 @@ def _on_the_hub(address: str) -> ModelSource:
         )
     if CONFIG not in repository.names:
         raise InputError(f"Its repository on the hub has no {CONFIG}. Give a model in transformers' format.")
-    files = ModelFiles(repository.names, functools.cache(repository.read))
+    files = ModelFiles(repository.names, repository.read)
 
     def holding(small: Callable[[], list[str]]) -> ModelSource:
         return ModelSource(

@@ -11,8 +11,8 @@ from transformers import (
     PreTrainedModel,
 )
 
+from kfp_rlhf.trainer.config.labels import ScoredClass, parse_label
 from kfp_rlhf.trainer.data.batch import Batch
-from kfp_rlhf.trainer.models.labels import ScoredClass, parse_label
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, in_fp32, log_odds

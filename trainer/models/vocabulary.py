@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.log import log
 
 _PAD = "<|pad|>"
 _BLANK = 1e-6  # An embedding with no larger value is as good as zero.
@@ -16,7 +16,7 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, entries: Iterable[str]) -> di
     new = {}
     for token, _, text in (entry.partition("=") for entry in entries):
         if token in tokenizer.get_vocab():
-            say(f"The model has the token {token} already, and keeps its embedding.")
+            log.info(f"The model has the token {token} already, and keeps its embedding.")
             continue
         origin = tokenizer(text, add_special_tokens=False).input_ids
         # A token that the template writes marks turns, so data may not. Any other is there for data to use.

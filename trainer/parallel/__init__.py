@@ -2,22 +2,18 @@
 
 import importlib
 
-from kfp_rlhf.trainer.config.common import ModelSettings, TrainSettings
-from kfp_rlhf.trainer.config.moe import MoeSettings
-from kfp_rlhf.trainer.config.strategies import STRATEGIES
-from kfp_rlhf.trainer.parallel.learner import Learner, Loss
-from kfp_rlhf.trainer.parallel.strategy import Run, Strategy
+from kfp_rlhf.trainer.config.common import ModelSettings
+from kfp_rlhf.trainer.parallel.learner import Learner, Loss, StepLoss
+from kfp_rlhf.trainer.parallel.strategy import RunPass, Strategy
 from kfp_rlhf.trainer.parallel.world import World
 
 
 def strategy_for(settings: ModelSettings) -> Strategy:
     """Each engine is a module here, imported only when it is asked for."""
-    layout = STRATEGIES[settings.strategy if isinstance(settings, TrainSettings) else "ddp"]
-    if isinstance(settings, MoeSettings):
-        layout = settings.plugin_layout() or layout
-    module, name = layout.engine.rsplit(".", 1)
+    spec = settings.execution().spec
+    module, name = spec.engine.rsplit(".", 1)
     engine: type[Strategy] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    return engine(settings, World.join(), layout)
+    return engine(settings, World.join(), spec)
 
 
-__all__ = ["Learner", "Loss", "Run", "Strategy", "World", "strategy_for"]
+__all__ = ["Learner", "Loss", "RunPass", "StepLoss", "Strategy", "World", "strategy_for"]

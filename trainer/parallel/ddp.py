@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.adamw import AdamWLearner
 from kfp_rlhf.trainer.parallel.learner import Learner, Loss
 from kfp_rlhf.trainer.parallel.pieces import Piece
-from kfp_rlhf.trainer.parallel.strategy import Entry, N, Run, S, Strategy
+from kfp_rlhf.trainer.parallel.strategy import N, PassModule, RunPass, S, Strategy
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters  # The releases of torch differ.
 _NO_BUFFER_SYNC: Any = {
@@ -34,7 +34,7 @@ class Replicated(Strategy):
         return ReplicatedLearner(self, network.to(self.device), settings)
 
     @contextlib.contextmanager
-    def passes(self, network: Network) -> Iterator[Run]:
+    def passes(self, network: Network) -> Iterator[RunPass]:
         if network.offloaded:
             network.to(self.device)
         with torch.no_grad():
@@ -43,7 +43,7 @@ class Replicated(Strategy):
             network.cpu()
 
     @contextlib.contextmanager
-    def whole(self, network: Network) -> Iterator[Run]:
+    def whole(self, network: Network) -> Iterator[RunPass]:
         with self.passes(network) as run:
             # Rounding the weights for each token would cost more than the token.
             projections, head = network.projections(), network.model.get_output_embeddings()
@@ -61,7 +61,7 @@ class ReplicatedLearner(AdamWLearner):
         super().__init__(strategy, network, settings)
         self.weights = {name: network.get_parameter(name) for name in self.decays}
         self._allocate_moments()
-        self.entry: nn.Module = Entry(network)
+        self.entry: nn.Module = PassModule(network)
         if self.world.size > 1:
             # An architecture that we do not know may have parts that text never reaches, such as a vision tower.
             self.entry = DistributedDataParallel(
@@ -86,9 +86,9 @@ class ReplicatedLearner(AdamWLearner):
         with contextlib.ExitStack() as stack:
             if isinstance(self.entry, DistributedDataParallel) and not last:
                 stack.enter_context(self.entry.no_sync())
-            figures: dict[str, Tensor] = self.entry(compute)
-            (figures["loss"] * factor * self.loss_scale).backward()
-        return figures
+            metrics: dict[str, Tensor] = self.entry(compute)
+            (metrics["loss"] * factor * self.loss_scale).backward()
+        return metrics
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: w.grad.to_dense().view(-1) for name, w in self.weights.items() if w.grad is not None}

@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.adamw import AdamWLearner
 from kfp_rlhf.trainer.parallel.learner import Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
-from kfp_rlhf.trainer.parallel.strategy import Entry, N, Run, Strategy
+from kfp_rlhf.trainer.parallel.strategy import N, PassModule, RunPass, Strategy
 
 
 class FullySharded(Strategy):
@@ -25,20 +25,20 @@ class FullySharded(Strategy):
         return {}
 
     def frozen(self, network: N) -> N:
-        self._shard(network.requires_grad_(False), self.layout.offload or self.offload_frozen, may_round=True)
+        self._shard(network.requires_grad_(False), self.spec.offload or self.offload_frozen, may_round=True)
         return network
 
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
-        return ShardedLearner(self, network, self._shard(network, self.layout.offload, may_round=False), settings)
+        return ShardedLearner(self, network, self._shard(network, self.spec.offload, may_round=False), settings)
 
     @contextlib.contextmanager
-    def passes(self, network: Network) -> Iterator[Run]:
+    def passes(self, network: Network) -> Iterator[RunPass]:
         with self.in_lockstep(network, self.entries[network]) as run:
             yield run
         self.entries[network].reshard()  # The embeddings and the head stay whole until a backward pass, or this.
 
     @contextlib.contextmanager
-    def whole(self, network: Network) -> Iterator[Run]:
+    def whole(self, network: Network) -> Iterator[RunPass]:
         entry = self.entries[network]
         blocks: list[Any] = network.blocks()
         for block in blocks:
@@ -51,11 +51,11 @@ class FullySharded(Strategy):
             block.reshard()
         entry.reshard()
 
-    def _shard(self, network: Network, offload: bool, may_round: bool) -> Entry:
+    def _shard(self, network: Network, offload: bool, may_round: bool) -> PassModule:
         mesh = DeviceMesh.from_group(self.world.group(), self.device.type)
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         place = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if offload else OffloadPolicy()
-        entry = self.entries[network] = Entry(network)
+        entry = self.entries[network] = PassModule(network)
         # The weights are still a map of their file, so at most one block is ever whole in memory.
         for part in (*network.blocks(), entry):
             self.cast(network, part, may_round)
@@ -64,16 +64,16 @@ class FullySharded(Strategy):
 
 
 class ShardedLearner(AdamWLearner):
-    def __init__(self, strategy: Strategy, network: Network, entry: Entry, settings: TrainSettings) -> None:
+    def __init__(self, strategy: Strategy, network: Network, entry: PassModule, settings: TrainSettings) -> None:
         super().__init__(strategy, network, settings)
         self.entry = entry
         self.shards: dict[str, Any] = dict(network.named_parameters())  # Each is a DTensor, cut by rows.
         self._allocate_moments()
 
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        figures: dict[str, Tensor] = self.entry(compute)
-        (figures["loss"] * factor * self.loss_scale).backward()
-        return figures
+        metrics: dict[str, Tensor] = self.entry(compute)
+        (metrics["loss"] * factor * self.loss_scale).backward()
+        return metrics
 
     def _gradients(self) -> dict[str, Tensor]:
         gradients = {name: _local(shard.grad) for name, shard in self.shards.items() if shard.grad is not None}

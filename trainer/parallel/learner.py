@@ -23,6 +23,8 @@ from kfp_rlhf.trainer.store.artifact import Artifact
 # (model, some of a step's samples) -> their terms of `loss` and of other figures. Terms add up over the step, so
 # each is already divided by the whole step's count of tokens or samples.
 Loss = Callable[[nn.Module, list[S]], dict[str, Tensor]]
+# Makes the loss of a step from all of the step's samples, by whose count it divides, and from the device.
+StepLoss = Callable[[list[S], torch.device], Loss[S]]
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -69,9 +71,9 @@ class Learner(ABC):
         for number, (some, weight) in enumerate(passes, start=1):
             # Every engine averages over the ranks, and the loss is a sum.
             compute = functools.partial(loss, self.network, some)
-            figures = self._accumulate(compute, weight * self.world.size, last=number == len(passes))
+            metrics = self._accumulate(compute, weight * self.world.size, last=number == len(passes))
             if weight:
-                terms.append({name: figure.detach() for name, figure in figures.items()})
+                terms.append({name: figure.detach() for name, figure in metrics.items()})
         return terms
 
     def step(self, lr: float) -> float:

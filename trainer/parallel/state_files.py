@@ -17,13 +17,13 @@ import torch
 from safetensors.torch import save_file
 
 from kfp_rlhf.trainer.errors import Damaged, InputError, RlhfError
+from kfp_rlhf.trainer.models.tensor_file import LENGTH_BYTES, TensorHeader, bytes_of, head_of, head_size
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.world import World
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location, in_parallel
 from kfp_rlhf.trainer.store.manifest import Checksum, FileEntry
 from kfp_rlhf.trainer.store.scratch import scratch_folder
-from kfp_rlhf.trainer.tensor_file import LENGTH_BYTES, Header, bytes_of, head_of, head_size
 
 # Stores some files at a place, and lists them.
 Writer = Callable[[Location], dict[str, FileEntry]]
@@ -121,7 +121,7 @@ class _Reader:
         blocks, skipped = [], []
         for file in self._while_lacking(files):
             if head := self.checkpoint.manifest.files[file].head:
-                header = Header.parse(bytes(self.checkpoint.read_blocks(file, 0, [head])))
+                header = TensorHeader.parse(bytes(self.checkpoint.read_blocks(file, 0, [head])))
                 blocks += _blocks(file, header, self._claim(header))
             elif self._seems_needed(file):
                 self._read_whole(file)
@@ -137,7 +137,7 @@ class _Reader:
     def _while_lacking(self, files: Sequence[str]) -> Iterator[str]:
         return (file for file in files if self._lacking.total() and not self.stopped.is_set())
 
-    def _claim(self, header: Header) -> list[_Overlap]:
+    def _claim(self, header: TensorHeader) -> list[_Overlap]:
         """What to take from a file whose head is known to be sound."""
         self.counters = json.loads(header.metadata["counters"])
         overlaps = list(self._overlaps(header))
@@ -145,7 +145,7 @@ class _Reader:
             self._lacking[overlap.name] -= len(overlap.span)
         return overlaps
 
-    def _overlaps(self, header: Header) -> Iterator[_Overlap]:
+    def _overlaps(self, header: TensorHeader) -> Iterator[_Overlap]:
         for key, saved in header.spans.items():
             name, _, start = key.rpartition("@")
             for copy in self._by_name.get(name, ()):
@@ -171,7 +171,7 @@ class _Reader:
         if size > self.checkpoint.manifest.files[file].size:
             return True
         try:
-            return any(self._overlaps(Header.parse(location.read_range(file, range(size)) or b"")))
+            return any(self._overlaps(TensorHeader.parse(location.read_range(file, range(size)) or b"")))
         except (ValueError, LookupError, TypeError, AttributeError):
             return True
 
@@ -179,14 +179,14 @@ class _Reader:
         path = self.checkpoint.fetch(file)
         try:
             with path.open("rb") as opened:
-                for overlap in self._claim(Header.parse(head_of(path))):
+                for overlap in self._claim(TensorHeader.parse(head_of(path))):
                     opened.seek(overlap.span.start)
                     opened.readinto(overlap.target)
         except FileNotFoundError:
             raise Damaged(f"{self.checkpoint.uri}/{file} was removed while it was read.") from None
 
 
-def _blocks(file: str, header: Header, overlaps: Sequence[_Overlap]) -> list[_Block]:
+def _blocks(file: str, header: TensorHeader, overlaps: Sequence[_Overlap]) -> list[_Block]:
     """The blocks that hold the overlaps, each once, in the file's order."""
     listed = json.loads(header.metadata["blocks"])
     blocks: dict[int, _Block] = {}

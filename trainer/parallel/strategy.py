@@ -13,10 +13,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kfp_rlhf.trainer.config import PpoSettings
 from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
-from kfp_rlhf.trainer.config.strategies import Layout, Sharding
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.config.strategies import Sharding, StrategySpec
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel import budget
@@ -31,7 +30,7 @@ S = TypeVar("S", bound=Sized)
 R = TypeVar("R")
 
 
-class Run(Protocol):
+class RunPass(Protocol):
     def __call__(self, compute: Callable[[], R], /) -> R:
         """Do what `compute` does: one pass through all of a network, whose weights exist only in there."""
 
@@ -39,12 +38,12 @@ class Run(Protocol):
 class Decoding(NamedTuple):
     """How to run the many small passes of a rollout."""
 
-    run: Run
+    run: RunPass
     local: bool  # Whether the weights stay whole on this device, so that a pass involves no other.
     micro_batch_tokens: int
 
 
-class Entry(nn.Module):
+class PassModule(nn.Module):
     """What an engine wraps. It sees one forward pass, whichever of the network's methods the pass calls."""
 
     def __init__(self, network: Network) -> None:
@@ -59,8 +58,8 @@ class Entry(nn.Module):
 class Strategy(ABC):
     fuses = True  # Whether the engine can run fused blocks.
 
-    def __init__(self, settings: ModelSettings, world: World, layout: Layout) -> None:
-        self.world, self.layout = world, layout
+    def __init__(self, settings: ModelSettings, world: World, spec: StrategySpec) -> None:
+        self.world, self.spec = world, spec
         self.device = world.device
         self.dtype = compute_dtype(settings.precision, world.device)
         self.asked_tokens = settings.micro_batch_tokens
@@ -68,14 +67,14 @@ class Strategy(ABC):
         self.networks: WeakKeyDictionary[Network, int | None] = WeakKeyDictionary()
         self.micro_batch_samples: int | None = None
         self.dealer = world  # The ranks that take different samples.
-        self.use_kernels = isinstance(settings, TrainSettings) and settings.use_kernels
+        execution = settings.execution()
+        self.use_kernels, self.offload_frozen = execution.use_kernels, execution.offload_frozen
         if self.use_kernels:
             require_compiler(self.device)
-        self.offload_frozen = isinstance(settings, PpoSettings) and settings.offload_inference_models
         # cuDNN's attention makes a plan for each new shape, and ours differ in every pass.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        if isinstance(settings, TrainSettings) and self.device.type == "cuda":
-            torch.cuda.set_per_process_memory_fraction(settings.cuda_mem_frac)
+        if execution.cuda_mem_frac and self.device.type == "cuda":
+            torch.cuda.set_per_process_memory_fraction(execution.cuda_mem_frac)
 
     def loading(self) -> contextlib.AbstractContextManager[None]:
         """A model that loads in here may be incomplete until it is placed."""
@@ -90,7 +89,7 @@ class Strategy(ABC):
         """Place a model, and give it an optimizer."""
 
     @abstractmethod
-    def passes(self, network: Network) -> contextlib.AbstractContextManager[Run]:
+    def passes(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
         """For passes without gradients. All ranks enter, and each may run any number."""
 
     @contextlib.contextmanager
@@ -100,7 +99,7 @@ class Strategy(ABC):
         with self.whole(network) if local else self.passes(network) as run:
             yield Decoding(run, local, micro_batch_tokens)
 
-    def whole(self, network: Network) -> contextlib.AbstractContextManager[Run]:
+    def whole(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
         """As `passes`, with all weights on this device in the type that is computed in, until it ends."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
 
@@ -111,7 +110,7 @@ class Strategy(ABC):
             self.use_kernels is None and self.fuses and repays_fusing(unfused, tokens / self.world.size, self.device)
         )
         if repays:
-            say("This run is long enough to repay fused kernels, so its first steps wait for the compiler.")
+            log.info("This run is long enough to repay fused kernels, so its first steps wait for the compiler.")
             for network in unfused:
                 fuse(network)
                 self.networks[network] = None
@@ -124,11 +123,13 @@ class Strategy(ABC):
             tokens = self.networks[network] = self.asked_tokens or budget.micro_batch_tokens(network, free)
             if self.device.type == "cuda":
                 network.logit_bytes = budget.logit_bytes(network, free, tokens)
-                say(f"With {free / 1e9:.0f} GB free, micro_batch_tokens is {tokens} for a {type(network).__name__}.")
+                log.info(
+                    f"With {free / 1e9:.0f} GB free, micro_batch_tokens is {tokens} for a {type(network).__name__}."
+                )
         return tokens
 
     def _free_for_a_pass(self, network: Network) -> float:
-        free, sharding = budget.free_bytes(self.device), self.layout.sharding
+        free, sharding = budget.free_bytes(self.device), self.spec.sharding
         if self.device.type != "cuda":  # A CPU's is an allowance for the pass alone.
             return free
         gradients = sum(budget.gradient_bytes(each, sharding, self.dealer.size) for each in self.networks)
@@ -136,7 +137,7 @@ class Strategy(ABC):
 
     def _fits_whole(self, network: Network, tokens: int) -> bool:
         """Whether every rank has all of a network's weights, or memory for them, a KV cache, and half as much again."""
-        if self.layout.sharding < Sharding.WEIGHTS:
+        if self.spec.sharding < Sharding.WEIGHTS:
             return True
         return not self.world.any(1.5 * budget.rollout_bytes(network, tokens) > budget.free_bytes(self.device))
 
@@ -157,7 +158,7 @@ class Strategy(ABC):
         return self.world.collect(results)
 
     @contextlib.contextmanager
-    def in_lockstep(self, network: Network, run: Run) -> Iterator[Run]:
+    def in_lockstep(self, network: Network, run: RunPass) -> Iterator[RunPass]:
         """For a network whose every pass needs all ranks: one that has finished makes idle passes until all have."""
 
         def announced(compute: Callable[[], R]) -> R:

@@ -1,6 +1,7 @@
 """The processes that share a piece of work."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
@@ -10,7 +11,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.loopback import LOOPBACK, keep_collectives_on_loopback
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ class World:
         if "LOCAL_RANK" not in os.environ or os.environ["WORLD_SIZE"] == "1":
             return cls(0, 1, device)
         if not dist.is_initialized():
-            if os.environ.get("MASTER_ADDR") == LOOPBACK:
-                keep_collectives_on_loopback()
+            if os.environ.get("MASTER_ADDR") == "127.0.0.1":
+                _keep_collectives_on_loopback()
             dist.init_process_group(_backend(device))
         return cls(dist.get_rank(), dist.get_world_size(), device)
 
@@ -48,7 +48,7 @@ class World:
     def group(self) -> dist.ProcessGroup:
         """For the engines, which need a process group even where there is one process."""
         if not dist.is_initialized():
-            keep_collectives_on_loopback()
+            _keep_collectives_on_loopback()
             dist.init_process_group(_backend(self.device), store=HashStore(), rank=0, world_size=1)
         group = self.channel or dist.group.WORLD
         assert group is not None
@@ -91,3 +91,9 @@ class World:
 
 def _backend(device: torch.device) -> str:
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def _keep_collectives_on_loopback() -> None:
+    """It overrides these variables, which a site sets for the jobs that span machines."""
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)

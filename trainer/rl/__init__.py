@@ -1,1 +1,1 @@
-"""The parts of PPO: the sampler, the four roles, experience and the KL controller."""
+"""Reinforcement learning: the roles and where they live, and PPO's experience, losses and KL controller."""

@@ -7,17 +7,17 @@ from statistics import fmean
 import numpy as np
 from torch import Tensor
 
-from kfp_rlhf.trainer.data.records import Conversation, Metrics
+from kfp_rlhf.trainer.data.records import Metrics, PromptRow
 from kfp_rlhf.trainer.data.samples import Example
-from kfp_rlhf.trainer.rl.mismatch import gap_metrics
-from kfp_rlhf.trainer.rl.sampler import Reply
+from kfp_rlhf.trainer.generation.mismatch import gap_metrics
+from kfp_rlhf.trainer.generation.sampler import Reply
 
 
 @dataclass(frozen=True)
 class Rollout:
     """What the actor wrote, in each form that another role reads. Every list has one entry a prompt."""
 
-    prompts: list[Conversation]
+    prompts: list[PromptRow]
     replies: list[Reply]
     texts: list[str]
     examples: list[Example]
@@ -56,7 +56,7 @@ class Buffer:
             for start in range(0, len(order), size):
                 yield [self.episodes[index] for index in order[start : start + size]]
 
-    def figures(self) -> Metrics:
+    def metrics(self) -> Metrics:
         episodes = self.episodes
         return {
             "reward": fmean(episode.score for episode in episodes),

@@ -1,17 +1,18 @@
-"""Where PPO's roles live. Nothing else differs between the placements."""
+"""Where the roles live: together in each process, or each on its own Ray workers. Nothing else differs."""
 
 import contextlib
+from collections.abc import Mapping
 
-from kfp_rlhf.trainer.config import PpoSettings
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.rl.roles import Cast, Roles
+from kfp_rlhf.trainer.rl.roles import Roles, RoleSpec
+from kfp_rlhf.trainer.runtime.job import Job
 
 
-def placed(job: Job[PpoSettings], cast: Cast) -> contextlib.AbstractContextManager[Roles]:
+def place_roles(job: Job[OnPolicySettings], specs: Mapping[str, RoleSpec]) -> contextlib.AbstractContextManager[Roles]:
     """The roles, with their weights loaded."""
-    if job.settings.placement == "colocated":
-        return contextlib.nullcontext(Roles.together(cast, job.settings, strategy_for(job.settings)))
-    from kfp_rlhf.trainer.rl.on_ray.remote import apart  # Ray is an extra.
+    if not job.settings.ray_groups():
+        return contextlib.nullcontext(Roles.colocated(specs, job.settings, strategy_for(job.settings)))
+    from kfp_rlhf.trainer.rl.on_ray.remote import on_ray_workers  # Ray is an extra.
 
-    return apart(job, cast)
+    return on_ray_workers(job, specs)

@@ -1,20 +1,23 @@
-"""The stages. Each is a function `(job, folder) -> metrics`, in a module of its name, that writes to `folder`.
+"""What the stages do. Each is a function `(job, folder) -> metrics`, and is declared in `config/stages`.
 
 This module imports no torch: a stage's own is imported only when there is work to do.
 """
 
 import contextlib
-import importlib
+import functools
+import json
 import os
+import pkgutil
 import time
 
-from kfp_rlhf.trainer.config import PpoSettings, StageSettings
-from kfp_rlhf.trainer.extras import require_extras
-from kfp_rlhf.trainer.gpus import require_gpus
-from kfp_rlhf.trainer.heartbeat import heartbeat
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.rl import on_ray
-from kfp_rlhf.trainer.shortage import explaining_shortages
+from kfp_rlhf.trainer.config import STAGES, StageSettings
+from kfp_rlhf.trainer.config.extras import require_extras
+from kfp_rlhf.trainer.log import is_leader
+from kfp_rlhf.trainer.runtime.gpus import GPUS_VARIABLE, require_gpus
+from kfp_rlhf.trainer.runtime.handoff import Work
+from kfp_rlhf.trainer.runtime.heartbeat import heartbeat
+from kfp_rlhf.trainer.runtime.job import Job
+from kfp_rlhf.trainer.runtime.out_of_memory import explaining_out_of_memory
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
@@ -22,18 +25,35 @@ def execute(job: Job[StageSettings], gpus: int = 0) -> None:
     """Do a job's work, alone or as one of torchrun's processes, of which the first publishes."""
     tune_host_memory()
     require_gpus(gpus)
-    name = job.settings.stage
-    is_leader = "LOCAL_RANK" not in os.environ or os.environ["RANK"] == "0"
     require_extras(job.settings)
-    if isinstance(job.settings, PpoSettings) and job.settings.placement == "ray" and not is_leader:
-        on_ray.lend_pod(job.settings)
+    if job.settings.ray_groups() and not is_leader():
+        from kfp_rlhf.trainer.rl.on_ray import join_ray_cluster
+
+        join_ray_cluster(job.settings)
         return
-    with heartbeat(), job.output.claimed() if is_leader else contextlib.nullcontext(), explaining_shortages():
+    with heartbeat(), job.output.claimed() if is_leader() else contextlib.nullcontext(), explaining_out_of_memory():
         started, folder = time.monotonic(), scratch_folder()
-        metrics = getattr(importlib.import_module(f"{__name__}.{name}"), name)(job, folder)
-        if is_leader:
+        metrics = pkgutil.resolve_name(job.settings.function)(job, folder)
+        if is_leader():
             metrics["seconds"] = time.monotonic() - started
             job.output.publish(folder, metrics)
+
+
+def work_for_ranks(job: Job[StageSettings], gpus: int) -> Work:
+    """What each process is to call. Raw data is prepared here, once for them all."""
+    with explaining_out_of_memory():
+        return functools.partial(_execute_unless_finished, job.for_other_processes(), gpus)
+
+
+def planned_work(stage: str, settings_json: str) -> Work:
+    """The same, from the arguments of a pod's command."""
+    job = Job.plan(STAGES[stage].parse(json.loads(settings_json), where=stage))
+    return work_for_ranks(job, int(os.environ.get(GPUS_VARIABLE, 0)))
+
+
+def _execute_unless_finished(job: Job[StageSettings], gpus: int) -> None:
+    if job.output.finished() is None:
+        execute(job, gpus)
 
 
 def tune_host_memory() -> None:

@@ -3,27 +3,28 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer.config import EvaluateSettings
-from kfp_rlhf.trainer.console import progress, say
-from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.config import templates
+from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
+from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.inputs import RawData
-from kfp_rlhf.trainer.data.records import Conversation, Metrics, Record
+from kfp_rlhf.trainer.data.records import Metrics, PromptRow, Record
 from kfp_rlhf.trainer.data.samples import Example, count_cut
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.gates import promotion_gate
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.evaluation.gates import promotion_gate
+from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
+from kfp_rlhf.trainer.evaluation.replay import is_current
+from kfp_rlhf.trainer.evaluation.statistics import comparison_metrics, mean
+from kfp_rlhf.trainer.generation.engine import EngineFactory, start_engine
+from kfp_rlhf.trainer.generation.mismatch import gap_metrics
+from kfp_rlhf.trainer.generation.sampler import Reply
+from kfp_rlhf.trainer.log import log, progress
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.parallel import Strategy, strategy_for
-from kfp_rlhf.trainer.rl import scoring
-from kfp_rlhf.trainer.rl.engine import EngineFactory, start_engine
-from kfp_rlhf.trainer.rl.function_judge import is_current, load_function
-from kfp_rlhf.trainer.rl.judges import open_judge
-from kfp_rlhf.trainer.rl.mismatch import gap_metrics
-from kfp_rlhf.trainer.rl.sampler import Reply
-from kfp_rlhf.trainer.stages.sft import heldout_loss
-from kfp_rlhf.trainer.statistics import comparison_metrics, mean
+from kfp_rlhf.trainer.parallel import Strategy, scoring, strategy_for
+from kfp_rlhf.trainer.rewards.function import load_function
+from kfp_rlhf.trainer.rewards.loading import open_reward
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
 from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
 from kfp_rlhf.trainer.store.lineage import ancestry
@@ -35,7 +36,7 @@ _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version"
 def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     settings, strategy, prompts = job.settings, strategy_for(job.settings), _prompts(job)
     if earlier := strategy.world.gather(_still_current(job) if strategy.world.is_leader else None)[0]:
-        say("The judge gives the scores that it gave before, so its verdict stands.")
+        log.info("The judge gives the scores that it gave before, so its verdict stands.")
         (folder / SAMPLES).write_bytes(earlier.read(SAMPLES))
         return earlier.metrics
     candidate = _Side(job, "model", prompts, templates.DEFAULT)
@@ -45,7 +46,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     sides = {"candidate": candidate, "baseline": baseline}
     if "base" in job.models and job.models["base"].content != job.models["baseline"].content:
         sides["base"] = _Side(job, "base", prompts, fallback)
-    load_judge = open_judge(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
+    load_judge = open_reward(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
 
     engine_for = _start_shared_engine([side.pretrained for side in sides.values()], settings, strategy)
     candidate.answer(engine_for, strategy)
@@ -53,11 +54,12 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     if "base" in sides:
         sides["base"].answer(engine_for, strategy)
     texts = {name: side.texts() for name, side in sides.items()}
-    judged = load_judge(strategy).compare(prompts, list(zip(*texts.values(), strict=True)))
+    judged = load_judge(strategy).score(prompts, list(zip(*texts.values(), strict=True)))
     scores = {name: [row[place] for row in judged] for place, name in enumerate(sides)}
 
     columns: dict[str, Sequence[object]] = {
-        "prompt": prompts,
+        "prompt": [prompt.messages for prompt in prompts],
+        **({"columns": [prompt.columns for prompt in prompts]} if any(each.columns for each in prompts) else {}),
         **texts,
         **{f"{name}_score": own for name, own in scores.items()},
     }
@@ -82,16 +84,16 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
 class _Side:
     """One of the models. Its weights are in memory only while it answers."""
 
-    def __init__(self, job: Job[EvaluateSettings], name: str, prompts: list[Conversation], fallback: str) -> None:
+    def __init__(self, job: Job[EvaluateSettings], name: str, prompts: list[PromptRow], fallback: str) -> None:
         self.name, self.settings = name, job.settings
         self.pretrained = Pretrained(
             job.models[name], self.settings.max_length, self.settings.chat_template, fallback_template=fallback
         )
         self.renderer = require_causal(self.pretrained).renderer
-        rendered = [self.renderer.prompt(prompt, self.settings.max_new_tokens) for prompt in prompts]
+        rendered = [self.renderer.prompt(prompt.messages, self.settings.max_new_tokens) for prompt in prompts]
         count_cut(rendered)
         self.prompts = [prompt.ids for prompt in rendered]
-        records = _heldout(job, "instructions") if "instructions" in self.settings.kinds() else ()
+        records = _heldout(job, INSTRUCTIONS) if INSTRUCTIONS in self.settings.kinds() else ()
         self.conversations = Dataset(
             "held-out conversations", records, lambda row: self.renderer.example(row["messages"], "last")
         )
@@ -102,7 +104,8 @@ class _Side:
         model = strategy.frozen(LanguageModel.load(self.pretrained))
         # Both sides draw the same random numbers, so luck cancels and equal models tie.
         with progress(f"replies of the {self.name}", len(self.prompts)) as advance:
-            engine = engine_for(model, self.renderer.stop_ids, model.model.state_dict().items)
+            engine = engine_for(model, self.renderer.stop_ids)
+            engine.update_weights(iter(model.model.state_dict().items()))
             self.replies = engine.sample(self.prompts, (self.settings.seed,), advance)
         self.loss = heldout_loss(model, self.conversations, strategy)
         return model
@@ -135,7 +138,7 @@ def _start_shared_engine(models: list[Pretrained], settings: EvaluateSettings, s
     )
     differing = sorted({key for theirs in others for key in ours | theirs if ours.get(key) != theirs.get(key)})
     if settings.rollout_engine and differing:
-        say(
+        log.info(
             f"vLLM holds one architecture, and the models differ in {', '.join(differing[:4])}. "
             "The built-in sampler writes the replies of all."
         )
@@ -173,10 +176,10 @@ def _require_unseen(job: Job[EvaluateSettings]) -> None:
             )
 
 
-def _prompts(job: Job[EvaluateSettings]) -> list[Conversation]:
+def _prompts(job: Job[EvaluateSettings]) -> list[PromptRow]:
     if isinstance(job.data, RawData):
         _require_unseen(job)
-    prompts = Dataset("held-out prompts", _heldout(job, "prompts"), lambda record: record["prompt"])
+    prompts = Dataset("held-out prompts", _heldout(job, PROMPTS), PromptRow.of)
     if job.settings.max_prompts:
         return prompts.sample(job.settings.max_prompts, job.settings.seed)
     return prompts.take(range(len(prompts)))

@@ -1,43 +1,54 @@
 """Mixture-of-experts fine-tuning: SFT, with the losses that keep the routers healthy."""
 
 import functools
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
-from kfp_rlhf.trainer.config import MoeSettings
 from kfp_rlhf.trainer.config.mixtures import UPCYCLED
+from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.models.experts import plan_routing, upcycle
-from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.experts import Routing, plan_routing, upcycle
+from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.openmoe.feedforward import limit_capacity
-from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.parallel import Loss
-from kfp_rlhf.trainer.stages.sft import fine_tune, open_policy
+from kfp_rlhf.trainer.runtime.job import Job
+from kfp_rlhf.trainer.stages.sft import Sft
+from kfp_rlhf.trainer.stages.supervised import fit, open_model
 
 
 def moe(job: Job[MoeSettings], folder: Path) -> Metrics:
-    policy = open_policy(job)
+    policy = require_causal(open_model(job))
     routing = plan_routing(policy.config, job.settings.num_experts, job.settings.top_k)
     if job.settings.capacity_factor and policy.config.model_type != "openmoe":
         raise InputError(f"capacity_factor is for OpenMoE, not for a {policy.config.model_type} model. Leave it unset.")
 
-    def load(pretrained: Pretrained) -> LanguageModel:
-        model = LanguageModel.load(pretrained)
-        if job.settings.capacity_factor:
-            limit_capacity(model, job.settings.capacity_factor)
-            model.drops_tokens = True
-        return LanguageModel(upcycle(model.model, routing)) if pretrained.config.model_type in UPCYCLED else model
+    fitted = fit(job, Moe(policy, job.settings, routing), folder, measure_start=True)
+    fitted.learner.export(functools.partial(fitted.model.export, policy, folder / "model"))
+    visits = torch.tensor([step["expert_tokens"] for step in fitted.steps], dtype=torch.float64).sum(0)  # [layers, E]
+    return fitted.metrics | routing._asdict() | {"expert_load": (visits / visits.sum(-1, keepdim=True)).tolist()}
 
-    metrics, steps = fine_tune(job, policy, load, functools.partial(moe_loss, job.settings, routing.top_k), folder)
-    visits = torch.tensor([step["expert_tokens"] for step in steps], dtype=torch.float64).sum(0)  # [layers, E]
-    return metrics | routing._asdict() | {"expert_load": (visits / visits.sum(-1, keepdim=True)).tolist()}
+
+@dataclass(frozen=True)
+class Moe(Sft):
+    settings: MoeSettings
+    routing: Routing
+
+    def starting_model(self) -> LanguageModel:
+        model = LanguageModel.load(self.policy)
+        if self.settings.capacity_factor:
+            limit_capacity(model, self.settings.capacity_factor)
+            model.drops_tokens = True
+        return LanguageModel(upcycle(model.model, self.routing)) if self.policy.config.model_type in UPCYCLED else model
+
+    def loss(self, step: list[Example], device: torch.device) -> Loss[Example]:
+        return moe_loss(self.settings, self.routing.top_k, step, device)
 
 
 def moe_loss(settings: MoeSettings, top_k: int, step: list[Example], device: torch.device) -> Loss[Example]:

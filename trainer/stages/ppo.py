@@ -1,23 +1,27 @@
 """PPO: sample replies, score them, and move the policy toward the better ones, but not far from where it began."""
 
-import functools
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from kfp_rlhf.trainer.config import PpoSettings
-from kfp_rlhf.trainer.console import say
+from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.data.records import Metrics, PromptRow, Record
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.loop import Step, Task, planned_tokens, train
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.rl.choice import HarmCheck, offers_a_choice
+from kfp_rlhf.trainer.rl.experience_maker import make_experience
+from kfp_rlhf.trainer.rl.harm_check import HarmCheck, offers_a_choice
 from kfp_rlhf.trainer.rl.kl import KlController
-from kfp_rlhf.trainer.rl.placement import placed
-from kfp_rlhf.trainer.rl.roles import Cast, Roles
-from kfp_rlhf.trainer.rl.rollout import make_experience
+from kfp_rlhf.trainer.rl.placement import place_roles
+from kfp_rlhf.trainer.rl.ppo_losses import policy_loss, pretraining_loss, value_loss
+from kfp_rlhf.trainer.rl.ppo_models import PpoModels
+from kfp_rlhf.trainer.rl.roles import Objective, Roles
+from kfp_rlhf.trainer.runtime.job import Job
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
 _ACTOR_AT_REST = dict.fromkeys(("loss", "policy_loss", "grad_norm", "clip_fraction", "ratio_gap"), 0.0)
@@ -33,7 +37,7 @@ def iterate(
     kl: KlController,
     pretraining: Dataset[Example] | None,
     settings: PpoSettings,
-    step: Step[Prompt],
+    step: TrainStep[Prompt],
     check: HarmCheck | None = None,
 ) -> Metrics:
     buffer = make_experience(roles, step.samples, kl.coef, settings, (settings.seed, _SAMPLING, step.number))
@@ -46,67 +50,73 @@ def iterate(
     updates, per_step = [], settings.ppo_epochs * -(-settings.rollout_size // settings.batch_size)
     for update, minibatch in enumerate(minibatches, start=(step.number - 1) * per_step + 1):
         mix = pretraining.batch(update, settings.batch_size, settings.seed) if pretraining else []
+        value = [Objective(partial(value_loss, settings), minibatch)]
+        policy = [
+            Objective(partial(policy_loss, settings), minibatch),
+            Objective(partial(pretraining_loss, settings), mix),
+        ]
         if learns:
-            actor = roles.actor.learn(minibatch, mix, step.lr)
-            actor, critic = roles.wait(actor, roles.critic.learn(minibatch, critic_lr))
+            actor, critic = roles.wait(roles.actor.learn(policy, step.lr), roles.critic.learn(value, critic_lr))
         else:
-            actor, [critic] = _ACTOR_AT_REST, roles.wait(roles.critic.learn(minibatch, critic_lr))
-        updates.append(actor | critic)
+            actor, [critic] = _ACTOR_AT_REST, roles.wait(roles.critic.learn(value, critic_lr))
+        updates.append(actor | {"value_loss": critic["loss"], "critic_grad_norm": critic["grad_norm"]})
 
-    figures = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.figures()
-    figures["loss"] += figures["value_loss"]
-    figures["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
-    figures["kl_coef"] = kl.coef
+    metrics = {name: fmean(update[name] for update in updates) for name in updates[0]} | buffer.metrics()
+    metrics["loss"] += metrics["value_loss"]
+    metrics["ratio_gap"] = updates[0]["ratio_gap"]  # Before any update, so all of it is rounding.
+    metrics["kl_coef"] = kl.coef
     if not learns:
-        return figures | {"skipped": 1}
-    kl.update(figures["kl"], replies=len(step.samples))
-    return figures
+        return metrics | {"skipped": 1}
+    kl.update(metrics["kl"], replies=len(step.samples))
+    return metrics
 
 
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
-    settings, cast = job.settings, Cast.open(job)
-    prompts, pretraining = read_data(job, cast.policy.renderer)
+    settings, models = job.settings, PpoModels.open(job)
+    prompts, pretraining = read_data(job, models.policy.renderer)
     cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
 
     # A token is written and scored once, which is about one pass of learning, and then learned from in each epoch.
-    tokens = planned_tokens(settings, prompts, settings.rollout_size, settings.max_new_tokens) * (
-        1 + settings.ppo_epochs
-    )
+    passes = 1 + settings.ppo_epochs
+    tokens = passes * planned_tokens(settings, prompts, settings.rollout_size, settings.max_new_tokens)
 
-    with placed(job, cast) as roles:
+    with place_roles(job, models.role_specs(settings)) as roles:
         roles.wait(roles.actor.expect(tokens), roles.critic.expect(tokens))
         learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
-        check = HarmCheck(roles, prompts, cast.policy.renderer, settings)
-        update = functools.partial(iterate, roles, kl, pretraining, settings, check=check)
-        task = Task(prompts, settings.rollout_size, update, learners, state={"kl": kl, "check": check})
-        steps = train(job, task, roles.world, folder)
+        check = HarmCheck(roles, prompts, models.policy.renderer, settings)
+        update = partial(iterate, roles, kl, pretraining, settings, check=check)
+        training = Training(prompts, settings.rollout_size, update, learners, state={"kl": kl, "check": check})
+        steps = train(job, training, roles.world, folder)
         skipped = sum(step.get("skipped", 0) for step in steps)
         unchanged = _NO_CHOICE if skipped == len(steps) else _HARMED if check.finds_harm(kl.coef) else None
         if not unchanged:
             roles.actor.export(folder / "model")
     if unchanged and roles.world.is_leader:
-        say(f"The model is left as it was. {unchanged}")
-        LanguageModel.load(cast.policy).export(cast.policy, folder / "model")
+        log.info(f"The model is left as it was. {unchanged}")
+        LanguageModel.load(models.policy).export(models.policy, folder / "model")
     return {
         "reward_before": steps[0]["reward"],
         **{name: steps[0 if unchanged else -1][name] for name in ("reward", "kl", "stop_rate", "response_length")},
         "steps": len(steps),
         "skipped_steps": skipped,
         "unchanged_because": unchanged,
-        "critic_from": cast.critic.uri,
+        "critic_from": models.critic.uri,
         "rows": {"train": prompts.counts() | {"cut": cut}},
     }
 
 
 def read_data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt], Dataset[Example] | None]:
     """The prompts, and the conversations for the pretraining mix if it has any weight."""
-    reserve = job.settings.max_new_tokens
-    records = job.data.records("prompts", "train")
-    prompts = Dataset("training prompts", records, lambda row: renderer.prompt(row["prompt"], reserve)).require_rows()
+
+    def render(record: Record) -> Prompt:
+        messages, columns = PromptRow.of(record)
+        return replace(renderer.prompt(messages, job.settings.max_new_tokens), columns=columns)
+
+    prompts = Dataset("training prompts", job.data.records(PROMPTS, "train"), render).require_rows()
     if not job.settings.ptx_coef:
         return prompts, None
-    records = job.data.records("instructions", "train")
+    records = job.data.records(INSTRUCTIONS, "train")
     conversations = Dataset(
         "conversations for ptx_coef", records, lambda row: renderer.example(row["messages"], "last")
     )

@@ -2,22 +2,23 @@
 
 from pathlib import Path
 
-from kfp_rlhf.trainer import console
-from kfp_rlhf.trainer.config.prepare import PrepareSettings
+from kfp_rlhf.trainer.config.kinds import PROMPTS
+from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.artifact import DROPPED
 
 
 def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:
     settings = job.settings
-    metrics = prepare_data(job.sources, settings.fraction(), folder, settings.layout(), settings.max_dropped_fraction)
+    metrics = prepare_data(job.sources, settings.fraction(), folder, settings.options(), settings.max_dropped_fraction)
     for kind, counts in metrics.items():
-        derived = kind == "prompts" and not settings.prompts and metrics.keys() != {"prompts"}
+        derived = kind == PROMPTS and not job.sources[PROMPTS] and metrics.keys() != {PROMPTS}
         if derived:
             counts["derived"] = True
-        console.say(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
+        log.info(f"{kind}{' (from the other kinds)' if derived else ''}: {_summary(counts)}")
     return metrics
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from kfp_rlhf.trainer.config import STAGES, ArtifactType
+from kfp_rlhf.trainer.config.uris import scheme
 from kfp_rlhf.trainer.errors import Damaged, InputError
 from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
-from kfp_rlhf.trainer.store.location import Location, in_parallel, locate, scheme
+from kfp_rlhf.trainer.store.location import Location, in_parallel, locate
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Checksum, FileEntry, InputEntry, Manifest, digest
 
 if TYPE_CHECKING:
@@ -52,6 +54,15 @@ class Artifact:
     @property
     def uri(self) -> str:
         return self.location.uri
+
+    @property
+    def type(self) -> ArtifactType | None:
+        """None if its stage is one that this release does not have."""
+        return STAGES[self.manifest.stage].makes if self.manifest.stage in STAGES else None
+
+    @property
+    def headline(self) -> str:
+        return STAGES[self.manifest.stage].headline(self.metrics)
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.masking import public
+from kfp_rlhf.trainer.redact import redact_uri
 from kfp_rlhf.trainer.store import cache, s3
 from kfp_rlhf.trainer.store.folder import replacing
 from kfp_rlhf.trainer.store.location import FileInfo, Location
@@ -31,7 +31,7 @@ _UNMET = "PreconditionFailed"
 _UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on another store."
 
 
-class Version(NamedTuple):
+class ObjectVersion(NamedTuple):
     """Tells one content of a key from another."""
 
     size: int
@@ -43,7 +43,7 @@ class Bucket(Location):
     def __init__(self, uri: str) -> None:
         self.bucket, _, prefix = uri[len("s3://") :].partition("/")
         if not self.bucket or "@" in self.bucket or ":" in self.bucket:
-            raise InputError(f"{public(uri)} is not of the form s3://BUCKET/PREFIX. Keys go in the environment.")
+            raise InputError(f"{redact_uri(uri)} is not of the form s3://BUCKET/PREFIX. Keys go in the environment.")
         self.prefix = f"{prefix.strip('/')}/".lstrip("/")
         self.uri = f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
@@ -53,7 +53,7 @@ class Bucket(Location):
     def files(self) -> dict[str, FileInfo]:
         return {name: FileInfo(each.size, each.modified) for name, each in self.walk() if name[-1:] not in ("", "/")}
 
-    def walk(self, start: str = "") -> Iterator[tuple[str, Version]]:
+    def walk(self, start: str = "") -> Iterator[tuple[str, ObjectVersion]]:
         """Each name that begins with `start`, exactly as it is stored. A page is requested when it is needed."""
         after: dict[str, Any] = {}
 
@@ -62,7 +62,7 @@ class Bucket(Location):
 
         while page := self._ask("list", start, list_page):
             for item in page.get("Contents", []):
-                version = Version(item["Size"], item["LastModified"].timestamp(), item.get("ETag", ""))
+                version = ObjectVersion(item["Size"], item["LastModified"].timestamp(), item.get("ETag", ""))
                 yield item["Key"].removeprefix(self.prefix), version
             if not page.get("IsTruncated"):
                 return
@@ -136,7 +136,7 @@ class Bucket(Location):
 
         return self._cached(versions, {name: version.size for name, version in versions.items()}, download)
 
-    def copies(self, versions: Mapping[str, Version]) -> dict[str, Path]:
+    def copies(self, versions: Mapping[str, ObjectVersion]) -> dict[str, Path]:
         """A local copy of each file, for one request each. Copies have hashes for names, since a key may be no path.
 
         They share one entry of the cache, since each entry keeps a file open and is counted by the next.
@@ -168,14 +168,14 @@ class Bucket(Location):
 
         return bool(self._ask("read", name, get))
 
-    def version(self, name: str) -> Version | None:
-        def look(client: "S3Client", key: str) -> Version:
+    def version(self, name: str) -> ObjectVersion | None:
+        def look(client: "S3Client", key: str) -> ObjectVersion:
             try:
                 answer = client.head_object(Bucket=self.bucket, Key=key)
             except ClientError:
                 client.get_object(Bucket=self.bucket, Key=key)["Body"].close()  # Its refusal says why.
                 answer = client.head_object(Bucket=self.bucket, Key=key)
-            return Version(answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
+            return ObjectVersion(answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
 
         return self._ask("read", name, look)
 

@@ -9,14 +9,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import Damaged
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
 from kfp_rlhf.trainer.store.output import CHECKPOINTS, is_ours, remove_checkpoints, remove_output
 from kfp_rlhf.trainer.store.publishing import STARTED, decided
-from kfp_rlhf.trainer.store.registry import LENT, PRODUCTION, Entry, Registry
+from kfp_rlhf.trainer.store.registry import LENT, PRODUCTION, HistoryEntry, Registry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
 Files = dict[str, FileInfo]
@@ -68,7 +68,7 @@ def remove(root: Location, garbage: Garbage) -> None:
         remove_output(root / garbage.path)
 
 
-def _history(root: Location) -> Iterator[Entry]:
+def _history(root: Location) -> Iterator[HistoryEntry]:
     registry = Registry(root)
     if registry.production is None and (registry.location / "history").names():
         raise Damaged(
@@ -96,7 +96,7 @@ def _is_output(root: Location, path: str, files: Files) -> bool:
     if manifest is None or path != f"{manifest.stage}/{manifest.fingerprint}":
         return False
     if strangers := [name for name in files if not is_ours(name, manifest)]:
-        say(f"{root.uri}/{path} stays, because it holds files that no stage wrote, such as {strangers[0]}.")
+        log.info(f"{root.uri}/{path} stays, because it holds files that no stage wrote, such as {strangers[0]}.")
     return not strangers
 
 
@@ -120,7 +120,7 @@ def _with_ancestors(root: Location, uris: Iterable[str]) -> set[str]:
         for manifest in _manifests(root, uri):
             for setting, entries in manifest.inputs.items():
                 kept |= {_copy(entry.content) for entry in entries}
-                waiting += [entry.uri for entry in entries if setting in STAGES[manifest.stage].artifact_inputs()]
+                waiting += [entry.uri for entry in entries if setting in STAGES[manifest.stage].inputs()]
     return kept
 
 

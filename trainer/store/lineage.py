@@ -1,13 +1,13 @@
 """Where an artifact came from, by the inputs in its manifest, and in theirs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from kfp_rlhf.trainer.config import STAGES, Use
+from kfp_rlhf.trainer.config import STAGES, ArtifactType, Use
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, InputEntry
 
-_ARTIFACT_INPUTS = {name for settings in STAGES.values() for name in settings.artifact_inputs()}
+_ARTIFACT_INPUTS = {name for settings in STAGES.values() for name in settings.inputs()}
 
 
 def parent(setting: str, entry: InputEntry) -> Artifact | None:
@@ -45,18 +45,23 @@ def data_sources(artifact: Artifact) -> Iterator[str]:
 
 
 def evaluations(root: Location) -> Iterator[Artifact]:
-    folders = [name.partition("/")[0] for name in (root / "evaluate").names() if name.endswith(f"/{MANIFEST}")]
-    return filter(None, (Artifact.find(root / "evaluate" / folder) for folder in folders))
+    for place in (root / stage for stage, settings in STAGES.items() if settings.makes is ArtifactType.EVALUATION):
+        folders = [name.partition("/")[0] for name in place.names() if name.endswith(f"/{MANIFEST}")]
+        yield from filter(None, (Artifact.find(place / folder) for folder in folders))
 
 
-def candidate_name(evaluation: Artifact) -> str:
-    """The stage that made an evaluation's candidate, or else its address."""
+def candidate_name(evaluation: Artifact, steps: Mapping[str | None, str]) -> str:
+    """The step that made an evaluation's candidate, of those given by their outputs, or else its stage or address."""
     uri = evaluation.input("model").uri
-    return artifact.manifest.stage if (artifact := Artifact.at(uri)) else uri
+    return steps.get(uri) or (artifact.manifest.stage if (artifact := Artifact.at(uri)) else uri)
 
 
 def judge_was_optimised(evaluation: Artifact) -> bool:
-    """Whether PPO trained the candidate, or an ancestor of it, against the very model that judged it."""
+    """Whether the candidate, or an ancestor of it, was trained against the very model that judged it."""
     judge, model = evaluation.input("judge"), Artifact.at(evaluation.input("model").uri)
-    optimised = (each.manifest.inputs.get("reward_model", []) for each in (ancestry(model) if model else ()))
-    return any(entry.content == judge.content for entries in optimised for entry in entries)
+    return any(
+        entry.content == judge.content
+        for each in (ancestry(model) if model else ())
+        for setting in STAGES[each.manifest.stage].rewards()
+        for entry in each.manifest.inputs.get(setting, [])
+    )

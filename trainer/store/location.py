@@ -1,22 +1,20 @@
 """A place that holds named files: the one interface in front of folders and buckets."""
 
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
-from urllib.parse import unquote
 
+from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.masking import public
+from kfp_rlhf.trainer.redact import redact_uri
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _FILES_AT_ONCE = 8
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 
 
 class FileInfo(NamedTuple):
@@ -77,20 +75,6 @@ class Location(ABC):
     def delete(self, names: list[str]) -> None: ...
 
 
-def scheme(uri: str) -> str:
-    """A URI's scheme, or the empty string for a path."""
-    match = _SCHEME.match(uri)
-    return match[1].lower() if match else ""
-
-
-def local_path(uri: str) -> Path:
-    """The absolute path behind a path or a file:// URI."""
-    if scheme(uri) == "file":
-        uri = unquote(uri[len("file://") :].removeprefix("localhost"))
-    path = Path(uri).expanduser().absolute()
-    return path.resolve() if ".." in path.parts else path
-
-
 def in_parallel(transfer: Callable[[S], T], items: Iterable[S]) -> list[T]:
     """The result for each file or part of one, in order. Transfers and hashing both release the interpreter's lock."""
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -107,4 +91,4 @@ def locate(uri: str) -> Location:
         from kfp_rlhf.trainer.store.folder import Folder
 
         return Folder(local_path(uri), is_users=os.path.isdir(local_path(uri)))  # noqa: PTH112 (it never raises)
-    raise InputError(f"{public(uri)} cannot hold an artifact. Give a path, or a file:// or s3:// URI.")
+    raise InputError(f"{redact_uri(uri)} cannot hold an artifact. Give a path, or a file:// or s3:// URI.")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config import KINDS, STAGES, Use
-from kfp_rlhf.trainer.console import say
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store import publishing
 from kfp_rlhf.trainer.store.artifact import METRICS, SAMPLES, Artifact
 from kfp_rlhf.trainer.store.folder import DRAFT, LOCK
@@ -104,7 +104,7 @@ class Output:
         except RlhfError as error:
             with contextlib.suppress(RlhfError):  # The store may be what failed.
                 if self.finished():  # Whoever finishes clears away the files that others are writing.
-                    say(f"{self.location.uri} is finished, so this did no harm: {error}")
+                    log.info(f"{self.location.uri} is finished, so this did no harm: {error}")
                     return
                 if isinstance(error, InputError) and self.location.names() in ([], [STARTED]) and self._is_open():
                     self.location.delete([STARTED])

@@ -12,10 +12,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from kfp_rlhf.trainer.config.uris import scheme
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.lineage import data_sources
-from kfp_rlhf.trainer.store.location import Location, locate, scheme
+from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.manifest import Versioned
 from kfp_rlhf.trainer.store.runs import Run
 
@@ -23,7 +24,7 @@ PRODUCTION = "production.json"
 LENT = "served-elsewhere"
 
 
-class Entry(Versioned):
+class HistoryEntry(Versioned):
     version: int
     action: Literal["promote", "rollback"]
     model: str  # The Hugging Face folder to serve.
@@ -48,24 +49,26 @@ class Registry:
         """What this object says, and what `_advance` builds on, is the state as of this call."""
         self._seen = self.location.read(PRODUCTION)
         where = f"{self.location.uri}/{PRODUCTION}"
-        self.production = None if self._seen is None else Entry.parse(self._seen, where)
+        self.production = None if self._seen is None else HistoryEntry.parse(self._seen, where)
 
-    def require_production(self) -> Entry:
+    def require_production(self) -> HistoryEntry:
         if self.production is None:
             raise InputError(f"Nothing has been promoted in {self.location.uri}. Check --root.")
         return self.production
 
-    def history(self) -> Iterator[Entry]:
+    def history(self) -> Iterator[HistoryEntry]:
         """Newest first."""
         entry = self.production
         while entry:
             yield entry
             name = f"history/{entry.previous}.json"
             entry = (
-                Entry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}") if entry.previous else None
+                HistoryEntry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}")
+                if entry.previous
+                else None
             )
 
-    def recipe(self, entry: Entry | None = None) -> str | None:
+    def recipe(self, entry: HistoryEntry | None = None) -> str | None:
         """The name of the recipe that an entry's model belongs to, by default of the one in production."""
         if (entry := entry or self.production) is None:
             return None
@@ -75,12 +78,12 @@ class Registry:
         run = entry.run or next((e.run for e in self.history() if e.run and e.content == entry.content), None)
         return self._recipe_of(run) if run else None
 
-    def is_example(self, entry: Entry) -> bool:
+    def is_example(self, entry: HistoryEntry) -> bool:
         """Whether the model, and all that it comes from, was trained on built-in data alone."""
         sources = data_sources(model) if (model := Artifact.at(entry.artifact)) else iter(())
         return scheme(next(sources, "")) == "builtin" and all(scheme(uri) == "builtin" for uri in sources)
 
-    def promotion_by(self, run: str | None) -> Entry | None:
+    def promotion_by(self, run: str | None) -> HistoryEntry | None:
         return next((entry for entry in self.history() if run and entry.run == run), None)
 
     def cites(self, evaluation: str) -> bool:
@@ -99,7 +102,7 @@ class Registry:
                 line.append(entry.content)
         return withdrawn
 
-    def promote(self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None) -> Entry | None:
+    def promote(self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None) -> HistoryEntry | None:
         """Put an evaluation's candidate into production, unless production has changed since `reload`."""
         self.location.require_atomic_swap()
         candidate = evaluation.input("model")
@@ -122,7 +125,7 @@ class Registry:
             self.location.delete([f"cards/{name}.md"])
         return entry
 
-    def rollback(self, to: int | None = None) -> Entry:
+    def rollback(self, to: int | None = None) -> HistoryEntry:
         """Go back to a version, by default the newest earlier one that was not itself rolled back."""
         unwanted = {self.require_production().content, *(self.withdrawn() if to is None else ())}
         target = next((e for e in self.history() if e.content not in unwanted and to in (None, e.version)), None)
@@ -166,9 +169,9 @@ class Registry:
     def _next_name(self) -> str:
         return f"{self._next_version():06d}-{uuid.uuid4().hex[:12]}"
 
-    def _advance(self, name: str, **fields: Any) -> Entry | None:
+    def _advance(self, name: str, **fields: Any) -> HistoryEntry | None:
         previous = self.production.name if self.production else None
-        entry = Entry(version=self._next_version(), name=name, previous=previous, **fields)
+        entry = HistoryEntry(version=self._next_version(), name=name, previous=previous, **fields)
         self.location.write(f"history/{name}.json", entry.encode())
         unanswered = None
         try:

@@ -2,9 +2,9 @@
 
 import re
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import Location, locate
@@ -21,14 +21,22 @@ _LATEST = "latest.json"
 _UNFINISHED = "unfinished.json"
 
 
+class HeldoutNeed(BaseModel):
+    """The fewest held-out rows that a gate takes from a step's data."""
+
+    step: str
+    kind: str
+    least: int
+    setting: str  # The gate's, which says so.
+
+
 class Plan(Versioned):
     recipe: str | None = None  # Its name.
     steps: list[str]
-    key: str  # A hash of the snapshot, the recipe and the stages' versions.
-    reads: list[str] = []  # The models and data from outside the run, production among them.
+    reads: list[str] = []  # The models and data from outside the run. The last is production, if there is one.
     pins: dict[str, str] = {}  # For each input on the hub, the address of the commit that the run reads.
-    min_heldout: dict[str, int] = {}  # For a kind of data, the fewest held-out rows that its gate takes.
-    repeats: "Result | None" = None  # The last finished run, if it had the same key.
+    heldout_needs: list[HeldoutNeed] = []
+    repeats: "Result | None" = None  # An earlier run, if every step would give what it gave then.
 
 
 class StepRecord(Versioned):
@@ -60,12 +68,13 @@ class Result(Versioned):
     report: str | None = None
     failed_step: str | None = None
     exit_code: int = 0
-    key: str | None = None
+    # Whether the same steps would end the same way again. Format 1 may say so by having a `key`.
+    settled: Annotated[bool, BeforeValidator(bool)] = Field(False, validation_alias=AliasChoices("settled", "key"))
     at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
 
     def summary(self) -> dict[str, Any]:
         """What `rlhf run --json` prints, and a webhook gets."""
-        return self.model_dump(mode="json", exclude={"format_version", "exit_code", "key"})
+        return self.model_dump(mode="json", exclude={"format_version", "exit_code", "settled"})
 
 
 class Run:

@@ -17,7 +17,7 @@ from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.store.patience import OUTAGE_VARIABLE, Outage, Patience, is_outage, request_timeout
+from kfp_rlhf.trainer.store.retry import OUTAGE_VARIABLE, Outage, Retrier, is_outage, request_timeout
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -50,9 +50,9 @@ _BROKEN = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.In
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # Amazon's, and their access points. They take no Content-MD5.
 
 
-class Server:
+class S3Server:
     def __init__(self) -> None:
-        self.patience = Patience("Check the server and AWS_ENDPOINT_URL.")
+        self.retrier = Retrier("Check the server and AWS_ENDPOINT_URL.")
         self._made: S3Client | None = None
         self._making = threading.Lock()
 
@@ -77,7 +77,7 @@ class Server:
             except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
                 raise _explained(error, bucket, failed) from None
 
-        return self.patience.outlast(attempt)
+        return self.retrier.retry(attempt)
 
 
 def _session() -> botocore.session.Session:
@@ -137,14 +137,14 @@ def _add_md5(params: dict[str, Any], **_: Any) -> None:
     params["ContentMD5"] = base64.b64encode(md5.digest()).decode()
 
 
-def server() -> Server:
+def server() -> S3Server:
     return _server(frozenset(item for item in os.environ.items() if item[0].startswith(("AWS_", OUTAGE_VARIABLE))))
 
 
 @functools.lru_cache(maxsize=1)
-def _server(environment: object) -> Server:
+def _server(environment: object) -> S3Server:
     """A client takes a tenth of a second to make, and keeps its connections."""
-    return Server()
+    return S3Server()
 
 
 os.register_at_fork(after_in_child=_server.cache_clear)  # Two processes on one connection read each other's answers.

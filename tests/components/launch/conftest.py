@@ -1,7 +1,7 @@
 import pytest
 
 from kfp_rlhf.components.launch import follow
-from kfp_rlhf.trainer import console
+from kfp_rlhf.trainer.runtime import console
 from tests.cluster.client import eventually
 from tests.cluster.fixtures import api_server, cluster  # noqa: F401
 from tests.cluster.play import Play

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE, read_failure, record_failure
+from kfp_rlhf.trainer.runtime.failure import FAILURE_FILE_VARIABLE, read_failure, record_failure
 from tests.cluster.client import eventually
 
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from kfp_rlhf.components.launch import follow
-from kfp_rlhf.trainer import console
 from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.runtime import console
 from tests.cluster.client import eventually
 from tests.cluster.kubelet import now
 from tests.cluster.play import failure

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kfp_rlhf.pipelines import lost_steps
+from kfp_rlhf.pipelines.run import lost_steps
 from kfp_rlhf.trainer.store.location import locate
 from tests.cluster.client import eventually
 
@@ -17,7 +17,7 @@ _STEP = """
 import sys
 from kfp import dsl
 from kfp_rlhf.components.step import run_step
-from kfp_rlhf.pipelines.run_finish import finish_step
+from kfp_rlhf.pipelines.run.finish import finish_step
 name, root, settings = sys.argv[1:]
 shown = dsl.Markdown(uri="/dev/null")
 if name == "finish":

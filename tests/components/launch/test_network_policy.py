@@ -7,7 +7,7 @@ import yaml
 
 from kfp_rlhf.components.launch import Request, describe, jobs, network_policy
 from kfp_rlhf.components.launch.api import Api
-from kfp_rlhf.pipelines import lost_steps
+from kfp_rlhf.pipelines.run import lost_steps
 from kfp_rlhf.trainer.errors import InputError
 from tests.cluster.client import ApiError, eventually
 from tests.cluster.play import SFT

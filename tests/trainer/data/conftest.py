@@ -1,6 +1,6 @@
 import pytest
 
-from kfp_rlhf.trainer.data.columns import Layout
+from kfp_rlhf.trainer.config.columns import ReadOptions
 from kfp_rlhf.trainer.data.readers.formats import read_entries
 from tests import saving
 
@@ -9,9 +9,9 @@ from tests import saving
 def read(tmp_path):
     """Gives the entries of a file with a name and a content."""
 
-    def read(name, content, **layout):
+    def read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_entries(name, tmp_path / name, Layout(**layout)))
+        return list(read_entries(name, tmp_path / name, ReadOptions(**options)))
 
     return read
 

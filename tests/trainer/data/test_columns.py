@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-from kfp_rlhf.trainer.config import PrepareSettings
-from kfp_rlhf.trainer.data.columns import Layout
+from kfp_rlhf.trainer.config.columns import ReadOptions
+from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.errors import InputError
 from tests import saving, stages
 from tests.saving import assistant, outcomes, user
@@ -27,7 +27,7 @@ MAP_SIDES = "prompt=Frage response_a=links response_b=rechts"
     ],
 )
 def test_a_mapping_gives_any_columns_a_meaning(source, row, mapping):
-    assert outcomes(source(row), "preferences", Layout(mapping.split())) == [PAIR]
+    assert outcomes(source(row), "preferences", ReadOptions(mapping.split())) == [PAIR]
 
 
 def test_a_mapping_finds_the_header_and_leaves_other_sources_alone(tmp_path):
@@ -50,7 +50,9 @@ def test_the_mapping_that_a_message_proposes_works_as_it_is_written(source, row)
     with pytest.raises(InputError) as refusal:
         outcomes(source(row), "instructions")
     mapping = shlex.split(re.search("`(--columns .*?)`", str(refusal.value))[1])[1::2]
-    assert outcomes(source(row), "instructions", Layout(mapping)) == [{"messages": PAIR["prompt"] + PAIR["chosen"]}]
+    assert outcomes(source(row), "instructions", ReadOptions(mapping)) == [
+        {"messages": PAIR["prompt"] + PAIR["chosen"]}
+    ]
 
 
 @pytest.mark.parametrize(
@@ -71,4 +73,4 @@ def test_an_entry_that_matches_no_column_or_rivals_another_is_an_error(source, t
     with pytest.raises(InputError, match="system=role, and no source has that column"):
         stages.run("prepare", tmp_path / "out", prompts=rows.uri, columns="system=Role")
     with pytest.raises(InputError, match="line 1: both 'rolle' and 'ton' are mapped to system"):
-        outcomes(rows, "prompts", Layout(["system=Rolle", "system=Ton"]))
+        outcomes(rows, "prompts", ReadOptions(["system=Rolle", "system=Ton"]))

@@ -10,12 +10,12 @@ import sqlite3
 import pyarrow.parquet as pq
 import pytest
 
-from kfp_rlhf.trainer.config.prepare import KINDS, PrepareSettings
+from kfp_rlhf.trainer.config.stages.prepare import KINDS, PrepareSettings
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.readers import parquet_rows
 from kfp_rlhf.trainer.data.snapshot import freeze, open_sources
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages.prepare import prepare
 from kfp_rlhf.trainer.store.location import locate
 from tests import saving

@@ -5,7 +5,7 @@ import pytest
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import RlhfError
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.runtime.job import Job
 from tests import hub_server
 from tests.stages import settings_of
 
@@ -45,7 +45,7 @@ def commits(hub, tmp_path, monkeypatch):
     )
     monkeypatch.setattr("datasets.config.S3_DATASETS_BUCKET_PREFIX", f"{hub.endpoint}/counter")
     monkeypatch.setattr("kfp_rlhf.trainer.data.hub._downloads", lambda: tmp_path / "downloads")
-    monkeypatch.setattr("kfp_rlhf.trainer.store.patience._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("kfp_rlhf.trainer.store.retry._FIRST_PAUSE", 0.001)
     HfFileSystem.clear_instance_cache()
     hub.fail("team/busy", 503)
     second = FIRST | {"train-1.csv": "prompt\nNA\n"}

@@ -12,8 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kfp_rlhf.trainer.config import KINDS
-from kfp_rlhf.trainer.data import columns, templates
+from kfp_rlhf.trainer.config import KINDS, columns, templates
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.prepare import prepare_data

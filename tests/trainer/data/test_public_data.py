@@ -9,8 +9,8 @@ import re
 import pyarrow.parquet as pq
 import pytest
 
+from kfp_rlhf.trainer.config.columns import ReadOptions
 from kfp_rlhf.trainer.data.clean import detect_kind, read_rows
-from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from tests import stages
@@ -166,7 +166,7 @@ def test_labelled_reviews_are_no_known_shape_and_are_read_through_a_mapping(asse
     source = open_source(str(assets / "data" / name))
     with pytest.raises(InputError, match=r"Columns found: 'sentiment', 'text'.* `--columns prompt=COLUMN`"):
         list(read_rows(source, "prompts"))
-    assert [row.dropped for row in read_rows(source, "prompts", Layout(["prompt=Text"]))] == [None] * REVIEWS[name]
+    assert [row.dropped for row in read_rows(source, "prompts", ReadOptions(["prompt=Text"]))] == [None] * REVIEWS[name]
 
 
 def is_sound(pair):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from kfp_rlhf.trainer.data import templates
+from kfp_rlhf.trainer.config import templates
 from kfp_rlhf.trainer.data.records import Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from kfp_rlhf.trainer.data.columns import Layout
+from kfp_rlhf.trainer.config.columns import ReadOptions
 from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
@@ -95,7 +95,7 @@ def test_a_misspelt_sheet_beside_a_right_one_is_not_passed_over(tmp_path):
     (tmp_path / "a.xlsx").write_bytes(workbook(March=[HEADER, ["a", "b"]], April=[HEADER, ["c", "d"]]))
     sources = {"prompts": [open_source(str(tmp_path / "a.xlsx"))]}
     with pytest.raises(InputError, match=r"the sheet 'Aprl'\. Did you mean 'April'"):
-        prepare_data(sources, 0, tmp_path / "out", Layout(sheets=["March", "Aprl"]))
+        prepare_data(sources, 0, tmp_path / "out", ReadOptions(sheets=["March", "Aprl"]))
 
 
 def test_rows_that_are_out_of_order_are_not_left_out_in_silence(read):

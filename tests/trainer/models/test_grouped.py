@@ -7,9 +7,9 @@ from torch.testing import assert_close
 from kfp_rlhf.trainer.config.mixtures import MIXTURES
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models import grouped
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.rl.sampler import Sampler
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened, strategy
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from kfp_rlhf.trainer.config.labels import class_names, parse_label
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.labels import class_names, parse_label
 from kfp_rlhf.trainer.models.value import ValueModel
 from kfp_rlhf.trainer.rl.roles import Critic
 from tests import oracle, tiny

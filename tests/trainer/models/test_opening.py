@@ -7,10 +7,10 @@ from transformers import AutoModelForSequenceClassification
 
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Comparison, Example
+from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.reward import RewardModel
-from kfp_rlhf.trainer.rl.sampler import Sampler
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened, strategy
 

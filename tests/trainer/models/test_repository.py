@@ -15,11 +15,11 @@ import transformers
 from transformers import GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.models.census import config_of, skeleton
 from kfp_rlhf.trainer.models.files import SMALL_FILES, ModelFiles
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.skeleton import config_of, skeleton
 from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.runtime.job import Job
 from tests import hub_server, oracle, tiny
 from tests.meddling import meddling
 from tests.stages import curve, opened, run, settings_of
@@ -48,7 +48,7 @@ def sharded(tiny_model, tmp_path_factory):
 @pytest.fixture
 def quick(monkeypatch):
     monkeypatch.setattr("kfp_rlhf.trainer.data.hub_requests.request_timeout", lambda: 1)
-    monkeypatch.setattr("kfp_rlhf.trainer.store.patience._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("kfp_rlhf.trainer.store.retry._FIRST_PAUSE", 0.001)
 
 
 def assert_whole(name, tiny_model):

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kfp_rlhf.components.summary import headline
 from kfp_rlhf.trainer import Artifact
-from kfp_rlhf.trainer.rl.choice import HarmCheck
+from kfp_rlhf.trainer.rl.harm_check import HarmCheck
 from tests import oracle, ranks, tiny
 from tests.meddling import meddling
 from tests.stages import assert_same_result, assert_same_weights, model_of, run

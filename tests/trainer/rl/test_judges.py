@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.rl.judges import open_judge
+from kfp_rlhf.trainer.rewards.model import open_judge
 from tests import oracle, tiny
 from tests.stages import strategy
 

@@ -6,13 +6,13 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer, GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.experience import Buffer
+from kfp_rlhf.trainer.rl.experience_maker import make_experience
 from kfp_rlhf.trainer.rl.kl import KlController
-from kfp_rlhf.trainer.rl.roles import Cast, Roles
-from kfp_rlhf.trainer.rl.rollout import make_experience
+from kfp_rlhf.trainer.rl.roles import PpoModels, Roles
+from kfp_rlhf.trainer.runtime.job import Job
 from tests import oracle, tiny
 from tests.stages import model_of, settings_of
 
@@ -23,7 +23,7 @@ class Rig:
     def __init__(self, folder, **values):
         data = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": "hello"}])
         self.settings = settings_of("ppo", data=data, output=folder / "out", **{"max_new_tokens": 8, **values})
-        self.cast = Cast.open(Job.plan(self.settings))
+        self.cast = PpoModels.open(Job.plan(self.settings))
         self.roles = Roles.together(self.cast, self.settings, strategy_for(self.settings))
 
     def rollout(self, kl_coef=0.1):
@@ -75,7 +75,7 @@ def test_experience_is_what_the_paper_says(rig, policy, lora_rank):
     raw = torch.cat(raw)
     whitened = (raw - raw.mean()) / raw.std(correction=0)
     assert_close(torch.cat([episode.advantages for episode in episodes]), whitened, atol=1e-3, rtol=0)
-    assert Buffer(episodes).figures()["kl"] > 0.01
+    assert Buffer(episodes).metrics()["kl"] > 0.01
 
 
 @pytest.mark.invariant(number=22)
@@ -85,7 +85,7 @@ def test_a_reply_that_never_stops_is_penalised_unless_that_is_off(rig):
     assert 0 < sum(stopped) < len(stopped)
     fines = [one.score - other.score for one, other in zip(free, fined, strict=True)]
     assert fines == pytest.approx([0 if done else 2.5 for done in stopped])
-    assert Buffer(fined).figures()["stop_rate"] == sum(stopped) / len(stopped)
+    assert Buffer(fined).metrics()["stop_rate"] == sum(stopped) / len(stopped)
 
 
 @pytest.mark.invariant(number=28)

@@ -5,13 +5,13 @@ from scipy.stats import chisquare
 from transformers import GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.generation import decoding
+from kfp_rlhf.trainer.generation.decoding import PackedDecoder
+from kfp_rlhf.trainer.generation.sampler import _STEPS_BETWEEN_READS, Sampler, draw
 from kfp_rlhf.trainer.models import flash
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.rl import decoding
-from kfp_rlhf.trainer.rl.decoding import PackedDecoder
-from kfp_rlhf.trainer.rl.sampler import _STEPS_BETWEEN_READS, Sampler, draw
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened, strategy
 

@@ -11,9 +11,9 @@ import torch
 from transformers import Gemma3Config, GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError, NotFinite, RlhfError
+from kfp_rlhf.trainer.generation.engine import start_engine
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.rl.engine import start_engine
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened
 

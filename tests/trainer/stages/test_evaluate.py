@@ -3,10 +3,10 @@ import statistics
 import pytest
 import torch
 
-from kfp_rlhf.trainer.config import GenerateSettings, ScoreSettings
+from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.inference import generate, score
 from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.tools.inference import generate, score
 from tests import oracle, tiny
 from tests.stages import model_of, opened, run
 

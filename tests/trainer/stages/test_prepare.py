@@ -1,7 +1,7 @@
 import pyarrow.parquet as pq
 
-from kfp_rlhf.trainer.config.prepare import PrepareSettings
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages.prepare import prepare
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from kfp_rlhf.trainer.config import ScoreSettings
+from kfp_rlhf.trainer.config.commands import ScoreSettings
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.inference import score
+from kfp_rlhf.trainer.tools.inference import score
 from tests import oracle, tiny
 from tests.stages import curve, model_of, opened, run
 

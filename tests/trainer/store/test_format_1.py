@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate

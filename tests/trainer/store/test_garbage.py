@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kfp_rlhf.components.promotion import promote
+from kfp_rlhf.components.release.promotion import promote
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.garbage import find_garbage, remove

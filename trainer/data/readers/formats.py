@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from kfp_rlhf.trainer.config.columns import ReadOptions, column_name
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.columns import Layout, column_name
 from kfp_rlhf.trainer.data.readers.compression import SUFFIX, compression_of, open_bytes
 from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
 from kfp_rlhf.trainer.data.readers.header import first_repeat
@@ -40,13 +40,13 @@ _TAR = re.compile(rb".{257}ustar[\0 ]", re.DOTALL)
 _IS_JSON = {".json": True, ".jsonl": True, ".ndjson": True, ".csv": False, ".tsv": False}
 
 
-class Entry(NamedTuple):
+class RawRow(NamedTuple):
     place: str
     format: str
     fields: Fields | Broken  # By `column_name`.
 
 
-def read_entries(name: str, path: Path, layout: Layout) -> Iterator[Entry]:
+def read_entries(name: str, path: Path, options: ReadOptions) -> Iterator[RawRow]:
     """The libraries for Parquet and for workbooks are slow to load, so only a file that needs one loads it."""
     with open_bytes(name, path) as file:
         head = file.read(512)
@@ -66,19 +66,19 @@ def read_entries(name: str, path: Path, layout: Layout) -> Iterator[Entry]:
         from kfp_rlhf.trainer.data.readers.sheet_rows import sheet_rows
 
         with _unpacked(name, path) as whole:
-            for sheet, number, row in sheet_rows(name, whole, layout, budget):
-                yield Entry(f"{name}, sheet {sheet}, row {number}", f"sheet {sheet}", row)
+            for sheet, number, row in sheet_rows(name, whole, options, budget):
+                yield RawRow(f"{name}, sheet {sheet}, row {number}", f"sheet {sheet}", row)
     else:
-        yield from _text_entries(name, path, layout, budget)
+        yield from _text_entries(name, path, options, budget)
 
 
-def _text_entries(name: str, path: Path, layout: Layout, budget: limits.Budget) -> Iterator[Entry]:
+def _text_entries(name: str, path: Path, options: ReadOptions, budget: limits.Budget) -> Iterator[RawRow]:
     encoding = find_encoding(name, path)
     with open_text(name, path, encoding) as text:
         is_json = _IS_JSON.get(_suffix(name), text.read(4096).lstrip().startswith(("{", "[")))
     with open_text(name, path, encoding) as text:
         form = ("JSON" if is_json else "table") + ("" if encoding == "UTF-8" else f", {encoding}")
-        for line, row in (json_rows if is_json else table_rows)(name, text, layout.known):
+        for line, row in (json_rows if is_json else table_rows)(name, text, options.known):
             budget.add_rows(1)
             if is_json or row is not None:
                 yield _entry(f"{name}, line {line}", form, row)
@@ -89,19 +89,21 @@ def _suffix(name: str) -> str:
     return PurePosixPath(re.sub(r"[.-][\d_-]+$", "", SUFFIX.sub("", name.lower()))).suffix
 
 
-def _entry(place: str, form: str, row: object) -> Entry:
+def _entry(place: str, form: str, row: object) -> RawRow:
     if isinstance(row, dict):
         limits.check_columns(place, len(row))
         fields = {column_name(key): value for key, value in row.items()}
         if len(fields) < len(row):
             repeated = first_repeat(map(column_name, row))
-            return Entry(place, form, Broken(f"the column {repeated!r} is there twice", str(row)))
-        return Entry(place, form, fields)
+            return RawRow(place, form, Broken(f"the column {repeated!r} is there twice", str(row)))
+        return RawRow(place, form, fields)
     if isinstance(row, list):
-        return Entry(place, f"{form}, bare lists", {"messages": row})
+        return RawRow(place, f"{form}, bare lists", {"messages": row})
     if isinstance(row, Broken):
-        return Entry(place, form, row)
-    return Entry(place, form, Broken('a row must be an object, such as {"prompt": …}, or a list of messages', str(row)))
+        return RawRow(place, form, row)
+    return RawRow(
+        place, form, Broken('a row must be an object, such as {"prompt": …}, or a list of messages', str(row))
+    )
 
 
 @contextlib.contextmanager

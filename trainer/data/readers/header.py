@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer import console
+from kfp_rlhf.trainer.config.columns import column_name
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.columns import column_name
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 
 HEAD_LINES = 30  # The header is looked for in these.
 _LONGEST_NAME = 200
@@ -34,7 +34,7 @@ class Header(NamedTuple):
         if repeated := first_repeat(filter(None, self.names)):
             raise InputError(f"{place}: the column '{repeated}' is there twice. Rename one.")
         if self.hits and is_titled:
-            console.say(f"{place} is the header. What stands above it is left out.")
+            log.info(f"{place} is the header. What stands above it is left out.")
 
     def is_no_data(self, place: str, cells: Sequence[Any]) -> bool:
         """A blank row, or the header again where two files were joined."""

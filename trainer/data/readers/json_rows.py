@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from kfp_rlhf.trainer.data.columns import column_name
+from kfp_rlhf.trainer.config.columns import column_name
 from kfp_rlhf.trainer.data.readers.json_cursor import Cursor, Invalid
 from kfp_rlhf.trainer.data.records import Broken
 from kfp_rlhf.trainer.errors import InputError

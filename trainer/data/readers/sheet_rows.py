@@ -15,10 +15,10 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.xml.constants import MAX_ROW
 
+from kfp_rlhf.trainer.config.columns import ReadOptions
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.columns import Layout
 from kfp_rlhf.trainer.data.readers.header import HEAD_LINES, Header, candidates
-from kfp_rlhf.trainer.data.readers.workbook_parts import Parts
+from kfp_rlhf.trainer.data.readers.workbook_parts import WorkbookParts
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError, first_line, suggest
 
@@ -30,12 +30,12 @@ _NO_VALUE = ValueError("a formula that failed, or was never computed")  # Neithe
 Cells = dict[int, Any]  # Those that hold something, by column from 0. A stray cell may be 16,000 columns away.
 
 
-def sheet_rows(name: str, path: Path, layout: Layout, budget: limits.Budget) -> Iterator[tuple[str, int, Fields]]:
+def sheet_rows(name: str, path: Path, options: ReadOptions, budget: limits.Budget) -> Iterator[tuple[str, int, Fields]]:
     """Each row, after its sheet's title and its number."""
     try:
         with path.open("rb") as file:
             book = _open(file, budget)
-            for sheet, header in _chosen(name, book, layout).items():
+            for sheet, header in _chosen(name, book, options).items():
                 title, rows = sheet.title, _rows(sheet)
                 above = [any(cells.values()) for _, cells in itertools.islice(rows, header.line)][:-1]
                 header.announce(f"{name}, sheet {title}, row {header.line}", any(above))
@@ -54,25 +54,25 @@ def sheet_rows(name: str, path: Path, layout: Layout, budget: limits.Budget) -> 
 
 def _open(file: BinaryIO, budget: limits.Budget) -> Any:
     reader = ExcelReader(file, read_only=True, keep_links=False)
-    reader.archive = Parts(file, budget)
+    reader.archive = WorkbookParts(file, budget)
     with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions that would not be saved.
         reader.read()
     return reader.wb
 
 
-def _chosen(name: str, book: Any, layout: Layout) -> dict[Any, Header]:
+def _chosen(name: str, book: Any, options: ReadOptions) -> dict[Any, Header]:
     """The sheets that the user named, or else the one that holds data."""
     titles = [sheet.title for sheet in book.worksheets]
-    layout.sheets_found.update(titles)
-    if layout.sheets and not set(titles) & set(layout.sheets):
-        raise InputError(f"{name} has no sheet '{layout.sheets[0]}'. {suggest(layout.sheets[0], titles)}")
+    options.sheets_found.update(titles)
+    if options.sheets and not set(titles) & set(options.sheets):
+        raise InputError(f"{name} has no sheet '{options.sheets[0]}'. {suggest(options.sheets[0], titles)}")
     headers = {}
     for sheet in book.worksheets:
-        if sheet.title in layout.sheets if layout.sheets else sheet.sheet_state == "visible":
-            found = candidates(_head(sheet), layout.known)
+        if sheet.title in options.sheets if options.sheets else sheet.sheet_state == "visible":
+            found = candidates(_head(sheet), options.known)
             if header := max(found, key=lambda header: header.merit, default=None):
                 headers[sheet] = header
-    if layout.sheets:
+    if options.sheets:
         return headers
     with_data = {sheet: header for sheet, header in headers.items() if header.hits}
     if len(with_data) > 1:
@@ -91,7 +91,7 @@ def _head(sheet: Any) -> Iterator[tuple[int, list[Any]]]:
 
 def _rows(sheet: Any) -> Iterator[tuple[int, Cells]]:
     """Every row from the first, with a merged cell in each of its rows."""
-    parts: Parts = sheet.parent._archive
+    parts: WorkbookParts = sheet.parent._archive
     merged: dict[int, list[tuple[int, int]]] = {}  # By first row: each merged cell's column and last row.
     for span in map(CellRange, parts.merged[sheet._worksheet_path]):
         merged.setdefault(span.min_row, []).append((span.min_col - 1, span.max_row))

@@ -16,7 +16,7 @@ _LONGEST_TAG = 1 << 20  # The parser reads a tag again with each piece of it tha
 _BYTES_A_CHARACTER = 6  # As in `&quot;`.
 
 
-class Parts(zipfile.ZipFile):
+class WorkbookParts(zipfile.ZipFile):
     def __init__(self, file: BinaryIO, budget: limits.Budget) -> None:
         super().__init__(file)
         self.name, self.budget = budget.name, budget
@@ -42,7 +42,7 @@ class Parts(zipfile.ZipFile):
 class _Scan:
     """One pass over a part's XML that keeps none of it."""
 
-    def __init__(self, parts: Parts, part: str) -> None:
+    def __init__(self, parts: WorkbookParts, part: str) -> None:
         self.parts, self.place = parts, f"{parts.name}, {part}"
         self.parser = expat.ParserCreate()
         self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.data import columns, limits
-from kfp_rlhf.trainer.data.columns import column_name
+from kfp_rlhf.trainer.config import columns
+from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.replies import Form, forms_of
 from kfp_rlhf.trainer.data.shapes.values import is_filled, listed

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.data import columns, limits
-from kfp_rlhf.trainer.data.columns import as_flags
+from kfp_rlhf.trainer.config import columns
+from kfp_rlhf.trainer.config.columns import as_flags
+from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Conversation, Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect
-from kfp_rlhf.trainer.data.shapes.leads import Lead, read_lead, rivalry
+from kfp_rlhf.trainer.data.shapes.prompt_turns import PromptTurns, read_prompt_turns, rivalry
 from kfp_rlhf.trainer.data.shapes.replies import Form
 from kfp_rlhf.trainer.data.shapes.turns import answered
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, number, score
@@ -31,7 +32,7 @@ def readings(dialect: Dialect, row: Fields, kind: str) -> list[Reading]:
 def _readings(dialect: Dialect, row: Fields, kind: str) -> list[Reading]:
     filled = {name: value for name, value in row.items() if name not in dialect.blank} if dialect.blank else row
     _refuse_doubts(dialect, filled, kind)
-    lead = read_lead(filled, dialect.blank)
+    lead = read_prompt_turns(filled, dialect.blank)
     limits.check_turns(len(lead.turns))
     if not dialect.forms:
         return [Reading(lead.whole(lead.turns))]
@@ -58,7 +59,7 @@ def grade(column: str, value: object) -> float:
     return word == "true"
 
 
-def _agreed(dialect: Dialect, row: Fields, lead: Lead, kind: str) -> list[Reading]:
+def _agreed(dialect: Dialect, row: Fields, lead: PromptTurns, kind: str) -> list[Reading]:
     first = dialect.forms[0]
     found = _read(first, row, lead, kind)
     for other in dialect.forms[1:]:
@@ -69,7 +70,7 @@ def _agreed(dialect: Dialect, row: Fields, lead: Lead, kind: str) -> list[Readin
     return found
 
 
-def _read(form: Form, row: Fields, lead: Lead, kind: str) -> list[Reading]:
+def _read(form: Form, row: Fields, lead: PromptTurns, kind: str) -> list[Reading]:
     choices, prompt = form.read(row), lead.turns
     if len(choices) > 1 and kind == "preferences":  # Each pair has the prompt, and one that is dropped the whole row.
         limits.check_expanded(len(choices) * (limits.size_of(row) + limits.VALUE_SIZE * len(prompt)), "pairs")

@@ -2,11 +2,11 @@
 
 import re
 
+from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.columns import column_name
 from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
 from kfp_rlhf.trainer.data.shapes.values import is_filled, listed, number, text
-from kfp_rlhf.trainer.data.unicode import nfkc
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -1,6 +1,6 @@
 """What to tell the user about a row in no known shape: the columns found, and the mapping to write."""
 
-from kfp_rlhf.trainer.data.columns import KNOWN, LEADS, as_flags
+from kfp_rlhf.trainer.config.columns import KNOWN, LEADS, as_flags
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.data.shapes.dialects import recognise, richest_kind
 from kfp_rlhf.trainer.errors import InputError

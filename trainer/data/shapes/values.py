@@ -7,10 +7,10 @@ import re
 import warnings
 from typing import Any
 
+from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.json_cursor import DECODER
 from kfp_rlhf.trainer.data.records import Unusable
-from kfp_rlhf.trainer.data.unicode import nfkc
 
 # One that could as well part thousands, as in 1,234, is left alone, and so is no number.
 _DECIMAL_COMMA = re.compile(r"\s*[+-]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+\s*")

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from kfp_rlhf.trainer.extras import require_colossalai
+from kfp_rlhf.trainer.config.extras import require_colossalai
 
 require_colossalai()  # A worker on Ray may lack what its driver has.
 with warnings.catch_warnings(action="ignore"):  # It lists each optional package that it did not find.

@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.adam import hybrid_adam
 from kfp_rlhf.trainer.parallel.learner import MOMENTS, Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
-from kfp_rlhf.trainer.parallel.strategy import Entry, Strategy
+from kfp_rlhf.trainer.parallel.strategy import PassModule, Strategy
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 # The learner sets the loss scale. ColossalAI's own scaler would change it between scaling and unscaling.
@@ -25,7 +25,7 @@ def boost(plugin: Any, strategy: Strategy, network: Network, optimizer: Any = No
     """The plugins round buffers with the weights, which would blur rotary positions. This puts them back."""
     strategy.adopt(network)
     buffers = [(module, name, b.clone()) for module in network.modules() for name, b in module.named_buffers("", False)]
-    entry, optimizer, *_ = Booster(plugin=plugin).boost(Entry(network), optimizer)
+    entry, optimizer, *_ = Booster(plugin=plugin).boost(PassModule(network), optimizer)
     for module, name, values in buffers:
         setattr(module, name, values.to(strategy.device))
     return entry, optimizer

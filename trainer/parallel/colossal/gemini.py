@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from kfp_rlhf.trainer.config.common import ModelSettings, TrainSettings
-from kfp_rlhf.trainer.config.strategies import Layout
+from kfp_rlhf.trainer.config.strategies import StrategySpec
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner, boost
 from kfp_rlhf.trainer.parallel.colossal.views import CopiesForViews
 from kfp_rlhf.trainer.parallel.learner import Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
-from kfp_rlhf.trainer.parallel.strategy import N, R, Run, Strategy
+from kfp_rlhf.trainer.parallel.strategy import N, R, RunPass, Strategy
 from kfp_rlhf.trainer.parallel.world import World
 
 _MEGA = 2**20
@@ -29,8 +29,8 @@ _MEGA = 2**20
 class Gemini(Strategy):
     fuses = False  # It must see each operation.
 
-    def __init__(self, settings: ModelSettings, world: World, layout: Layout) -> None:
-        super().__init__(settings, world, layout)
+    def __init__(self, settings: ModelSettings, world: World, spec: StrategySpec) -> None:
+        super().__init__(settings, world, spec)
         if self.dtype == torch.float32:  # From `auto`. The settings refuse it by name.
             self.dtype = torch.bfloat16
         self.entries: dict[Network, Any] = {}
@@ -38,27 +38,25 @@ class Gemini(Strategy):
 
     def frozen(self, network: N) -> N:
         # Gemini shards only weights that ask for gradients. No pass here computes any.
-        plugin = self._plugin(
-            network.requires_grad_(), self.layout.offload or self.offload_frozen, master_weights=False
-        )
+        plugin = self._plugin(network.requires_grad_(), self.spec.offload or self.offload_frozen, master_weights=False)
         self._enter(network, boost(plugin, self, network)[0])
         return network
 
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
         plugin = self._plugin(
-            network, self.layout.offload, max_norm=settings.max_grad_norm or math.inf, enable_gradient_accumulation=True
+            network, self.spec.offload, max_norm=settings.max_grad_norm or math.inf, enable_gradient_accumulation=True
         )
         learner = GeminiLearner(self, network, settings, plugin)
         self._enter(network, learner.entry)
         return learner
 
     @contextlib.contextmanager
-    def passes(self, network: Network) -> Iterator[Run]:
+    def passes(self, network: Network) -> Iterator[RunPass]:
         with self.in_lockstep(network, functools.partial(_through, self.entries[network])) as run:
             yield run
 
     @contextlib.contextmanager
-    def whole(self, network: Network) -> Iterator[Run]:
+    def whole(self, network: Network) -> Iterator[RunPass]:
         slots, weights = network.slots(), list(network.parameters())
         with torch.no_grad():
             # Gemini gathers a weight's chunk for any operation on it.
@@ -104,9 +102,9 @@ class Gemini(Strategy):
 
 class GeminiLearner(BoostedLearner):
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        figures = _through(self.entry, compute)
+        metrics = _through(self.entry, compute)
         try:
-            self._backward(figures["loss"] * factor)
+            self._backward(metrics["loss"] * factor)
         except RuntimeError as error:
             if "ZERO DDP error" not in str(error.args[0]):
                 raise
@@ -114,7 +112,7 @@ class GeminiLearner(BoostedLearner):
                 "Gemini cannot train a model with weights that text never reaches. Set strategy to fsdp. "
                 f"{error.args[-1]}"
             ) from None
-        return figures
+        return metrics
 
     def _update(self, lr: float) -> float:
         norm = super()._update(lr)

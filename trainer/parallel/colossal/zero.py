@@ -22,10 +22,10 @@ class Zero(Replicated):
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
         self.world.group()
         plugin = LowLevelZeroPlugin(
-            stage=int(self.layout.sharding),
+            stage=int(self.spec.sharding),
             precision=PRECISIONS[self.dtype],
             max_norm=settings.max_grad_norm or math.inf,
-            cpu_offload=self.layout.offload,
+            cpu_offload=self.spec.offload,
             overlap_communication=False,
             cast_inputs=False,
             **FIXED_SCALE,
@@ -35,11 +35,11 @@ class Zero(Replicated):
 
 class ZeroLearner(BoostedLearner):
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        keeps_whole_gradients = self.strategy.layout.sharding == Sharding.OPTIMIZER
+        keeps_whole_gradients = self.strategy.spec.sharding == Sharding.OPTIMIZER
         with self.optimizer.no_sync() if keeps_whole_gradients and not last else contextlib.nullcontext():
-            figures: dict[str, Tensor] = self.entry(compute)
-            self._backward(figures["loss"] * factor)
-        return figures
+            metrics: dict[str, Tensor] = self.entry(compute)
+            self._backward(metrics["loss"] * factor)
+        return metrics
 
     def _masters(self) -> list[tuple[Piece, Tensor]]:
         masters = []

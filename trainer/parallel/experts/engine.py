@@ -8,8 +8,8 @@ from torch import nn
 
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.config.mesh import ModelShape, plan_mesh
-from kfp_rlhf.trainer.config.moe import MoeSettings
-from kfp_rlhf.trainer.config.strategies import Layout
+from kfp_rlhf.trainer.config.stages.moe import MoeSettings
+from kfp_rlhf.trainer.config.strategies import StrategySpec
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.experts.groups import Groups
@@ -17,15 +17,15 @@ from kfp_rlhf.trainer.parallel.experts.layer import SpreadExperts
 from kfp_rlhf.trainer.parallel.experts.learner import ExpertLearner
 from kfp_rlhf.trainer.parallel.experts.stored import experts_left_unread
 from kfp_rlhf.trainer.parallel.learner import Learner
-from kfp_rlhf.trainer.parallel.strategy import N, Run, Strategy
+from kfp_rlhf.trainer.parallel.strategy import N, RunPass, Strategy
 from kfp_rlhf.trainer.parallel.world import World
 
 _OVERLAPPED_CHUNKS = 4
 
 
 class ExpertParallel(Strategy):
-    def __init__(self, settings: MoeSettings, world: World, layout: Layout) -> None:
-        super().__init__(settings, world, layout)
+    def __init__(self, settings: MoeSettings, world: World, spec: StrategySpec) -> None:
+        super().__init__(settings, world, spec)
         self.settings = settings
         self.per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world.size > 1 else 1
         mesh = plan_mesh(settings, world.size, self.per_node)
@@ -43,7 +43,7 @@ class ExpertParallel(Strategy):
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
         return ExpertLearner(self, network, settings)
 
-    def passes(self, network: Network) -> contextlib.AbstractContextManager[Run]:
+    def passes(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
         return self.in_lockstep(network, operator.call)
 
     def parts(self, network: Network) -> list[nn.Module]:

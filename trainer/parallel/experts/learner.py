@@ -50,7 +50,7 @@ class ExpertLearner(AdamWLearner):
         return norm
 
     def _shard(self, strategy: "ExpertParallel") -> list[Shards]:
-        groups, sharding, model = self.groups, strategy.layout.sharding, self.network.model
+        groups, sharding, model = self.groups, strategy.spec.sharding, self.network.model
         tied = {*model.get_input_embeddings().parameters()} & {*model.get_output_embeddings().parameters()}
         # A pipeline's ends work on different passes at any time, so they cannot sum their gradients pass by pass.
         ends = groups.ends, min(sharding, Sharding.OPTIMIZER) if groups.pipeline.size > 1 else sharding
@@ -64,9 +64,9 @@ class ExpertLearner(AdamWLearner):
         return [Shards(weights, *kinds[kind]) for (kind, _), weights in together.items()]
 
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        figures = self._counted(compute, counts=factor > 0)
-        (figures["loss"] * (factor / self.world.size * self.loss_scale)).backward()
-        return figures
+        metrics = self._counted(compute, counts=factor > 0)
+        (metrics["loss"] * (factor / self.world.size * self.loss_scale)).backward()
+        return metrics
 
     def _counted(self, compute: Callable[[], R], counts: bool) -> R:
         """A forward pass. Its tokens count toward the load once, however often blocks are recomputed."""

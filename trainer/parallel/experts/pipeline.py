@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.parallel.experts.layer import SpreadExperts
 from kfp_rlhf.trainer.parallel.experts.learner import ExpertLearner
 from kfp_rlhf.trainer.parallel.experts.stage import Stage
 from kfp_rlhf.trainer.parallel.learner import Learner, Loss
-from kfp_rlhf.trainer.parallel.strategy import R, Run, S
+from kfp_rlhf.trainer.parallel.strategy import R, RunPass, S
 
 _SCORED_AT_ONCE = 16  # A schedule keeps a buffer for each of its passes.
 
@@ -37,7 +37,7 @@ class Pipelined(ExpertParallel):
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
         return PipelinedLearner(self, network, settings)
 
-    def passes(self, network: Network) -> contextlib.AbstractContextManager[Run]:
+    def passes(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
         raise RlhfError("A pipeline scores whole sequences, and cannot sample. Sample from the export.")
 
     def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
@@ -85,10 +85,10 @@ class PipelinedLearner(ExpertLearner):
         terms = []
 
         def weighted(some: list[S], weight: float) -> Tensor:
-            figures = self._counted(functools.partial(loss, self.network, some), counts=weight > 0)
+            metrics = self._counted(functools.partial(loss, self.network, some), counts=weight > 0)
             if weight:
-                terms.append({name: figure.detach() for name, figure in figures.items()})
-            return figures["loss"] * (weight * self.loss_scale)
+                terms.append({name: figure.detach() for name, figure in metrics.items()})
+            return metrics["loss"] * (weight * self.loss_scale)
 
         self.strategy.run(self.network, [(some, functools.partial(weighted, some, weight)) for some, weight in passes])
         return terms

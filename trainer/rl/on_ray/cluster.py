@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import ray
 
-from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.rl.on_ray import node, pods
 
 
 @contextlib.contextmanager
-def connected(settings: PpoSettings) -> Iterator[None]:
+def connected(settings: OnPolicySettings) -> Iterator[None]:
     """Disconnecting ends the workers and frees their places, and so does the driver's death."""
     with contextlib.ExitStack() as stack:
         if settings.ray_address:

@@ -7,9 +7,9 @@ import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from kfp_rlhf.trainer.config.ppo import GroupShape
+from kfp_rlhf.trainer.config.strategies import GroupShape
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.rl.on_ray.room import Room
+from kfp_rlhf.trainer.rl.on_ray.placement import Placement
 from kfp_rlhf.trainer.rl.on_ray.worker import Worker
 
 _SECONDS_TO_NOTICE_A_DEATH = 2
@@ -26,17 +26,17 @@ class Promise(NamedTuple):
 
 
 class Group:
-    def __init__(self, role: str, shape: GroupShape, room: Room) -> None:
+    def __init__(self, role: str, shape: GroupShape, placement: Placement) -> None:
         remote = ray.remote(  # type: ignore[call-overload]  # Its types lack the last two options.
-            num_cpus=int(room.resource == "CPU"),
-            num_gpus=int(room.resource == "GPU"),
+            num_cpus=int(placement.resource == "CPU"),
+            num_gpus=int(placement.resource == "GPU"),
             concurrency_groups={"beside": 2},
             # Or a checkpoint would queue behind a call that waits for its rollout. The driver waits where order counts.
             allow_out_of_order_execution=True,
         )(Worker)
         self.workers = {
             f"{role} {rank}": remote.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(room.places[role], rank // shape.per_node)
+                scheduling_strategy=PlacementGroupSchedulingStrategy(placement.places[role], rank // shape.per_node)
             ).remote(rank, shape.size)
             for rank in range(shape.size)
         }

@@ -12,7 +12,7 @@ from datetime import timedelta
 
 from torch.distributed import DistStoreError, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.rl.on_ray import node
 
@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 
 
 @contextlib.contextmanager
-def head(settings: PpoSettings) -> Iterator[str]:
+def head(settings: StageSettings) -> Iterator[str]:
     """Start a cluster, of this machine alone or of all the pods that torchrun has. Gives its address."""
     made_up = "" if node.TOKEN_VARIABLE in os.environ else secrets.token_hex()
     os.environ.setdefault(node.TOKEN_VARIABLE, made_up)
@@ -40,7 +40,7 @@ def head(settings: PpoSettings) -> Iterator[str]:
             store.set("ended", "")
 
 
-def serve(settings: PpoSettings) -> None:
+def serve(settings: StageSettings) -> None:
     """Lend this pod to the first one's cluster, until the stage ends. How it ended is for that pod to say."""
     store = _store()
     while not store.check(["head"]):  # The first pod reads the data and the models before it starts Ray.
@@ -80,10 +80,10 @@ def _await_pods(store: PrefixStore) -> None:
         ) from None
 
 
-def _cpus(settings: PpoSettings) -> int:
+def _cpus(settings: StageSettings) -> int:
     """Where there is no GPU, a worker takes one of these. Each pod has room for an even share, whatever its cores."""
-    nodes = sum(shape.nodes for shape in settings.groups().values())
-    return math.ceil(nodes / _pods()) * settings.num_gpus_per_node
+    groups = settings.ray_groups().values()
+    return math.ceil(sum(group.nodes for group in groups) / _pods()) * max(group.per_node for group in groups)
 
 
 def _pods() -> int:

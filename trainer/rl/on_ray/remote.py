@@ -3,24 +3,23 @@
 import contextlib
 import functools
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kfp_rlhf.trainer.config import PpoSettings
-from kfp_rlhf.trainer.config.ppo import ROLES
-from kfp_rlhf.trainer.console import say
-from kfp_rlhf.trainer.job import Job
+from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.state_files import Writer
+from kfp_rlhf.trainer.rl.on_ray.assignment import Assignment
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, wait
-from kfp_rlhf.trainer.rl.on_ray.part import Part
-from kfp_rlhf.trainer.rl.on_ray.room import reserve
-from kfp_rlhf.trainer.rl.roles import Answers, Cast, Roles
+from kfp_rlhf.trainer.rl.on_ray.placement import reserve
+from kfp_rlhf.trainer.rl.roles import Answers, Roles, RoleSpec
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import FileEntry
@@ -29,23 +28,22 @@ _BYTES_AT_ONCE = 2**26
 
 
 @contextlib.contextmanager
-def apart(job: Job[PpoSettings], cast: Cast) -> Iterator[Roles]:
-    shapes = job.settings.groups()
+def on_ray_workers(job: Job[OnPolicySettings], specs: Mapping[str, RoleSpec]) -> Iterator[Roles]:
+    shapes = job.settings.ray_groups()
     with connected(job.settings):
-        room = reserve(shapes)
+        placement = reserve(shapes)
         sizes = ", ".join(f"{role} {shape.size} ({shape.strategy})" for role, shape in shapes.items())
-        say(f"Ray workers, with one {room.resource} each: {sizes}.")
-        groups = {role: Group(role, shape, room) for role, shape in shapes.items()}
-        loading = [
-            group.ask("load", Part.of(role, job, cast), group.ask("host", first_only=True))
-            for role, group in groups.items()
-        ]
+        log.info(f"Ray workers, with one {placement.resource} each: {sizes}.")
+        groups = {role: Group(role, shape, placement) for role, shape in shapes.items()}
+        loading = []
+        for role, group in groups.items():
+            assignment = Assignment.of(role, specs[role], job, specs[role].pretrained is specs["actor"].pretrained)
+            loading.append(group.ask("load", assignment, group.ask("host", first_only=True)))
         wait(loading, groups.values())
-        roles: dict[str, Any] = {role: RemoteRole(role, groups.get(role, groups["actor"])) for role in ROLES}
+        roles = {role: RemoteRole(role, groups.get(role, groups["actor"])) for role in specs}
         yield RemoteRoles(**roles, world=World(0, 1, torch.device("cpu")), groups=list(groups.values()))
 
 
-@dataclass(frozen=True)
 class RemoteRoles(Roles):
     groups: list[Group]
 

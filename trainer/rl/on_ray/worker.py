@@ -8,12 +8,12 @@ from typing import Any
 
 import ray
 
-from kfp_rlhf.trainer.console import RELAY_VARIABLE
-from kfp_rlhf.trainer.loopback import host_store
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.parallel.state_files import Writer
-from kfp_rlhf.trainer.rl.on_ray.part import Part
-from kfp_rlhf.trainer.rl.roles import Actor, Critic, Reference, Reward
+from kfp_rlhf.trainer.rl.on_ray.assignment import Assignment
+from kfp_rlhf.trainer.rl.roles import Reference
+from kfp_rlhf.trainer.runtime.console import log_to_console
+from kfp_rlhf.trainer.runtime.rendezvous import host_store
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.location import Location
@@ -26,7 +26,6 @@ class Worker:
 
     def __init__(self, rank: int, size: int) -> None:
         os.dup2(2, 1)  # Ray passes both streams on to the driver's, whose standard output is for results.
-        os.environ.pop(RELAY_VARIABLE, None)
         # What torchrun would give it. Ray shows a worker only its own GPU.
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
         self.rank = rank
@@ -44,15 +43,13 @@ class Worker:
         self.store = host_store(ip)
         return {"MASTER_ADDR": ip, "MASTER_PORT": str(self.store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
-    def load(self, part: Part, meeting: dict[str, str]) -> None:
+    def load(self, assignment: Assignment, meeting: dict[str, str]) -> None:
         os.environ.update(meeting)
-        pretrained, settings, strategy = part.open(), part.settings, strategy_for(part.settings)
-        if part.role == "reward_model":
-            self.roles[part.role] = Reward(pretrained, strategy, settings.reward_label, part.plain)
-        else:
-            kind = {"actor": Actor, "critic": Critic, "reference": Reference}[part.role]
-            self.roles[part.role] = kind(pretrained, settings, strategy)
-        if part.role == "actor" and "reference" not in settings.groups():
+        pretrained, settings = assignment.open(), assignment.settings
+        log_to_console()  # Only now, since the driver has logged what opening the model says.
+        strategy = strategy_for(settings)
+        self.roles[assignment.role] = assignment.build(pretrained, settings, strategy)
+        if assignment.role == "actor" and "reference" not in settings.ray_groups():
             self.roles["reference"] = Reference(self.roles["actor"], settings, strategy)
 
     def call(self, role: str, method: str, *arguments: Any) -> Any:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.rl.sampler import Sampler
 from tests import openmoe, oracle, tiny
 from tests.stages import curve, loose_settings, model_of, opened, run, strategy
 

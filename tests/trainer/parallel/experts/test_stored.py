@@ -7,9 +7,8 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.experts import Routing, upcycle
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.parallel import strategy_for
+from kfp_rlhf.trainer.parallel import scoring, strategy_for
 from kfp_rlhf.trainer.parallel.experts.stored import experts_left_unread, keep_only
-from kfp_rlhf.trainer.rl import scoring
 from tests import openmoe, oracle, tiny
 from tests.stages import opened, run, settings_of
 

@@ -17,9 +17,10 @@ import pytest
 import ray
 from ray.util.placement_group import placement_group
 
-from kfp_rlhf.trainer.config.ppo import GroupShape
+from kfp_rlhf.trainer.config.strategies import GroupShape
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.rl.on_ray import group, node, room
+from kfp_rlhf.trainer.rl.on_ray import group, node
+from kfp_rlhf.trainer.rl.on_ray import placement as room
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from tests import ray_workers
 from tests.cluster.client import eventually
@@ -143,15 +144,15 @@ def test_a_cluster_that_is_busy_is_waited_for_and_then_names_the_group_without_r
     with connected(settings):
         ray.get([placement_group([{"CPU": 1}]).ready() for _ in range(3)], timeout=60)
         with pytest.raises(RlhfError, match="still holds the CPUs for: actor, critic, reward_model") as failure:
-            room.reserve(settings.groups())
+            room.reserve(settings.ray_groups())
     assert failure.value.exit_code == 1
     assert "Waiting for other work" in capsys.readouterr().err
 
 
 def test_a_wrong_token_is_named(address):
     program = f"""
-from kfp_rlhf.trainer.config import PpoSettings
-from kfp_rlhf.trainer.failure import recording_failure
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
+from kfp_rlhf.trainer.runtime.failure import recording_failure
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 with recording_failure(), connected(PpoSettings.model_construct(ray_address="{address}")): pass
 """

@@ -15,9 +15,9 @@ from torch.distributed import TCPStore
 
 from kfp_rlhf.components.launch import Request, manifest
 from kfp_rlhf.trainer import loop
-from kfp_rlhf.trainer.failure import FAILURE_FILE_VARIABLE
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from kfp_rlhf.trainer.rl.on_ray.node import TOKEN_VARIABLE
+from kfp_rlhf.trainer.runtime.failure import FAILURE_FILE_VARIABLE
 from kfp_rlhf.trainer.store.artifact import Artifact
 from tests.cluster.client import eventually
 from tests.cluster.kubelet import environment_of
@@ -75,7 +75,7 @@ def test_a_pod_that_gets_sigterm_passes_it_to_the_driver_and_lends_its_node_unti
     for name, value in {"MASTER_ADDR": store.host, "MASTER_PORT": port, "GROUP_WORLD_SIZE": 2, "GROUP_RANK": 1}.items():
         monkeypatch.setenv(name, str(value))
     program = """
-from kfp_rlhf.trainer.config import PpoSettings
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.rl.on_ray.pods import serve
 serve(PpoSettings.model_construct(placement="ray"))
 """

@@ -8,10 +8,10 @@ import pytest
 
 from kfp_rlhf.components.launch import Request
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.job import Job
-from kfp_rlhf.trainer.rl.on_ray import require_room
-from kfp_rlhf.trainer.rl.on_ray.part import Part
-from kfp_rlhf.trainer.rl.roles import Cast
+from kfp_rlhf.trainer.rl.on_ray import require_capacity
+from kfp_rlhf.trainer.rl.on_ray.assignment import Part
+from kfp_rlhf.trainer.rl.roles import PpoModels
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.location import locate
 from tests import tiny
 from tests.stages import loose_settings, settings_of
@@ -27,9 +27,9 @@ def test_without_ray_the_command_says_how_to_install_it(rlhf, ppo, tmp_path, mon
 
 def test_a_node_of_a_group_must_fit_on_one_machine():
     groups = loose_settings(placement="ray", num_gpus_per_node=2).groups()
-    require_room(groups, "GPU", [4, 2, 3, 0])
+    require_capacity(groups, "GPU", [4, 2, 3, 0])
     with pytest.raises(InputError, match=r"lacks 2 of the 8 GPUs .* in sets of 2 .* have 3 \+ 3 \+ 3\."):
-        require_room(groups, "GPU", [3, 3, 3])
+        require_capacity(groups, "GPU", [3, 3, 3])
 
 
 def test_a_job_that_cannot_hold_the_groups_is_refused_before_it_asks_for_pods():
@@ -52,8 +52,8 @@ def parts(ppo, tmp_path):
     own = {"model": tmp_path / "policy", "chat_template": tmp_path / "chat.jinja", "output": tmp_path / "out"}
     job = Job.plan(settings_of("ppo", **ppo | own, placement="ray"))
     with job.output.claimed():
-        cast = Cast.open(job)
-        return {role: Part.of(role, job, cast) for role in job.settings.groups()}
+        cast = PpoModels.open(job)
+        return {role: Part.of(role, job, cast) for role in job.settings.ray_groups()}
 
 
 def test_a_worker_needs_no_file_of_the_chat_template_and_only_the_policy_takes_it(parts, tmp_path):

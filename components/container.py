@@ -1,0 +1,72 @@
+"""A component in its container: text comes in, text goes out, and a failure becomes an exit code."""
+
+import collections
+import contextlib
+import json
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kfp_rlhf.components import kfp_variables, steps
+from kfp_rlhf.components.definitions import ARTIFACT_TYPES, OUTPUT
+from kfp_rlhf.components.recorder import Recorder
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.runtime.console import log_to_console
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.runs import Run
+
+
+class Outputs(NamedTuple):
+    values: Mapping[str, str]
+    pages: Mapping[str, str] = {}  # The text of its `summary` and its `report`.
+    metrics: Mapping[str, float] = {}
+    exit_code: int = 0
+
+
+@contextlib.contextmanager
+def running() -> Iterator[None]:
+    """Sets the process up, and ends it with the message and the exit code of a failure."""
+    log_to_console()
+    kfp_variables.reveal()
+    try:
+        yield
+    except RlhfError as error:
+        log.error(f"Error: {error}")
+        sys.exit(error.exit_code)
+
+
+def call_from_kfp(function: str, arguments: dict[str, Any]) -> object:
+    """`arguments` has the component's inputs, and the artifacts that KFP wants filled."""
+    artifacts = {name: arguments.pop(name) for name in ARTIFACT_TYPES if name in arguments}
+    with running():
+        outputs: Outputs = pkgutil.resolve_name(function)(**arguments)
+    for name, text in outputs.pages.items():
+        Path(artifacts[name].path).write_text(text, encoding="utf-8", errors="replace")
+    for name, value in outputs.metrics.items():
+        artifacts["metrics"].log_metric(name, value)
+    if outputs.exit_code:
+        sys.exit(outputs.exit_code)
+    if len(outputs.values) == 1:
+        return outputs.values[OUTPUT]
+    return collections.namedtuple("Outputs", outputs.values)(**outputs.values)
+
+
+def run_step(
+    component: str, root: str = "", settings: str = "{}", run: str = "", step: str = "", **inputs: Any
+) -> Outputs:
+    with Recorder(Run(locate(run)) if run else None, step) as record:
+        output = steps.run_step(component, root, parse_json(settings, f"The settings of {component}"), inputs, record)
+    return Outputs({OUTPUT: output.value}, {"summary": output.summary}, output.metrics)
+
+
+def parse_json(text: str, what: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text or "{}")
+    except ValueError as error:
+        raise InputError(f"{what} are not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{what} must be a JSON object.")
+    return values

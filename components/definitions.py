@@ -1,0 +1,67 @@
+"""What each component takes and gives. A stage's component follows from its declaration. This imports no KFP.
+
+A stage's component takes addresses, and gives the address of its artifact, at `<root>/<stage>/<fingerprint>`.
+`settings` is a JSON object of the stage's other settings, and of where it runs. It is text because KFP turns the
+integers in a dictionary into floats. `run` and `step` say where the project's own pipeline keeps a step's record.
+Leave them empty in yours.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kfp_rlhf.trainer.config import KINDS, STAGES, StageSettings, Use
+
+REWARD_GATE, PROMOTE = "reward_gate", "promote"
+OUTPUT = "Output"  # KFP's name for what a function returns.
+ARTIFACT_TYPES = {"metrics": "Metrics", "summary": "Markdown", "report": "HTML"}  # What KFP's UI can show.
+
+
+class InputSpec(NamedTuple):
+    type: str = "str"  # Or `int`, or `list[str]`.
+    default: str | list[str] | None = None  # None if it is required.
+
+
+TEXT, NUMBER, SOURCES = InputSpec(), InputSpec("int"), InputSpec("list[str]", default=[])
+OPTIONAL_TEXT, JSON_OBJECT = InputSpec(default=""), InputSpec(default="{}")
+_RECORD = {"run": OPTIONAL_TEXT, "step": OPTIONAL_TEXT}
+
+
+class Component(NamedTuple):
+    name: str
+    description: str
+    function: str  # As `module:name`. It takes `constants` and the inputs as keywords, and gives `container.Outputs`.
+    inputs: Mapping[str, InputSpec]
+    shows: tuple[str, ...] = ("summary",)  # Keys of ARTIFACT_TYPES.
+    outputs: tuple[str, ...] = (OUTPUT,)  # Each is text.
+    constants: Mapping[str, str] = {}
+
+
+def _step(name: str, description: str, inputs: Mapping[str, InputSpec]) -> Component:
+    function = "kfp_rlhf.components.container:run_step"
+    return Component(name, description, function, {**inputs, **_RECORD}, constants={"component": name})
+
+
+def _of_stage(stage: type[StageSettings]) -> Component:
+    inputs = {name: TEXT if stage.model_fields[name].is_required() else OPTIONAL_TEXT for name in stage.inputs()}
+    inputs |= {name: SOURCES for name in stage.marked(Use.SOURCES) if name in KINDS}
+    component = _step(stage.stage, stage.description(), {"root": TEXT, **inputs, "settings": JSON_OBJECT})
+    return component._replace(shows=("metrics", "summary"))
+
+
+def evaluation_inputs(count: int) -> list[str]:
+    """The names under which `promote` takes this many evaluations."""
+    return ["evaluation", "other_evaluation", *(f"other_evaluation_{number}" for number in range(2, count))][:count]
+
+
+COMPONENTS = {name: _of_stage(stage) for name, stage in STAGES.items()} | {
+    REWARD_GATE: _step(
+        REWARD_GATE,
+        'Whether a reward model is good enough to optimise against: "yes" or "no".',
+        {"reward_model": TEXT, "settings": JSON_OBJECT},
+    ),
+    PROMOTE: _step(
+        PROMOTE,
+        'Put the best candidate that passed its evaluations into production: "yes" or "no".',
+        {"root": TEXT, "evaluation": TEXT, "other_evaluation": OPTIONAL_TEXT},
+    ),
+}

@@ -1,0 +1,1 @@
+"""Promotion, and the model card of a promoted model."""

@@ -1,0 +1,1 @@
+"""What executes a recipe: this machine, Kubeflow Pipelines or Argo."""

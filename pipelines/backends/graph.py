@@ -1,0 +1,102 @@
+"""A recipe as a graph of tasks. The KFP and the Argo back end each translate it, and decide nothing."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kfp_rlhf.components.definitions import COMPONENTS, OPTIONAL_TEXT, OUTPUT, REWARD_GATE, Component
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.recipe.sections import ClusterSettings
+from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
+from kfp_rlhf.pipelines.run.components import FINISH, start_component, to_safe_json
+from kfp_rlhf.pipelines.run.notify import WEBHOOK_VARIABLE
+from kfp_rlhf.pipelines.run.start import START
+from kfp_rlhf.pipelines.run.step_pods import StepPods
+
+
+class Parameter(NamedTuple):
+    name: str
+    default: str | int | list[str] | None  # None when each run must give it.
+    description: str
+
+
+class From(NamedTuple):
+    task: str
+    output: str = OUTPUT
+
+
+class RunId:
+    """Stands for the id that the back end gives a run."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    component: Component
+    arguments: dict[str, Any]  # Each is text, a Parameter, a From or a RunId.
+    secrets: dict[str, dict[str, str]]  # For each Secret: the variables that it gives, and the key of each.
+    conditions: tuple[From, ...] = ()  # It runs only if each of these says yes.
+
+
+@dataclass(frozen=True)
+class Graph:
+    name: str
+    parameters: dict[str, Parameter]
+    tasks: list[Task]  # They run one after another.
+    last: Task  # It runs however the others ended.
+    pods: StepPods
+
+
+def build_graph(recipe: Recipe, root: str | None) -> Graph:
+    pods = StepPods.of(recipe, root)
+    parameters, secrets = {each.name: each for each in _parameters(recipe, root, pods.cluster)}, pods.cluster.secrets()
+    run = {"root": parameters["root"], "run_id": RunId()}
+    # The parameters carry the model and the data, so the recipe's own copy of them is left out.
+    values: dict[str, Any] = recipe.to_dict() | {
+        "model": None,
+        "data": {kind: [] for kind in recipe.data},
+        "notify": {},
+    }
+    given = {name: each for name, each in parameters.items() if name != "launcher_image"}
+    tasks = [Task(START, start_component(recipe.settings), given | run | {"recipe": to_safe_json(values)}, secrets)]
+
+    known = {BASE: parameters.get("model"), PRODUCTION: From(START, "production")}
+    known |= {name: From(name) for name in recipe.steps}
+    conditions: tuple[From, ...] = (From(START),)
+    for name, step in recipe.steps.items():
+        # `promote` takes as many evaluations as the recipe has.
+        component = COMPONENTS[step.component]
+        component = component._replace(inputs=dict.fromkeys(step.inputs, OPTIONAL_TEXT) | dict(component.inputs))
+        shared: dict[str, Any] = {"root": parameters["root"], "settings": From(START, f"{step.section}_settings")}
+        arguments = {key: known.get(value, value) for key, value in step.inputs.items()}
+        arguments |= {key: value for key, value in shared.items() if key in component.inputs}
+        tasks.append(Task(name, component, arguments | {"run": From(START, "run"), "step": name}, secrets, conditions))
+        if step.component == REWARD_GATE:
+            conditions += (From(name),)
+
+    if secret := recipe.notify.get("secret"):
+        webhook = {WEBHOOK_VARIABLE: {"secret": secret, "key": WEBHOOK_VARIABLE}}
+        secrets = pods.cluster.model_copy(update={"env": pods.cluster.env | webhook}).secrets()
+    ending = run | {"name": recipe.name, "settings": to_safe_json(recipe.notify)}
+    if namespaces := {recipe.section(name).get("namespace") for name in recipe.settings} - {None}:
+        ending["namespaces"] = " ".join(sorted(map(str, namespaces)))
+    return Graph(recipe.name, parameters, tasks, Task(FINISH.name, FINISH, ending, secrets), pods)
+
+
+def _parameters(recipe: Recipe, root: str | None, cluster: ClusterSettings) -> list[Parameter]:
+    model = [Parameter("model", recipe.model, "The base model: a hub name, or a folder or an artifact in S3.")]
+    return [
+        Parameter("root", root, "Where the stages, the registry and the reports go: an s3:// prefix."),
+        *(model if recipe.model else []),
+        *(
+            Parameter(kind, sources, f"Sources of {kind}: files, prefixes or globs.")
+            for kind, sources in recipe.data.items()
+        ),
+        Parameter("trainer_image", cluster.image, "The image of the training jobs."),
+        Parameter("launcher_image", cluster.launcher_image, "The image of the pipeline's own steps."),
+        Parameter("nodes", cluster.nodes, "Pods in each job, unless its stage's settings say otherwise."),
+        Parameter("gpus", cluster.gpus, "GPUs on each node, unless its stage's settings say otherwise."),
+        *(
+            Parameter(f"{name}_settings", "{}", f"A JSON object of settings for {name}, over those of the recipe.")
+            for name in recipe.settings
+        ),
+    ]

@@ -1,0 +1,86 @@
+"""`rlhf run`: a loop over a recipe's steps, on this machine. The recipe's launcher says where their stages run."""
+
+import contextlib
+import os
+import secrets
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+
+from filelock import FileLock, Timeout
+
+from kfp_rlhf.components.definitions import REWARD_GATE
+from kfp_rlhf.components.launch.reach import for_pods
+from kfp_rlhf.components.recorder import Recorder
+from kfp_rlhf.components.steps import NO, run_step
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
+from kfp_rlhf.pipelines.run.finish import finish
+from kfp_rlhf.pipelines.run.start import START, start
+from kfp_rlhf.trainer.config import Use
+from kfp_rlhf.trainer.config.extras import require_extras
+from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.errors import RlhfError, Stopped
+from kfp_rlhf.trainer.redact import redact
+from kfp_rlhf.trainer.runtime.signals import on_sigterm
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store.runs import Result, Run
+from kfp_rlhf.trainer.store.scratch import cache_folder
+
+
+def run_locally(recipe: Recipe, root: str) -> Result:
+    root, run_id = locate(root).uri, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+    _require_launchable(recipe, root)
+    stopping = threading.Event()
+    # Standard output is for the result, and a judge function may print.
+    with _only_run_under(root), on_sigterm(lambda *_: stopping.set()), contextlib.redirect_stdout(sys.stderr):
+        try:
+            _run_steps(recipe, root, Run.of(root, run_id), stopping)
+        except (RlhfError, SystemExit):
+            pass  # `finish` reports the step that failed.
+        except Exception:
+            print(redact(traceback.format_exc()), file=sys.stderr)
+        return finish(recipe.name, root, run_id, recipe.notify.get("webhook")).result
+
+
+def _run_steps(recipe: Recipe, root: str, run: Run, stopping: threading.Event) -> None:
+    with Recorder(run, START) as record:
+        started = start(recipe, locate(root), run, record)
+    if not started.has_work:
+        return
+    outputs = {BASE: recipe.model, PRODUCTION: started.production}
+    for name, step in recipe.steps.items():
+        with Recorder(run, name) as record:
+            if stopping.is_set():
+                raise Stopped(f"The run got SIGTERM before {name}. The same command resumes.")
+            inputs = {setting: outputs.get(value, value) for setting, value in step.inputs.items()}
+            settings = started.settings.get(step.section, {})
+            outputs[name] = run_step(step.component, root, settings, inputs, record, isolated=True).value
+        if step.component == REWARD_GATE and outputs[name] == NO:
+            return
+
+
+def _require_launchable(recipe: Recipe, root: str) -> None:
+    """Refuse a missing package, or a credential that a job would show, before any step has run."""
+    for request in recipe.requests(root).values():
+        if request.launch.launcher == "local":
+            require_extras(request.settings)
+        else:  # A job reads raw sources from the run's snapshot, and never gets their addresses.
+            no_sources = {name: list[str]() for name in request.settings.marked(Use.SOURCES)}
+            for_pods(replace(request, settings=request.settings.model_copy(update=no_sources)))
+
+
+@contextlib.contextmanager
+def _only_run_under(root: str) -> Iterator[None]:
+    """Under the system's cron, a slow run must not meet the next."""
+    file = cache_folder() / "locks" / digest(root if scheme(root) else os.path.realpath(root))
+    try:
+        lock = FileLock(file, timeout=0).acquire()
+    except Timeout:
+        raise RlhfError(f"Another `rlhf run` on this machine is still working under {root}.") from None
+    with lock:
+        yield

@@ -1,0 +1,200 @@
+"""A recipe: which steps run, what each reads, and with which settings."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE
+from kfp_rlhf.components.launch import LaunchSettings, Request, all_settings
+from kfp_rlhf.components.launch.credentials import require_no_credentials
+from kfp_rlhf.components.launch.reach import local_paths, require_reachable
+from kfp_rlhf.components.launch.settings import AUTO, POD_NAME_VARIABLE
+from kfp_rlhf.pipelines.recipe import wiring
+from kfp_rlhf.pipelines.recipe.file import STAGE_KEY, read_recipe
+from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, Head, NotifySettings
+from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType
+from kfp_rlhf.trainer.config.base import with_underscores
+from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
+from kfp_rlhf.trainer.errors import InputError
+
+Section = dict[str, Any]
+
+_DATA_STEP = PrepareSettings.stage  # The step that reads the recipe's `data`.
+_ANY_ROOT = "s3://given/later"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    model: str | None
+    data: dict[str, list[str]]  # The sources of each kind.
+    steps: wiring.Steps  # By name, each after the ones that it reads.
+    settings: dict[str, Section]  # Of each stage's section and of the reward gate's, without their inputs.
+    cluster: Section  # Where the stages run, unless their own sections say otherwise.
+    notify: Section
+
+    @classmethod
+    def load(cls, name_or_path: str, overrides: Sequence[str] = ()) -> Self:
+        """Read a file or a built-in recipe, apply `KEY=VALUE` overrides, and check every setting."""
+        where = f"Recipe {name_or_path}"
+        values = read_recipe(name_or_path, overrides)
+        head = Head.parse({key: values[key] for key in Head.model_fields if key in values}, where)
+        sections = {key: dict(value) for key, value in values.items() if isinstance(value, dict)}
+        if head.model in (wiring.PRODUCTION, *STAGES):
+            raise InputError(
+                f"{where}: `model` is the base model, which the first run needs. To go on from the model in "
+                "production, give the first stage `model: production`."
+            )
+        data = _take_data(sections, where)
+        given = {name: _take_wiring(own, f"{where}, {name}") for name, own in sections.items() if STAGE_KEY in own}
+        left_out = {key for key, value in values.items() if value is False}
+        for name, each in given.items():
+            for value in left_out.intersection([*each.inputs.values(), *each.candidates]):
+                raise InputError(f"{where}, {name}: it reads '{value}', and the recipe has no `{value}`.")
+        steps = wiring.connect(given, has_base=head.model is not None, left_out=left_out, where=where)
+        if sections.get(REWARD_GATE) and REWARD_GATE not in steps:
+            raise InputError(f"{where}: `reward_gate` sets limits, and no stage reads a reward model. Remove it.")
+        settings = {step.section: sections.get(step.section, {}) for step in steps.values() if step.section != PROMOTE}
+        _share_labels(steps, settings)
+        recipe = cls(
+            head.name, head.model, data, steps, settings, sections.get("cluster", {}), sections.get("notify", {})
+        )
+        recipe.check(where)
+        return recipe
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return cls(**{**values, "steps": {name: wiring.Step(**step) for name, step in values["steps"].items()}})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def promotes(self) -> bool:
+        return PROMOTE in self.steps
+
+    def check(self, where: str) -> None:
+        ClusterSettings.parse(self.cluster, f"{where}, cluster")
+        NotifySettings.parse(self.notify, f"{where}, notify")
+        self.gate_limits(where)
+        self.requests("unknown", where)
+
+    def gate_limits(self, where: str = "The recipe") -> RewardGateSettings:
+        return RewardGateSettings.parse(self.settings.get(REWARD_GATE, {}), f"{where}, {REWARD_GATE}")
+
+    def requests(self, root: str, where: str = "The recipe") -> dict[str, Request]:
+        """What the step of each stage would be asked. Inputs that other steps give stand as those steps' names."""
+        requests = {}
+        for name, step in self.steps.items():
+            if step.component in STAGES:
+                inputs = {key: self.model if value == wiring.BASE else value for key, value in step.inputs.items()}
+                values = self.section(step.section) | inputs | (self.data if name == _DATA_STEP else {})
+                requests[name] = Request.parse(step.component, values | {"output": root}, f"{where}, {step.section}")
+        return requests
+
+    def section(self, name: str) -> Section:
+        """A section's settings, over as much of `cluster` as its stage takes."""
+        component = self.steps[name].component
+        taken = all_settings(component).model_fields if component in STAGES else ()
+        return {key: value for key, value in self.cluster.items() if key in taken} | self.settings[name]
+
+    def on(self, launcher: str | None) -> Self:
+        """The recipe for a launcher: by default its own, or else `auto`. `local` drops what is for a cluster."""
+        if launcher != "local":
+            chosen = launcher or self.cluster.get("launcher", AUTO)
+            return replace(self, cluster=self.cluster | {"launcher": chosen})
+        placement = LaunchSettings.model_fields.keys() - {"nproc"}
+        settings = {name: {k: v for k, v in own.items() if k not in placement} for name, own in self.settings.items()}
+        return replace(self, settings=settings, cluster={"launcher": "local"})
+
+    def overridden(self, settings: Mapping[str, Section], **changes: Any) -> Self:
+        """The recipe with a run's parameters applied."""
+        merged = dict(self.settings)
+        for name in merged.keys() & settings.keys():
+            override, step = with_underscores(settings[name], f"{name}_settings"), self.steps[name]
+            for key in override.keys() & (("output", *step.stage.inputs(), *KINDS) if step.makes else ()):
+                raise InputError(f"{name}_settings cannot change {key}. Use the run's parameters, or the recipe.")
+            merged[name] = merged[name] | override
+        recipe = replace(self, settings=merged, **changes)
+        recipe.check("The run's parameters")
+        if POD_NAME_VARIABLE in os.environ:
+            recipe.require_no_credentials(reader="the run's parameters")
+        return recipe
+
+    def require_remote(self, root: str | None) -> None:
+        """Refuse what a cluster could not reach."""
+        self.require_no_credentials(root)
+        for request in self.on(None)._outside_inputs(root):
+            require_reachable(request)
+
+    def local_paths(self, root: str | None) -> list[Path]:
+        """Those of the root and the inputs that are not in a bucket or on the hub."""
+        return [path for request in self._outside_inputs(root) for path in local_paths(request)]
+
+    def require_no_credentials(self, root: str | None = None, reader: str = "the compiled pipeline") -> None:
+        """Anyone may read compiled YAML, and it holds the whole recipe, even a value that no stage uses."""
+        if self.notify.get("webhook"):
+            raise InputError(
+                f"notify.webhook is an address that {reader} would show, and whoever has it can post there. Put it in "
+                "a Secret under the key RLHF_WEBHOOK, and set notify.secret in its place."
+            )
+        # As they are parsed, since `env` and the patches may be given as text.
+        cluster = ClusterSettings.parse(self.cluster, "cluster").model_dump(exclude_unset=True)
+        require_no_credentials({"root": root, "model": self.model, "data": self.data, "cluster": cluster}, reader)
+        for name, request in self.requests(_ANY_ROOT).items():
+            for settings in (request.settings, request.launch):
+                require_no_credentials({name: settings.model_dump(exclude_unset=True)}, reader)
+
+    def _outside_inputs(self, root: str | None) -> Iterator[Request]:
+        """The requests, without the inputs that are known only once the run has started."""
+        for request in self.requests(root or _ANY_ROOT).values():
+            inputs = request.settings.model_dump(include=set(request.settings.inputs()))
+            pending = {name: None for name, value in inputs.items() if value in (*self.steps, wiring.PRODUCTION)}
+            yield replace(request, settings=request.settings.model_copy(update=pending))
+
+
+def _take_data(sections: dict[str, Section], where: str) -> dict[str, list[str]]:
+    """`data` brings its step with it. The sources of the kinds stay apart, since a run's parameters replace them."""
+    if (data := sections.pop("data", None)) is not None:
+        if not any(data.values()):
+            raise InputError(f"{where} needs data. Say where it is, as in: --set data.preferences=FILE")
+        section = sections.setdefault(_DATA_STEP, {STAGE_KEY: _DATA_STEP})
+        for kind in sorted(data.keys() & section.keys()):
+            raise InputError(f"{where}: `{kind}` is given under both `data` and `prepare`. Keep the one in `data`.")
+        section |= data
+    return {kind: _listed(sections[_DATA_STEP].pop(kind, [])) for kind in KINDS} if _DATA_STEP in sections else {}
+
+
+def _take_wiring(section: Section, where: str) -> wiring.Given:
+    if "output" in section:
+        raise InputError(f"{where}: a recipe does not set `output`. Every stage writes under the run's root.")
+    stage = STAGES[section.pop(STAGE_KEY)]
+    candidates = _listed(section.pop("model", None)) if stage.makes is ArtifactType.EVALUATION else []
+    if not isinstance(candidates, list) or not all(isinstance(each, str) for each in candidates):
+        raise InputError(
+            f"{where}: 'model' is {candidates!r}, but it should be a name or an address, or a list of them."
+        )
+    inputs = {name: value for name in stage.inputs() if (value := section.pop(name, None)) is not None}
+    for name, value in inputs.items():
+        if not isinstance(value, str):
+            raise InputError(f"{where}: '{name}' is {value!r}, but it should be one name or address.")
+    return wiring.Given(stage.stage, inputs, candidates)
+
+
+def _share_labels(steps: wiring.Steps, settings: dict[str, Section]) -> None:
+    """A step that names no class of a classifier reads the class that an earlier step reads."""
+    labels: dict[str, Any] = {}
+    for step in (step for step in steps.values() if step.makes):
+        for name, model in step.inputs.items():
+            if setting := step.stage.inputs()[name].label:
+                if model in labels:
+                    settings[step.section].setdefault(setting, labels[model])
+                elif settings[step.section].get(setting) is not None:
+                    labels[model] = settings[step.section][setting]
+
+
+def _listed(sources: Any) -> Any:
+    return [sources] if isinstance(sources, str) else sources or []

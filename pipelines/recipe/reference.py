@@ -1,0 +1,48 @@
+"""The reference page of all settings, from the classes that define them."""
+
+import json
+import typing
+from collections.abc import Collection
+
+from pydantic.fields import FieldInfo
+
+from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, NotifySettings
+from kfp_rlhf.trainer.config import STAGES, Settings, Use
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+
+_INTRODUCTION = """# Settings
+
+<!-- Written by `make generated`. Change the settings classes, not this page. -->
+
+A setting has one name. It is a key in a [recipe](recipes.md), in a `--config` file and in a component's `settings`,
+and with dashes it is a flag: `max_length` is `--max-length`. A setting marked † does not change the result, and is
+left out of the [fingerprint](artifacts.md#fingerprints). So is all of `cluster`."""
+
+
+def settings_page() -> str:
+    sections = [_INTRODUCTION, "## Every training stage", _table(TrainSettings)]
+    for stage, settings in STAGES.items():
+        shared = TrainSettings.model_fields if issubclass(settings, TrainSettings) else {}
+        same = [name for name, field in shared.items() if _row(name, field) == _row(name, settings.model_fields[name])]
+        sections += [f"## {stage}", settings.description(), _table(settings, without=same)]
+    for title, others in (
+        ("reward_gate", RewardGateSettings),
+        ("cluster", ClusterSettings),
+        ("notify", NotifySettings),
+    ):
+        sections += [f"## {title}", str(others.__doc__), _table(others)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _table(settings: type[Settings], without: Collection[str] = ()) -> str:
+    rows = [_row(name, field) for name, field in settings.model_fields.items() if name not in without]
+    return "\n".join(["| Setting | Default | Meaning |", "|---|---|---|", *rows])
+
+
+def _row(name: str, field: FieldInfo) -> str:
+    default = "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
+    is_choice = typing.get_origin(field.annotation) is typing.Literal
+    choices = f" One of {', '.join(f'`{each}`' for each in typing.get_args(field.annotation))}." if is_choice else ""
+    mark = " †" if Use.PLACEMENT in field.metadata else ""
+    return f"| `{name}`{mark} | {default.replace(chr(34), '')} | {field.description}{choices} |"

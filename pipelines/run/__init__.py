@@ -1,0 +1,1 @@
+"""What a run does before and after its steps, on every back end."""

@@ -1,0 +1,55 @@
+"""When Kubernetes takes a step's pod away, the step starts again and finds its job. If it cannot, the job goes too."""
+
+import os
+from collections.abc import Sequence
+
+from kfp_rlhf.components.launch.api import WORKFLOWS, Api
+from kfp_rlhf.components.launch.jobs import delete_all
+from kfp_rlhf.components.launch.owner import Owner
+from kfp_rlhf.trainer.errors import InputError, RlhfError
+from kfp_rlhf.trainer.log import log
+
+# After any end but a step's own verdict. To Argo a pod that is gone is an error, and an evicted one a mere failure.
+_VERDICTS = f'["{RlhfError.exit_code}", "{InputError.exit_code}"]'
+RETRY_STRATEGY = {
+    "limit": 2,
+    "retryPolicy": "Always",
+    "expression": f'lastRetry.status == "Error" || lastRetry.exitCode not in {_VERDICTS}',
+}
+
+
+def is_under_kfp() -> bool:
+    return "KFP_POD_UID" in os.environ
+
+
+def have_kfp_retry() -> None:
+    """KFP retries only errors, and a pipeline cannot say otherwise to KFP 2.17. So a run tells its own Workflow."""
+    try:
+        api = Api()
+        reference = Owner.find(api).workflow
+        workflow = reference and api.get(WORKFLOWS, reference["name"])
+        # Argo would start a second pod beside this one, if this one had begun with no strategy at all.
+        if not workflow or "retryStrategy" not in workflow["spec"].get("templateDefaults", {}):
+            log.info("A lost step will fail this run, since Argo's workflowDefaults have no retryStrategy.")
+            return
+        changes = [
+            {"op": "add", "path": f"/spec/templates/{index}/retryStrategy", "value": RETRY_STRATEGY}
+            for index, template in enumerate(workflow["spec"]["templates"])
+            if "container" in template
+        ]
+        api.patch(WORKFLOWS, workflow["metadata"]["name"], changes)
+    except RlhfError as error:
+        log.info(
+            f"An evicted step will fail this run, which cannot patch its Workflow: {getattr(error, 'reason', error)}"
+        )
+
+
+def delete_jobs(namespaces: Sequence[str]) -> None:
+    """This run's, in the step's namespace and in those given."""
+    for namespace in (None, *namespaces):
+        try:
+            api = Api(namespace)
+            if (owner := Owner.find(api)).workflow:
+                delete_all(api, owner)
+        except RlhfError as error:
+            log.info(f"A job of this run may be left. {error}")

@@ -1,0 +1,68 @@
+"""The memory that each stage of a recipe needs in one process, role by role, and whether it has that much."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+from kubernetes.utils import parse_quantity
+
+from kfp_rlhf.components.launch.settings import LaunchSettings
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.recipe.wiring import descent
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.parallel.memory import Memory
+
+
+def memory_report(recipe: Recipe, root: str, models: Mapping[str, ModelSource], on_cluster: bool) -> Iterator[str]:
+    from kfp_rlhf.trainer.parallel import estimate  # It imports torch, so it comes after the other checks.
+
+    requests = recipe.requests(root)
+    trainers = {name: cast(TrainSettings, each.settings) for name, each in requests.items() if each.settings.roles()}
+
+    def origin(model: str) -> tuple[ModelSource, list[TrainSettings]]:
+        first, *steps = reversed(descent(model, recipe.steps))
+        return models[first], [trainers[step] for step in steps if step in trainers]
+
+    for name, settings in trainers.items():
+        launch = requests[name].launch
+        if settings.trust_remote_code:
+            yield f"The memory of {name} is not estimated, for a check runs no model's own code."
+        else:
+            roles = estimate.memory_by_role(settings, origin, launch.processes)
+            each = ", ".join(f"{role} {_shown(memory)}" for role, memory in roles.items())
+            yield f"{name} keeps this in each process, before activations: {each}."
+            here = not on_cluster and not recipe.cluster.keys() & {"nodes", "gpus", "memory"}
+            yield from (f"Warning: {name} cannot fit. {why}" for why in _excesses(roles, settings, launch, here))
+
+
+def _needs(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings) -> tuple[float, float]:
+    """The bytes on the fullest device, and in a pod's host memory. Ray's workers count as spread evenly."""
+    hosted = {role: need.host if launch.gpus else need.device + need.host for role, need in roles.items()}
+    if not settings.ray_groups():
+        return sum(need.device for need in roles.values()), launch.nproc * sum(hosted.values())
+    workers = {} if settings.uses_outside_ray_cluster() else settings.ray_groups()
+    in_all = sum(group.size * hosted[role] for role, group in workers.items())
+    return max(need.device for need in roles.values()), in_all / launch.nodes
+
+
+def _excesses(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings, here: bool) -> Iterator[str]:
+    on_device, on_host = _needs(roles, settings, launch)
+    remedy = "Use lora_rank, or a strategy that shards over more processes"
+    if launch.gpus and launch.gpu_memory:
+        room = float(parse_quantity(launch.gpu_memory)) * settings.cuda_mem_frac
+        if on_device > room:
+            yield f"It needs {_size(on_device)} of a GPU and has {_size(room)}. {remedy}, or one that ends in _cpu."
+    if launch.memory and on_host > float(parse_quantity(launch.memory)):
+        yield f"It needs {_size(on_host)} in a pod, and memory is {launch.memory}. {remedy}."
+    if here and on_host > (room := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        yield f"It needs {_size(on_host)}, and this machine has {_size(room)}. {remedy}."
+
+
+def _shown(memory: Memory) -> str:
+    parts = [_size(memory.device)] * bool(memory.device) + [f"{_size(memory.host)} offloaded"] * bool(memory.host)
+    return " and ".join(parts)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

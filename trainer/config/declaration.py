@@ -1,0 +1,150 @@
+"""What a stage declares. Its command, component, recipe section, wiring, checks and report all follow from this."""
+
+import enum
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+
+from kfp_rlhf.trainer.config.base import ArtifactType, Settings, Uri, Use
+from kfp_rlhf.trainer.config.columns import ReadOptions
+from kfp_rlhf.trainer.config.labels import class_names, parse_label
+from kfp_rlhf.trainer.config.strategies import GroupShape
+from kfp_rlhf.trainer.errors import InputError
+
+Metrics = dict[str, Any]
+
+
+class Phase(enum.IntEnum):
+    """A stage's place in a recipe. By default a step reads what the latest phase before its own has made."""
+
+    DATA = enum.auto()
+    SFT = enum.auto()
+    REWARD = enum.auto()
+    ALIGNMENT = enum.auto()
+    EXPERTS = enum.auto()
+    EVALUATION = enum.auto()
+
+
+class Role(NamedTuple):
+    """A model that a stage holds while it trains, for the memory estimate."""
+
+    input: str  # The setting that names the model that it starts from.
+    trained: bool = True
+    scalar_head: bool = False  # Whether it gives scores or values, and so has no language-model head.
+    frozen_layers: float = 0.0  # The share of its blocks, from the bottom.
+    frozen_embeddings: bool = False  # Whether the embeddings are frozen with those blocks.
+    reads_policy_tokens: bool = False  # If its input cannot, it starts from the policy.
+
+
+class Processes(NamedTuple):
+    nodes: int
+    per_node: int
+    gpus: int  # On each node.
+
+    @property
+    def total(self) -> int:
+        return self.nodes * self.per_node
+
+
+class FoundModel(Protocol):
+    """What a check can know of a model before any weights load."""
+
+    @property
+    def uri(self) -> str: ...
+
+    @property
+    def function(self) -> str | None: ...
+
+    @property
+    def config(self) -> Callable[[], Any]: ...
+
+
+class StageSettings(Settings):
+    """A stage's settings and its declaration. Its module's docstring says what the stage does, in one line."""
+
+    stage: ClassVar[str]  # Its name, which is also its module's.
+    function: ClassVar[str]  # `module:name` of `(job, folder) -> metrics`, which writes the artifact's files.
+    phase: ClassVar[Phase]
+    makes: ClassVar[ArtifactType]
+    version: ClassVar[int] = 1  # Raise it when a fix changes the results, so that earlier outputs are not reused.
+    curves: ClassVar[dict[str, str]] = {}  # The metrics in steps.jsonl that the report draws, with their titles.
+    distributed: ClassVar[bool] = False  # Whether it takes nodes, nproc and gpus.
+
+    output: Annotated[Uri, Use.PLACEMENT]
+    """Where the artifact goes: a folder, or an s3:// prefix."""
+
+    @classmethod
+    def description(cls) -> str:
+        return str(sys.modules[cls.__module__].__doc__)
+
+    @classmethod
+    def rewards(cls) -> list[str]:
+        """The inputs that score its replies."""
+        return [name for name, each in cls.inputs().items() if each.type is ArtifactType.REWARD and not each.also_takes]
+
+    @classmethod
+    def headline(cls, metrics: Metrics) -> str:
+        """The result in one line, for the terminal, the report and the model card."""
+        raise NotImplementedError
+
+    def kinds(self) -> tuple[str, ...]:
+        """The kinds of data that it reads from `data`."""
+        return ()
+
+    def options(self) -> ReadOptions:
+        """How it reads raw files."""
+        return ReadOptions()
+
+    def roles(self) -> dict[str, Role]:
+        """The models that it holds while it trains."""
+        return {}
+
+    def ray_groups(self) -> dict[str, GroupShape]:
+        """The roles that have Ray workers of their own."""
+        return {}
+
+    def uses_outside_ray_cluster(self) -> bool:
+        """Whether those workers are in a cluster outside its job."""
+        return False
+
+    def extras(self) -> set[str]:
+        """The optional packages that its own processes need, by their names in `extras.py`."""
+        return set()
+
+    def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
+        """Refuse a number of processes that it cannot use. `model_config` gives config.json, if the model is known."""
+
+    def require_models(self, models: Mapping[str, FoundModel]) -> None:
+        """Refuse a model that is not of its input's type, or a classifier whose class to read is not named."""
+        for name, model in models.items():
+            declared, config = self.inputs()[name], model.config()
+            if class_names(config) and not declared.takes(ArtifactType.REWARD):
+                raise InputError(
+                    f"{name}: {model.uri} is a reward model or a classifier, where a language model is needed."
+                )
+            if not (class_names(config) or model.function or declared.takes(ArtifactType.POLICY)):
+                raise InputError(
+                    f"{name}: {model.uri} has no trained head, so it cannot score. Train one with `rlhf reward`."
+                )
+            if declared.label:
+                parse_label(config, getattr(self, declared.label), declared.label, model.uri)
+
+    def fingerprinted(self) -> dict[str, Any]:
+        """The values that enter the fingerprint as they are typed.
+
+        Those that are unset do not, so a release can add a setting and still reuse and resume what an earlier one made.
+        """
+        return self.model_dump(mode="json", exclude=set(self.marked(*Use)), exclude_none=True)
+
+    def fingerprint_notes(self, models: Mapping[str, FoundModel]) -> Iterator[tuple[str, str]]:
+        """The inputs whose model is not read in the usual way, each with a note that joins its content."""
+        for name, model in models.items():
+            config = model.config() if self.inputs()[name].label else {}
+            if config.get("problem_type") == "multi_label_classification" and len(class_names(config)) > 1:
+                yield name, "scored by one logit"
+
+
+def with_interval(metrics: Metrics, name: str) -> str:
+    """For a headline: a share, and its 95% interval."""
+    low, high = metrics[f"{name}_interval"]
+    return f"{metrics[name]:.1%} ({low:.1%} to {high:.1%})"

@@ -1,0 +1,38 @@
+"""The kinds of data. Each gives a setting of `prepare`, a key of a recipe's `data`, and a folder of prepared data."""
+
+from typing import NamedTuple
+
+INSTRUCTIONS, PREFERENCES, PROMPTS = "instructions", "preferences", "prompts"
+HELDOUT = "heldout_"  # Before a kind's name, it makes the setting for held-out sources of that kind.
+HELDOUT_FRACTION = 0.1
+
+
+class Kind(NamedTuple):
+    columns: tuple[str, ...]  # Of a prepared row. Each holds a list of messages.
+    rows: str  # What messages call its rows.
+    description: str
+    legend: str  # For `rlhf inspect`.
+
+
+KINDS = {
+    INSTRUCTIONS: Kind(
+        columns=("messages",),
+        rows="conversations",
+        description=(
+            "Conversations to imitate. A source is a file, a folder or a glob, here or on s3://, or https:// or hf://."
+        ),
+        legend="Tokens in [[ ]] are trained on.",
+    ),
+    PREFERENCES: Kind(
+        columns=("prompt", "chosen", "rejected"),
+        rows="pairs",
+        description="Prompts, each with a chosen and a rejected reply.",
+        legend="The replies in [[ ]] are scored and compared.",
+    ),
+    PROMPTS: Kind(
+        columns=("prompt",),
+        rows="prompts",
+        description="Prompts for PPO and evaluation. By default they come from the instructions and the preferences.",
+        legend="The model goes on from the end of each prompt.",
+    ),
+}

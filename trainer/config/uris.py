@@ -1,0 +1,28 @@
+"""Telling the kinds of address apart."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+
+
+def scheme(uri: str) -> str:
+    """A URI's scheme, or the empty string for a path."""
+    match = _SCHEME.match(uri)
+    return match[1].lower() if match else ""
+
+
+def local_path(uri: str) -> Path:
+    """The absolute path behind a path or a file:// URI."""
+    if scheme(uri) == "file":
+        uri = unquote(uri[len("file://") :].removeprefix("localhost"))
+    path = Path(uri).expanduser().absolute()
+    return path.resolve() if ".." in path.parts else path
+
+
+def is_hub_name(model: str) -> bool:
+    """Whether a model's address is `NAME` or `NAME@REVISION` on the hub. A folder of that name comes first."""
+    is_path = model.startswith((".", "/", "~")) or model.partition("@")[0].count("/") > 1 or ".py:" in model
+    return not (scheme(model) or is_path or os.path.lexists(model))

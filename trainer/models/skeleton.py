@@ -1,0 +1,33 @@
+"""A model from its config.json alone, with weights that have shapes and no values."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
+from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.models.grouped import experts_options
+from kfp_rlhf.trainer.models.openmoe.published import adopted_config
+from kfp_rlhf.trainer.models.source import BUILT_IN, ModelSource
+
+
+def config_of(source: ModelSource) -> PreTrainedConfig:
+    if source.uri in BUILT_IN:
+        return AutoConfig.from_pretrained(source.fetch())
+    if is_published_openmoe(values := source.config()):
+        return adopted_config(values)
+    try:
+        return AutoConfig.for_model(**values)
+    except Exception as error:  # Each architecture has its own ways of refusing.
+        raise InputError(f"Transformers cannot read the config.json of {source.uri}: {first_line(error)}.") from None
+
+
+def skeleton(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+    """The model, with weights that have shapes and no values."""
+    try:
+        with torch.device("meta"):
+            model: PreTrainedModel = auto_class.from_config(config, **experts_options(config))
+    except ValueError as error:
+        raise InputError(f"A {config.model_type} model cannot take this role: {first_line(error)}.") from None
+    return model

@@ -1,0 +1,65 @@
+"""A stage's memory by role. Each role's model is set up as the stage would, but with weights that have no values."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+
+from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config.declaration import Processes, Role
+from kfp_rlhf.trainer.config.mixtures import UPCYCLED
+from kfp_rlhf.trainer.config.strategies import STRATEGIES
+from kfp_rlhf.trainer.models.experts import mixture_config, plan_routing
+from kfp_rlhf.trainer.models.grouped import experts_in
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.skeleton import config_of, skeleton
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.parallel.memory import Memory, count_parameters, mesh_memory, state_memory
+from kfp_rlhf.trainer.parallel.strategy import compute_dtype
+
+# An input's address -> the model that it descends from, and the settings of the stages that train it on the way.
+Origin = Callable[[str], tuple[ModelSource, Sequence[TrainSettings]]]
+
+
+def memory_by_role(settings: TrainSettings, origin: Origin, processes: Processes) -> dict[str, Memory]:
+    auto_is_half = settings.precision == "auto" and processes.gpus > 0
+    half = auto_is_half or compute_dtype(settings.precision, torch.device("cpu")) != torch.float32
+    execution = settings.execution()
+
+    def memory(name: str, network: Network) -> Memory:
+        if mesh := settings.mesh(processes.total, processes.per_node, network.model.config.to_dict):
+            experts = {weight for module in experts_in(network) for weight in module.parameters()}
+            others = set(network.parameters()) - experts
+            counts = count_parameters(network, among=experts), count_parameters(network, among=others)
+            return mesh_memory(*counts, mesh, execution.spec.sharding, half)
+        group = settings.ray_groups().get(name)
+        spec, ranks = (STRATEGIES[group.strategy], group.size) if group else (execution.spec, processes.total)
+        return state_memory(count_parameters(network), spec, ranks, half, execution.offload_frozen)
+
+    return {name: memory(name, _network(role, settings, origin)) for name, role in settings.roles().items()}
+
+
+def _network(role: Role, settings: TrainSettings, origin: Origin) -> Network:
+    config = _config(role.input, settings, origin)
+    if role.reads_policy_tokens:
+        policy = _config("model", settings, origin)
+        # The stage compares the tokenizers. Their sizes tell nearly as much.
+        if type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.vocab_size < policy.vocab_size:
+            config = policy
+    network = Network(skeleton(AutoModel if role.scalar_head else AutoModelForCausalLM, config))
+    if not role.trained:
+        return network.requires_grad_(False)
+    with torch.device("meta"):
+        network.make_trainable(settings)
+    network.freeze_bottom(role.frozen_layers, embeddings=role.frozen_embeddings)
+    return network
+
+
+def _config(setting: str, settings: TrainSettings, origin: Origin) -> PreTrainedConfig:
+    """Of an input, as a mixture of experts if this stage or one before it makes it that."""
+    source, earlier = origin(getattr(settings, setting))
+    config = config_of(source)
+    for experts in filter(None, (each.experts() for each in (*earlier, settings))):
+        routing = plan_routing(config, *experts)
+        config = mixture_config(config, routing) if config.model_type in UPCYCLED else config
+    return config

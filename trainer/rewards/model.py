@@ -1,0 +1,41 @@
+"""A reward model or a classifier as a reward."""
+
+from collections.abc import Sequence
+
+from kfp_rlhf.trainer.data.records import Conversation, PromptRow
+from kfp_rlhf.trainer.data.samples import Comparison
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.reward import Calibration, RewardModel
+from kfp_rlhf.trainer.parallel import Strategy
+from kfp_rlhf.trainer.parallel.scoring import raw_scores
+
+
+class ModelReward:
+    """A trained reward model or classifier, with its own tokenizer, template and calibration.
+
+    `plain` says that replies continue their prompts' text, which matters to a classifier that has no template.
+    """
+
+    def __init__(
+        self, pretrained: Pretrained, strategy: Strategy, label: str | None = None, plain: bool = False
+    ) -> None:
+        model = RewardModel.load(pretrained, label)
+        self.model, self.calibration = strategy.frozen(model), Calibration.of(pretrained.config, model.scored.sign)
+        self.pretrained, self.strategy = pretrained, strategy
+        self.separator = "" if plain else "\n\n"
+
+    def score(self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]]) -> list[list[float]]:
+        comparisons = [self._render(row.messages, texts) for row, texts in zip(prompts, replies, strict=True)]
+        raw = raw_scores(self.model, comparisons, self.strategy)
+        return [list(map(self.calibration.apply, scores)) for scores in raw]
+
+    def _render(self, prompt: Conversation, replies: Sequence[str]) -> Comparison:
+        """Truncates the prompt before the reply, or the end of a reply would not be scored."""
+        renderer, tokenizer = self.pretrained.renderer, self.pretrained.tokenizer
+        if self.pretrained.has_template:
+            return renderer.comparison(prompt, replies, prompt_share=0)
+        # It was trained on bare text, as its own tokenizer gives it.
+        texts = [self.separator.join([*(turn["content"] for turn in prompt), reply]) for reply in replies]
+        tokenizer.truncation_side = "left"
+        encoded = tokenizer(texts, truncation=True, max_length=renderer.max_length, split_special_tokens=True)
+        return Comparison([], encoded.input_ids)

@@ -1,0 +1,140 @@
+"""From settings to a job: find the inputs, fingerprint the work, and name the output. Imports no torch."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
+
+from kfp_rlhf.trainer.config import StageSettings, Use
+from kfp_rlhf.trainer.config.templates import read_template
+from kfp_rlhf.trainer.data.inputs import DataInput
+from kfp_rlhf.trainer.data.snapshot import open_sources
+from kfp_rlhf.trainer.data.sources import Source
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.redact import redact_uri
+from kfp_rlhf.trainer.runtime.pins import new_pins, pins_in, reads_the_hub
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest, digest
+from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store.publishing import STARTED
+
+S_co = TypeVar("S_co", bound=StageSettings, covariant=True)
+
+
+class InputFinder:
+    """Finds each input once, since that may take a download, or the hash of gigabytes."""
+
+    def __init__(self) -> None:
+        self.sources = functools.cache(open_sources)
+        self.data = functools.cache(DataInput.find)
+        self._models: dict[str, ModelSource] = {}
+
+    def model(self, uri: str, setting: str, takes_function: bool = False) -> ModelSource:
+        if uri not in self._models or self._models[uri].function:
+            found = ModelSource.find(uri, setting, takes_function)
+            self._models[uri] = self._models[found.uri] = found
+        return self._models[uri]
+
+
+@dataclass(frozen=True)
+class Job(Generic[S_co]):
+    """A stage's settings, with every input found. Inputs are keyed by the setting that names them."""
+
+    settings: S_co
+    models: dict[str, ModelSource]
+    sources: dict[str, list[Source]]
+    datasets: dict[str, DataInput]
+    output: Output
+
+    @classmethod
+    def plan(cls, settings: S_co, under_root: bool = False) -> Self:  # type: ignore[misc]
+        """With `under_root`, `settings.output` is a root, and the artifact goes to `<root>/<stage>/<fingerprint>`.
+
+        The job's settings name what is on the hub by its commit.
+        """
+        if not under_root and (resumed := cls._resumed(settings)):
+            return resumed
+        return cls.of(settings.model_copy(update=new_pins(settings, {})), InputFinder(), under_root)
+
+    @classmethod
+    def _resumed(cls, settings: S_co) -> Self | None:  # type: ignore[misc]
+        """The job that left the output unfinished, if it is this one but for the branches that have moved since."""
+        if not reads_the_hub(settings) or not (started := Manifest.read(locate(settings.output), STARTED)):
+            return None
+        with contextlib.suppress(InputError):  # A commit may be gone.
+            pins = new_pins(settings, pins_in(started))
+            job = cls.of(settings.model_copy(update=pins), InputFinder())
+            if job.fingerprint == started.fingerprint:
+                for name, pin in pins.items():
+                    log.info(f"{settings.stage}: {name} stays {pin}, with which this output was begun.")
+                return job
+        return None
+
+    @classmethod
+    def of(cls, settings: S_co, find: InputFinder, under_root: bool = False) -> Self:  # type: ignore[misc]
+        """The job for settings that are pinned already. This is the only place where a fingerprint is computed."""
+        location, values = locate(settings.output), settings.model_dump(mode="json")
+        datasets = {
+            name: find.data(values[name], settings.kinds(), values["heldout_fraction"])
+            for name in settings.marked(Use.DATA)
+        }
+        sources = {name: find.sources(tuple(values[name])) for name in settings.marked(Use.SOURCES)}
+        models = {
+            name: find.model(values[name], name, declared.takes_function).trusting(values["trust_remote_code"])
+            for name, declared in settings.inputs().items()
+            if declared.use is Use.MODEL and values[name]
+        }
+        settings.require_models(models)
+
+        found: dict[str, Sequence[Source | DataInput | ModelSource]] = dict(sources)
+        found |= {name: [each] for name, each in datasets.items()}
+        # Lineage and promotion know a model by its files, whichever code ran it. So its code is an input of its own.
+        found |= {name: [each.without_code or each] for name, each in models.items()}
+        found |= {f"{name}_code": [each] for name, each in models.items() if each.without_code}
+        inputs = {name: [InputEntry(uri=x.uri, content=x.content) for x in items] for name, items in found.items()}
+        for name in settings.marked(Use.TEMPLATE):
+            inputs[name] = [InputEntry(uri=values[name], content=f"sha256:{digest(read_template(values[name]))}")]
+
+        contents = {name: [entry.content for entry in entries] for name, entries in inputs.items() if entries}
+        for name, note in settings.fingerprint_notes(models):
+            contents[name].append(note)
+        fingerprint = digest([settings.stage, settings.version, settings.fingerprinted(), contents])[:32]
+        if under_root:
+            location = location / settings.stage / fingerprint
+            settings = settings.model_copy(update={"output": location.uri})
+
+        manifest = Manifest(
+            stage=settings.stage,
+            stage_version=settings.version,
+            fingerprint=fingerprint,
+            settings=settings.model_dump(mode="json") | _redacted_addresses(settings),
+            inputs=inputs,
+        )
+        return cls(settings, models, sources, datasets, Output(location, manifest))
+
+    @property
+    def data(self) -> DataInput:
+        return self.datasets["data"]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.output.manifest.fingerprint
+
+    @property
+    def function_judge(self) -> ModelSource | None:
+        return next((model for model in self.models.values() if model.function), None)
+
+    def for_other_processes(self) -> Self:
+        """The job with its raw data prepared, so that no rank does that again, and with no credentials left in it."""
+        for data in self.datasets.values():
+            data.prepare(self.settings.kinds())
+        return replace(self, settings=self.settings.model_copy(update=_redacted_addresses(self.settings)))
+
+
+def _redacted_addresses(settings: StageSettings) -> dict[str, Any]:
+    values = dict(settings)
+    single = {name: values[name] and redact_uri(values[name]) for name in settings.inputs()}
+    return single | {name: list(map(redact_uri, values[name])) for name in settings.marked(Use.SOURCES)}

@@ -1,0 +1,72 @@
+"""The scaffold of every supervised method: read the rows, train on the method's loss, and measure what is held out."""
+
+import functools
+from collections.abc import Sized
+from pathlib import Path
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from kfp_rlhf.trainer.config import KINDS
+from kfp_rlhf.trainer.config.common import SupervisedSettings
+from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.records import Metrics, Record
+from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
+from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.parallel import Learner, Loss, Strategy, strategy_for
+from kfp_rlhf.trainer.runtime.job import Job
+
+N = TypeVar("N", bound=Network)
+T = TypeVar("T", bound=Sized)
+
+
+class Method(Protocol[N, T]):
+    """A way to train a network N on samples T."""
+
+    def render(self, record: Record) -> T:
+        """A row as a sample. It raises `Unusable` to drop the row."""
+
+    def load(self, strategy: Strategy) -> N:
+        """The model, with the weights that are to learn unfrozen."""
+
+    def loss(self, step: list[T], device: torch.device) -> Loss[T]:
+        """The loss of any part of a step. The parts' losses must add up to the step's, however it is cut."""
+
+    def measure(self, model: N, heldout: Dataset[T], strategy: Strategy) -> Metrics: ...
+
+
+class Fitted(NamedTuple, Generic[N, T]):
+    model: N
+    learner: Learner
+    data: Dataset[T]
+    steps: list[Metrics]
+    metrics: Metrics
+
+
+def open_model(job: Job[SupervisedSettings]) -> Pretrained:
+    settings = job.settings
+    return Pretrained(job.models["model"], settings.max_length, settings.chat_template, settings.added_tokens)
+
+
+def fit(job: Job[SupervisedSettings], method: Method[N, T], folder: Path, measure_start: bool = False) -> Fitted[N, T]:
+    """With `measure_start`, each held-out metric is also taken before training, as `NAME_before`."""
+    settings, strategy, [kind] = job.settings, strategy_for(job.settings), job.settings.kinds()
+    data = Dataset(f"training {KINDS[kind].rows}", job.data.records(kind, "train"), method.render).require_rows()
+    heldout = Dataset(f"held-out {KINDS[kind].rows}", job.data.records(kind, "heldout"), method.render)
+
+    torch.manual_seed(settings.seed)
+    model = method.load(strategy)
+    learner = strategy.learner(model, settings)
+    strategy.expect(planned_tokens(settings, data, settings.batch_size))
+
+    def update(step: TrainStep[T]) -> Metrics:
+        metrics = learner.backward(method.loss(step.samples, strategy.device), step.samples)
+        return metrics | {"grad_norm": learner.step(step.lr), "tokens": sum(map(len, step.samples))}
+
+    measure = functools.partial(method.measure, model, heldout, strategy)
+    before = {f"{name}_before": value for name, value in measure().items()} if measure_start else {}
+    training = Training(data, settings.batch_size, update, {"model": learner}, measure, settings.eval_interval)
+    steps = train(job, training, strategy.world, folder)
+    rows = {"train": data.counts(), "heldout": heldout.counts()}
+    return Fitted(model, learner, data, steps, before | measure() | {"steps": len(steps), "rows": rows})

@@ -1,0 +1,1 @@
+"""The commands that use a model and write no artifact: generate, score, inspect and bench."""
