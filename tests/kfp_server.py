@@ -303,11 +303,11 @@ def recipe(tmp_path):
 
 
 @pytest.fixture
-def rlhf(capsys):
+def rlhf(capfd):
     """Runs a command that must end with `code`, and gives its output."""
 
     def run(*arguments, code=0):
-        ended, output = main([str(argument) for argument in arguments]), capsys.readouterr()
+        ended, output = main([str(argument) for argument in arguments]), capfd.readouterr()
         assert ended == code, output.err
         return output
 

@@ -34,11 +34,11 @@ def test_components_work_in_a_users_own_pipeline_from_python_and_from_yaml(tmp_p
     assert "held-out loss" in (shown.parent / "summary").read_text()
 
 
-def test_a_step_on_the_launchers_image_says_that_it_cannot_train_there(tmp_path, monkeypatch, capsys):
+def test_a_step_on_the_launchers_image_says_that_it_cannot_train_there(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr("kfp_rlhf.components.step.find_spec", lambda name: None)
     with pytest.raises(SystemExit, match="2"):
         stages.sft.python_func(str(tmp_path), "model", "data", metrics=None, summary=None)
-    assert "give `launcher`" in capsys.readouterr().err
+    assert "give `launcher`" in capfd.readouterr().err
 
 
 def test_text_stays_text_in_markdown():

@@ -66,15 +66,15 @@ def serve(monkeypatch):
 
 
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
-def test_a_redirect_on_the_same_server_is_followed_with_the_notice(serve, capsys, status):
+def test_a_redirect_on_the_same_server_is_followed_with_the_notice(serve, capfd, status):
     hook = serve()
     hook.moves = {"/old": (status, "/older"), "/older": (status, f"{hook.url}/hook")}
     notify.notify(RESULT, f"{hook.url}/old")
     assert [each["text"] for each in hook.posted] == [f"desk: rejected. {RESULT.reasons[0]}"]
-    assert capsys.readouterr().err == ""
+    assert capfd.readouterr().err == ""
 
 
-def test_a_redirect_goes_from_http_to_https_and_never_back(serve, tmp_path, monkeypatch, capsys):
+def test_a_redirect_goes_from_http_to_https_and_never_back(serve, tmp_path, monkeypatch, capfd):
     certificate, key = tmp_path / "crt", tmp_path / "key"
     request = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=hook -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
@@ -86,25 +86,25 @@ def test_a_redirect_goes_from_http_to_https_and_never_back(serve, tmp_path, monk
     notify.notify(RESULT, f"{plain.url}/old")
     notify.notify(RESULT, f"{secure.url}/old")
     assert (len(plain.posted), len(secure.posted)) == (0, 1)
-    assert capsys.readouterr().err.count("The webhook was not told") == 1
+    assert capfd.readouterr().err.count("The webhook was not told") == 1
 
 
 @pytest.mark.parametrize("to", ["http://localhost:{own}/hunter2", "http://127.0.0.1:{other}/hunter2", "/hunter2-old"])
-def test_a_redirect_to_another_server_or_to_itself_is_reported_as_not_delivered(serve, capsys, to):
+def test_a_redirect_to_another_server_or_to_itself_is_reported_as_not_delivered(serve, capfd, to):
     hook, other = serve(), serve()
     hook.moves = {"/hunter2-old": (307, to.format(own=hook.server_port, other=other.server_port))}
     notify.notify(RESULT, f"{hook.url}/hunter2-old")
-    said = capsys.readouterr().err
+    said = capfd.readouterr().err
     assert (hook.posted, other.posted, "hunter2" in said) == ([], [], False)
     assert "The webhook was not told the outcome: it redirects" in said
 
 
-def test_an_answer_that_trickles_in_is_given_up(serve, monkeypatch, capsys):
+def test_an_answer_that_trickles_in_is_given_up(serve, monkeypatch, capfd):
     monkeypatch.setattr(notify, "_SECONDS_A_TRY", 0.5)
     telling = threading.Thread(target=notify.notify, args=[RESULT, f"{serve().url}/trickle"], daemon=True)
     telling.start()
     telling.join(30)
-    assert "it gave no answer in 0.5 s" in capsys.readouterr().err
+    assert "it gave no answer in 0.5 s" in capfd.readouterr().err
 
 
 def test_only_the_addresss_own_password_is_sent_and_a_secrets_newline_is_not(serve, tmp_path, monkeypatch):

@@ -96,7 +96,7 @@ def test_a_step_that_leaves_no_word_fails_the_run(call, root, tmp_path):
 
 
 def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webhook_fail(
-    call, root, monkeypatch, capsys
+    call, root, monkeypatch, capfd
 ):
     run = Run.of(root, "1")
     run.begin(Plan(steps=["promote"], key="key"))
@@ -106,7 +106,7 @@ def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webho
     monkeypatch.setattr("kfp_rlhf.pipelines.run.notify._PAUSES", (0,))
     assert call("finish", "notify.webhook=http://[bad") == "promoted"
     assert (last_finished(locate(root)).key, run.result().version, run.result().report) == ("key", 1, None)
-    assert "The webhook was not told" in capsys.readouterr().err
+    assert "The webhook was not told" in capfd.readouterr().err
 
 
 def test_a_root_that_cannot_be_written_fails_the_last_step_too(call, tmp_path):

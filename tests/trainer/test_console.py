@@ -16,9 +16,9 @@ def train():
         console.say("[bold]as typed[/bold]")
 
 
-def test_a_log_gets_plain_lines(capsys):
+def test_a_log_gets_plain_lines(capfd):
     train()
-    out, err = capsys.readouterr()
+    out, err = capfd.readouterr()
     assert out == ""
     assert [line[9:] for line in err.splitlines()] == ["sft 1/3  loss 3", "sft 3/3  loss 1", "[bold]as typed[/bold]"]
 
@@ -32,8 +32,8 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     assert "[bold]as typed[/bold]" in terminal.getvalue()
 
 
-def test_only_the_first_of_several_processes_speaks(capsys, monkeypatch):
+def test_only_the_first_of_several_processes_speaks(capfd, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "0")
     monkeypatch.setenv("RANK", "2")
     train()
-    assert capsys.readouterr().err == ""
+    assert capfd.readouterr().err == ""

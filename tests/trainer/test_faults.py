@@ -87,7 +87,7 @@ def test_sigkill_in_the_midst_of_a_write_loses_nothing(settings, assert_whole, s
 
 @pytest.mark.invariant(number=36)
 @every_stage
-def test_sigterm_saves_at_the_end_of_the_step(settings, assert_whole, six_steps, place, stage, capsys):
+def test_sigterm_saves_at_the_end_of_the_step(settings, assert_whole, six_steps, place, stage, capfd):
     done = 0
     for step in (2, 6) if stage == "sft" else (2,):
         trainer = Trainer(settings(stage, place, save_interval=0), (forks.signal_in_step, step, signal.SIGTERM))
@@ -96,18 +96,18 @@ def test_sigterm_saves_at_the_end_of_the_step(settings, assert_whole, six_steps,
         assert resumed_after(trainer.log) == done
         done = step
     run(stage, place, **six_steps(stage))
-    assert resumed_after(capsys.readouterr().err) == done
+    assert resumed_after(capfd.readouterr().err) == done
     assert_whole(stage, place)
 
 
 @pytest.mark.invariant(number=36)
 @pytest.mark.parametrize(("place", "stage"), [("folder", "sft"), ("s3", "ppo")], indirect=["place"])
-def test_sigterm_to_one_rank_makes_all_save_and_leave(settings, assert_whole, six_steps, place, stage, capsys):
+def test_sigterm_to_one_rank_makes_all_save_and_leave(settings, assert_whole, six_steps, place, stage, capfd):
     faults = [[], [(forks.signal_in_step, 4, signal.SIGTERM)]]
     with forks.nodes(settings(stage, place, save_interval=0), faults) as ranks:
         assert [rank.wait() for rank in ranks] == [143, 143]
     run(stage, place, **six_steps(stage))
-    assert resumed_after(capsys.readouterr().err) == 4
+    assert resumed_after(capfd.readouterr().err) == 4
     assert_whole(stage, place, tolerance=1e-4)
 
 

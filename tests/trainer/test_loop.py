@@ -83,7 +83,7 @@ def test_a_resumed_run_equals_an_unbroken_one(train, steps_run, tmp_path, stage,
         ("moe", "manifest.json", b'{"format_'),
     ],
 )
-def test_a_damaged_checkpoint_gives_way_to_an_older(train, unbroken, steps_run, place, capsys, stage, name, content):
+def test_a_damaged_checkpoint_gives_way_to_an_older(train, unbroken, steps_run, place, capfd, stage, name, content):
     expected, steps_run.crash_at = unbroken(stage), 5
     with pytest.raises(Crash):
         train(stage, place)
@@ -93,7 +93,7 @@ def test_a_damaged_checkpoint_gives_way_to_an_older(train, unbroken, steps_run, 
 
     resumed = train(stage, place)
     assert steps_run == [4, 5, 6]
-    assert f"Passing over a damaged checkpoint: {newest.uri}/{name}" in capsys.readouterr().err
+    assert f"Passing over a damaged checkpoint: {newest.uri}/{name}" in capfd.readouterr().err
     assert_same_weights(resumed, expected, tolerance=0)
     assert locate(place).names() == sorted(["manifest.json", *resumed.manifest.files])
 

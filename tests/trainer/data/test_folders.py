@@ -100,11 +100,11 @@ def test_the_share_that_may_be_lost_is_of_all_the_files(write, prepared):
         prepared(instructions="in")
 
 
-def test_a_wholly_faulty_file_counts_with_the_others_and_is_named(write, prepared, capsys):
+def test_a_wholly_faulty_file_counts_with_the_others_and_is_named(write, prepared, capfd):
     blank = [{"prompt": f"b {number}", "completion": ""} for number in range(10)]
     write({"in/a.jsonl": answers("a", 100) + blank[:1], "in/b.jsonl": blank})
     assert prepared(instructions="in")["metrics"]["instructions"]["dropped"] == {"empty_reply": 11}
-    assert re.search(r"Every row is faulty in \S*/in/b\.jsonl\.$", capsys.readouterr().err, re.MULTILINE)
+    assert re.search(r"Every row is faulty in \S*/in/b\.jsonl\.$", capfd.readouterr().err, re.MULTILINE)
 
 
 def test_a_test_splits_faults_count_with_the_setting_that_it_came_from(write, prepared):
@@ -201,12 +201,12 @@ def test_a_row_keeps_its_side_when_a_test_split_joins_the_folder(write, prepared
     assert after["instructions", "heldout"] == [("t 0", "yes"), *before["instructions", "heldout"]]
 
 
-def test_a_parquet_file_is_decoded_on_trial_once_until_it_changes(write, prepared, monkeypatch, capsys):
+def test_a_parquet_file_is_decoded_on_trial_once_until_it_changes(write, prepared, monkeypatch, capfd):
     tried, trial = [], parquet_rows.safe_batch_rows
     monkeypatch.setattr(parquet_rows, "safe_batch_rows", lambda name, *rest: tried.append(name) or trial(name, *rest))
     write({"in/train.parquet": answers("a", 5), "in/test.parquet.gz": gzip.compress(saving.parquet(answers("t", 2)))})
     prepared(instructions="in", prompts="in")
-    assert capsys.readouterr().err.count("Holding out 1 of the files of instructions") == 1
+    assert capfd.readouterr().err.count("Holding out 1 of the files of instructions") == 1
     write({"in/train.parquet": answers("a", 6)})
     prepared(instructions="in")
     assert tried == ["test.parquet.gz", "train.parquet", "train.parquet"]

@@ -203,9 +203,9 @@ def test_a_setting_with_no_usable_row_is_an_error_that_gives_the_reasons(prepare
 
 
 @pytest.mark.parametrize(("fraction", "notice"), [(1e-9, "are held out"), (1 - 1e-9, "are left to train on")])
-def test_an_empty_side_is_reported(prepare, capsys, fraction, notice):
+def test_an_empty_side_is_reported(prepare, capfd, fraction, notice):
     prepare(fraction, prompts=[{"prompt": "a"}])
-    assert f"No prompts {notice}" in capsys.readouterr().err
+    assert f"No prompts {notice}" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("failing", [1, 3])

@@ -39,7 +39,7 @@ def inbox(place):
     return f"{place}/inbox"
 
 
-def test_a_folder_a_prefix_or_a_glob_stands_for_its_data_files(inbox, capsys):
+def test_a_folder_a_prefix_or_a_glob_stands_for_its_data_files(inbox, capfd):
     cases = {
         "": FILES,
         "/": FILES,
@@ -54,7 +54,7 @@ def test_a_folder_a_prefix_or_a_glob_stands_for_its_data_files(inbox, capsys):
     }
     found = {ending: [uri.removeprefix(f"{inbox}/") for uri in uris(inbox + ending)] for ending in cases}
     assert found == cases
-    assert "not data: README.md, _SUCCESS, .hidden" in capsys.readouterr().err
+    assert "not data: README.md, _SUCCESS, .hidden" in capfd.readouterr().err
 
 
 def test_an_address_that_gives_no_data_says_so(inbox, place):

@@ -146,12 +146,12 @@ def test_a_resumed_run_gives_the_same_weights_bit_for_bit(launched, result, stra
 @pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "name"), [*((strategy, RESUMED) for strategy in EXACT), ("fsdp", "ppo gpt2")])
 def test_a_run_goes_from_one_process_to_two_ranks_of_any_strategy_and_back(
-    launched, case, alone, capsys, strategy, name
+    launched, case, alone, capfd, strategy, name
 ):
     stage, values = case(name)
     assert launched[1][0][f"{strategy} {name} relayed 2"]["steps"] == [2]
     finished = run(stage, launched[0] / f"{strategy} {name} relayed", **values)
-    assert "Resuming after step 2." in capsys.readouterr().err
+    assert "Resuming after step 2." in capfd.readouterr().err
     assert_same_result(finished, alone(name))
 
 

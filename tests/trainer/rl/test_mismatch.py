@@ -104,12 +104,12 @@ def test_the_gradient_is_weighted_by_the_truncated_ratio_and_all_else_is_the_tra
     assert 0.1 < figures["truncated_fraction"] < 0.9
 
 
-def test_ppo_says_that_a_policy_has_no_choice_only_when_it_has_none(ppo, tmp_path, capsys):
+def test_ppo_says_that_a_policy_has_no_choice_only_when_it_has_none(ppo, tmp_path, capfd):
     data = tiny.write_rows(tmp_path / "same.jsonl", [{"prompt": f"{n} hello", "completion": "good"} for n in range(16)])
     rote = run("sft", tmp_path / "rote", model=ppo["model"], data=data, lr=1e-2, max_steps=40, lr_schedule="constant")
     for name, model in {"varied": ppo["model"], "certain": rote.uri}.items():
         run("ppo", tmp_path / name, **ppo | {"model": model, "data": data, "temperature": 0.2, "max_steps": 1})
-        assert ("tries only one reply" in capsys.readouterr().err) == (name == "certain")
+        assert ("tries only one reply" in capfd.readouterr().err) == (name == "certain")
 
 
 @pytest.fixture
@@ -134,9 +134,9 @@ def test_equal_models_tie_with_no_kl_whatever_the_gap(evaluate, ppo, monkeypatch
     assert metrics["candidate"]["engine_gap"] > 0.1
 
 
-def test_models_of_two_architectures_are_compared_with_the_built_in_sampler(evaluate, tiny_model, capsys):
+def test_models_of_two_architectures_are_compared_with_the_built_in_sampler(evaluate, tiny_model, capfd):
     asked = evaluate(baseline=tiny_model("gpt2"))
-    assert "The built-in sampler writes the replies of all" in capsys.readouterr().err
+    assert "The built-in sampler writes the replies of all" in capfd.readouterr().err
     plain = evaluate("plain", baseline=tiny_model("gpt2"), rollout_engine=None)
     assert asked.rows("samples.jsonl") == plain.rows("samples.jsonl")
     assert "engine_gap" not in asked.metrics["candidate"]

@@ -61,9 +61,9 @@ def test_every_step_has_the_documented_figures(tiny_model, ppo):
 
 
 @pytest.mark.parametrize(("temperature", "warnings"), [(1e-6, 1), (0.7, 0)])
-def test_a_policy_that_never_varies_its_reply_is_pointed_out_once(base, ppo, capsys, temperature, warnings):
+def test_a_policy_that_never_varies_its_reply_is_pointed_out_once(base, ppo, capfd, temperature, warnings):
     ppo(base, temperature=temperature, max_steps=2)
-    assert capsys.readouterr().err.count("The policy tries only one reply") == warnings
+    assert capfd.readouterr().err.count("The policy tries only one reply") == warnings
 
 
 @pytest.mark.invariant(number=30)

@@ -5,7 +5,7 @@ from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages.prepare import prepare
 
 
-def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_path, capsys):
+def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_path, capfd):
     (tmp_path / "pairs.csv").write_text(
         "prompt,chosen,rejected\nCafé?,Yes,No\nTea?,Yes,Yes\nSky?,Blue,Red\nDay?,Fine,Awful\n", encoding="cp1252"
     )
@@ -25,7 +25,7 @@ def test_the_stage_writes_each_kind_and_says_what_it_recognised_and_kept(tmp_pat
     }
     prompts = pq.ParquetFile(draft / "prompts/train.parquet").read().to_pylist()
     assert prompts == [{"prompt": [{"role": "user", "content": text}]} for text in ("Café?", "Day?")]
-    said = capsys.readouterr().err
+    said = capfd.readouterr().err
     assert "4 of prompt/chosen/rejected (table, Windows-1252)" in said
     assert "1 identical_sides (first at pairs.csv, line 3)" in said
     assert "preferences: 5 read, 2 for training, 1 held out." in said

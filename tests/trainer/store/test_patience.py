@@ -50,13 +50,13 @@ def each_fails_once(fault):
     return decide
 
 
-def test_a_server_that_is_away_for_four_minutes_is_waited_for(proxy, clock, s3, capsys):
+def test_a_server_that_is_away_for_four_minutes_is_waited_for(proxy, clock, s3, capfd):
     locate(s3).write("a", b"kept")
     proxy.go_away()
     clock.back_at = 240
     assert locate(s3).read("a") == b"kept"
     assert 240 <= clock.now <= 250
-    said = capsys.readouterr().err.splitlines()
+    said = capfd.readouterr().err.splitlines()
     assert f"Cannot read {s3}/a: the connection failed" in said[0]
     assert "Trying again for up to 300 s" in said[0]
     assert len(said) <= 9

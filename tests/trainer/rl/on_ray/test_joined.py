@@ -40,7 +40,7 @@ def address():
 
 
 def test_a_dead_worker_fails_the_stage_and_the_same_command_or_a_colocated_one_resumes(
-    ppo, colocated, address, tmp_path, monkeypatch, capsys
+    ppo, colocated, address, tmp_path, monkeypatch, capfd
 ):
     """The actor is in a call that never returns, and the worker that dies is idle. Only its death can end the wait."""
     command = {**ppo, **THREE_WORKERS, "ray_address": address, "strategy": "colossalai_zero2"}
@@ -65,22 +65,22 @@ def test_a_dead_worker_fails_the_stage_and_the_same_command_or_a_colocated_one_r
     shutil.copytree(tmp_path / "out", tmp_path / "copy")
     for output, values in {"out": command, "copy": ppo | {"lora_rank": 2}}.items():
         expected = colocated(lora_rank=2)
-        capsys.readouterr()
+        capfd.readouterr()
         assert_same_result(run("ppo", tmp_path / output, **values), expected)
-        printed = capsys.readouterr()
+        printed = capfd.readouterr()
         assert "Resuming after step 1." in printed.err
         assert printed.out == ""
 
 
 def test_workers_that_find_the_critics_files_damaged_keep_nothing_of_the_actors(
-    ppo, colocated, address, tmp_path, capsys
+    ppo, colocated, address, tmp_path, capfd
 ):
     with meddling(stop_before=2):
         run("ppo", tmp_path / "out", **ppo, lora_rank=2)
     damaged = tmp_path / "out/checkpoints/step-00000001/critic/rank-0.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-1])
     finished = run("ppo", tmp_path / "out", **ppo, **THREE_WORKERS, ray_address=address)
-    assert f"Passing over a damaged checkpoint: {damaged} does not match" in capsys.readouterr().err
+    assert f"Passing over a damaged checkpoint: {damaged} does not match" in capfd.readouterr().err
     assert_same_result(finished, colocated(lora_rank=2))
 
 
@@ -136,7 +136,7 @@ def test_a_cluster_that_is_too_small_says_what_it_lacks(ppo, address, tmp_path):
         run("ppo", tmp_path / "out", **ppo, placement="ray", ray_address=address, num_actor_nodes=2)
 
 
-def test_a_cluster_that_is_busy_is_waited_for_and_then_names_the_group_without_room(address, monkeypatch, capsys):
+def test_a_cluster_that_is_busy_is_waited_for_and_then_names_the_group_without_room(address, monkeypatch, capfd):
     monkeypatch.setenv("RAY_ADDRESS", address)
     monkeypatch.setattr(room, "_SECONDS_IN_SILENCE", 0.5)
     monkeypatch.setattr(room, "_SECONDS_TO_WAIT", 0.5)
@@ -146,7 +146,7 @@ def test_a_cluster_that_is_busy_is_waited_for_and_then_names_the_group_without_r
         with pytest.raises(RlhfError, match="still holds the CPUs for: actor, critic, reward_model") as failure:
             room.reserve(settings.ray_groups())
     assert failure.value.exit_code == 1
-    assert "Waiting for other work" in capsys.readouterr().err
+    assert "Waiting for other work" in capfd.readouterr().err
 
 
 def test_a_wrong_token_is_named(address):
