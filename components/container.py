@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from kfp_rlhf.components import kfp_variables, steps
 from kfp_rlhf.components.definitions import ARTIFACT_TYPES, OUTPUT
+from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
 from kfp_rlhf.components.recorder import Recorder
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
@@ -41,6 +43,8 @@ def running() -> Iterator[None]:
 def call_from_kfp(function: str, arguments: dict[str, Any]) -> object:
     """`arguments` has the component's inputs, and the artifacts that KFP wants filled."""
     artifacts = {name: arguments.pop(name) for name in ARTIFACT_TYPES if name in arguments}
+    if POD_NAME_VARIABLE not in os.environ:  # kfp.local puts its interpreter's path for `python3`, in parameters too.
+        arguments = json.loads(json.dumps(arguments).replace(sys.executable, "python3"))
     with running():
         outputs: Outputs = pkgutil.resolve_name(function)(**arguments)
     for name, text in outputs.pages.items():

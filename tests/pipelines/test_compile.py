@@ -3,10 +3,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from kfp import components, local
 
 from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.generated import generated_files
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store.runs import last_finished
 from tests.compiled import argo_steps, argo_template, kfp_steps
 
 CLUSTER = [
@@ -29,7 +32,10 @@ def compiled(rlhf, tmp_path):
     return compile_
 
 
-@pytest.mark.parametrize("overrides", [[], ["ppo.model=moe"], ["sft=false", "moe=false", "reward_gate=false"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["ppo.model=moe"], ["sft=false", "moe=false", "reward_gate=false"], ["polish={stage: sft, model: moe}"]],
+)
 def test_argo_has_the_steps_edges_and_conditions_of_kfp(compiled, overrides):
     kfp, argo = compiled("kfp", *overrides)[0], compiled("argo", *overrides)[0]["spec"]
     assert argo_steps(argo) == kfp_steps(kfp)
@@ -87,9 +93,6 @@ def test_steps_get_the_jobs_variables_but_not_paths_into_volumes_that_they_lack(
             "CA": "/data/ca",
             "PRICE": "$$(HOME)",
         }
-    compile_pipeline(Recipe.load("smoke", overrides), tmp_path / "here.yaml", in_pods=False)
-    executors = yaml.safe_load((tmp_path / "here.yaml").read_text())["deploymentSpec"]["executors"]
-    assert not any("env" in executor["container"] for executor in executors.values())
 
 
 def kfp_step(documents):
@@ -186,3 +189,16 @@ def test_a_local_file_compiles_with_a_warning(rlhf, tmp_path):
 def test_a_flag_that_is_left_out_is_told_from_one_without_its_value(rlhf):
     assert rlhf("compile", "smoke").err == "Error: --output is required. The YAML file to write.\n"
     assert "requires an argument" in rlhf("compile", "smoke", "--output").err
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:You may be attemping")
+def test_the_compiled_pipeline_runs_through_kfps_own_runner_and_rlhf_run_then_has_nothing_to_do(rlhf, tmp_path):
+    root, overrides = str(tmp_path / "root"), ["cluster.launcher=local", "moe=false", "ppo.max_steps=2"]
+    compile_pipeline(Recipe.load("smoke", overrides), tmp_path / "pipeline.yaml", root)
+    local.init(local.SubprocessRunner(use_venv=False), str(tmp_path / "kfp"), workspace_root=str(tmp_path / "work"))
+    components.load_component_from_file(str(tmp_path / "pipeline.yaml"))()
+    result = last_finished(locate(root))
+    assert (result.outcome, list(result.stages)) == ("promoted", ["prepare", "sft", "reward", "ppo", "evaluate"])
+    again = rlhf("run", "smoke", "--root", root, "--json", *(f"--set={each}" for each in overrides)).json
+    assert (again["outcome"], again["model"]) == ("unchanged", result.model)

@@ -42,7 +42,7 @@ def test_a_local_run_uses_its_secrets_and_neither_lists_nor_stores_them(rlhf, tm
         server.shutdown()
 
     assert (ended.code, set(requests)) == (0, {"GET /a.jsonl?x=hunter2", "POST /hunter2"}), ended.err
-    assert any("finish" in command for command in commands)
+    assert any("kfp_rlhf.trainer" in command for command in commands)
     assert "hunter2" not in "".join([*commands, ended.out, ended.err])
     assert [path for path in (tmp_path / "root").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()] == []
 

@@ -1,20 +1,15 @@
 """Whole pipelines against a real API server and a real S3 server. The operator and Argo's controller are stand-ins."""
 
-import base64
 import json
 import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
-from kfp_rlhf.pipelines.backends.argo_step import INPUTS, OUTPUTS
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from tests import ranks
+from tests.argo import Controller
 from tests.cluster.client import ApiError
 from tests.compiled import argo_template
 from tests.stages import figures
@@ -56,65 +51,6 @@ def test_smoke_as_two_node_jobs_gives_the_metrics_of_two_local_processes(cluster
         assert ours == pytest.approx(theirs, abs=1e-7)
 
 
-class Controller:
-    """Runs a workflow's tasks as Argo documents it: `depends`, `when`, raw artifacts, and output parameters."""
-
-    def __init__(self, cluster, workflow, folder):
-        self.cluster, self.workflow, self.spec, self.folder = cluster, workflow, workflow["spec"], folder
-        self.scope = {
-            f"workflow.parameters.{each['name']}": each["value"] for each in self.spec["arguments"]["parameters"]
-        }
-        self.scope |= {"workflow.uid": workflow["metadata"]["uid"], "workflow.name": workflow["metadata"]["name"]}
-        self.succeeded = []
-
-    def run(self):
-        for name in (self.spec["entrypoint"], self.spec["onExit"]):
-            for task in argo_template(self.spec, name)["dag"]["tasks"]:
-                ready = all(
-                    each in self.succeeded for each in re.findall(r"([\w-]+)\.Succeeded", task.get("depends", ""))
-                )
-                if ready and all(a == b for a, b in re.findall(r"(\S+) == (\S+)", self.fill(task.get("when", "")))):
-                    self.run_task(task)
-        return self.scope["tasks.finish.outputs.parameters.Output"]
-
-    def fill(self, text, **more):
-        """Twice, as a value passes through Argo's substitution more than once."""
-        for _ in range(2):
-            text = re.sub(r"\{\{([\w.-]+)\}\}", lambda match: (self.scope | more).get(match[1], match[0]), text)
-        return text
-
-    def run_task(self, task):
-        template, folder = argo_template(self.spec, task["template"]), self.folder / task["name"]
-        inputs = {
-            f"inputs.parameters.{each['name']}": self.fill(each["value"]) for each in task["arguments"]["parameters"]
-        }
-
-        def in_pod(path):
-            return Path(f"{folder}{path}")
-
-        for artifact in template["inputs"]["artifacts"]:
-            in_pod(artifact["path"]).parent.mkdir(parents=True, exist_ok=True)
-            in_pod(artifact["path"]).write_text(self.fill(artifact["raw"]["data"], **inputs))
-        environment = {
-            k: v for k, v in os.environ.items() if not k.startswith(("AWS_ACCESS", "AWS_SECRET", "AWS_ENDPOINT"))
-        }
-        environment |= self.cluster.step_pod(self.workflow) | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
-        for variable in template["container"]["env"]:
-            if secret := variable.get("valueFrom", {}).get("secretKeyRef"):
-                stored = self.cluster.admin.get("Secret", secret["name"])["data"]
-                if secret["key"] in stored or not secret.get("optional"):
-                    environment[variable["name"]] = base64.b64decode(stored[secret["key"]]).decode()
-            elif "value" in variable:
-                environment[variable["name"]] = variable["value"]
-        command = [in_pod(word) if word in (INPUTS, OUTPUTS) else word for word in template["container"]["command"]]
-        if subprocess.run(command, env=environment).returncode == 0:
-            self.succeeded.append(task["name"])
-            for each in template["outputs"]["parameters"]:
-                self.scope[f"tasks.{task['name']}.outputs.parameters.{each['name']}"] = in_pod(
-                    each["valueFrom"]["path"]
-                ).read_text()
-
-
 def test_the_argo_templates_commands_run_in_its_order(cluster, options, rlhf, s3, tmp_path):
     assert (
         rlhf("compile", "smoke", *options, "--set=moe=false", "--target=argo", "--output", tmp_path / "a.yaml").code
@@ -123,9 +59,9 @@ def test_the_argo_templates_commands_run_in_its_order(cluster, options, rlhf, s3
     spec = cluster.admin.create(yaml.safe_load((tmp_path / "a.yaml").read_text()))["spec"]
     first, second = (
         Controller(
-            cluster,
             cluster.admin.create({"kind": "Workflow", "metadata": {"name": name}, "spec": spec}),
             tmp_path / name,
+            cluster,
         )
         for name in ("first", "second")
     )

@@ -18,7 +18,13 @@ def load(tmp_path):
 
 
 def reads(recipe):
-    return {name: " ".join(v for k, v in step.inputs.items() if k != "data") for name, step in recipe.steps.items()}
+    """Each step's models: the one that it starts from or judges, and then the others in the order of their settings."""
+    return {
+        name: " ".join(
+            step.inputs[key] for key in sorted(step.inputs, key=lambda k: (k != "model", k)) if key != "data"
+        )
+        for name, step in recipe.steps.items()
+    }
 
 
 def test_by_default_each_stage_reads_the_one_before_and_both_policies_are_judged(load):
@@ -50,6 +56,48 @@ def test_a_stage_can_be_left_out_or_be_an_existing_artifact(load):
         "evaluate": "ppo production s3://old/reward",
     }
     assert reads(load("sft: {model: org/base, data: s3://old/data}")) == {"sft": "org/base"}
+
+
+def test_a_stage_can_run_twice_and_each_policy_from_alignment_on_is_a_candidate(load, tmp_path):
+    recipe = load(ALL + "polish: {stage: sft, model: moe, data: edits.jsonl, lr: 1e-6}", "polish.epochs=3")
+    assert list(reads(recipe).items())[5:] == [
+        ("moe", "ppo"),
+        ("polish", "moe"),
+        ("evaluate", "polish production reward"),
+        ("evaluate_ppo", "ppo production reward"),
+        ("evaluate_moe", "moe production reward"),
+        ("promote", "evaluate evaluate_ppo evaluate_moe"),
+    ]
+    sft, polish = (recipe.requests("root")[name].settings for name in ("sft", "polish"))
+    assert (polish.stage, polish.data, polish.lr, polish.epochs) == ("sft", f"{tmp_path}/edits.jsonl", 1e-6, 3)
+    assert (sft.lr, sft.epochs) == (2e-5, 1)
+    assert reads(load(ALL + "polish: {stage: sft, model: moe}", "polish=false")) == reads(load(ALL))
+
+
+def test_a_later_phase_starts_from_the_last_step_of_a_line(load):
+    steps = reads(load(ALL, "polish.model=sft", "polish.stage=sft", "moe=false"))
+    assert (steps["reward"], steps["ppo"], steps["promote"]) == ("polish", "polish reward", "evaluate")
+
+
+def test_each_reward_model_that_is_optimised_has_a_gate(load):
+    again = "reward2: {stage: reward, model: ppo}\nppo2: {stage: ppo, model: ppo, reward_model: reward2}"
+    assert list(reads(load(ALL + again, "moe=false")).items())[2:9] == [
+        ("reward", "sft"),
+        ("reward_gate", "reward"),
+        ("ppo", "sft reward"),
+        ("reward2", "ppo"),
+        ("reward_gate_reward2", "reward2"),
+        ("ppo2", "ppo reward2"),
+        ("evaluate", "ppo2 production reward"),
+    ]
+
+
+def test_an_evaluation_takes_a_list_of_candidates_and_a_second_one_judges_them_all_too(load):
+    steps = reads(load(ALL, "evaluate.model=[sft, org/other, ppo]"))
+    assert [steps[name].split()[0] for name in steps["promote"].split()] == ["sft", "org/other", "ppo"]
+    steps = reads(load(ALL + "safety: {stage: evaluate, judge: org/guard}"))
+    assert (steps["safety"], steps["safety_ppo"]) == ("moe production org/guard", "ppo production org/guard")
+    assert steps["promote"] == "evaluate safety evaluate_ppo safety_ppo"
 
 
 def test_paths_start_at_the_recipe_and_those_of_overrides_where_they_are_typed(load, tmp_path, monkeypatch):
@@ -112,8 +160,24 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         (HEAD + "sft: {model: [a]}", "should be one name or address"),
         (HEAD + "ppo:", "ppo: 'reward_model' is required"),
         (HEAD + "ppo: {reward_model: reward}", "the recipe has no `reward`"),
-        (HEAD + "sft: {model: prepare}", "which gives no model"),
-        (HEAD + "sft: {model: moe}\nmoe:", "wait for each other"),
+        (HEAD + "sft: {model: prepare}", "which gives data. It takes a language model"),
+        (HEAD + "sft: {model: moe}\nmoe: {model: sft}", "wait for each other"),
+        (HEAD + "sft:\nreward: {model: ppo}\nppo:", "wait for each other"),
+        (ALL.replace("evaluate:", "evaluate: {judge: sft}"), "judge cannot be 'sft', which gives a language model"),
+        (ALL.replace("ppo:", "ppo: {model: reward}"), "model cannot be 'reward', which gives a reward model"),
+        (ALL.replace("ppo:", "ppo: {reward_model: production}"), "cannot be 'production', .* takes a reward model"),
+        (ALL.replace("moe:", "moe: {data: sft}"), "data cannot be 'sft', .* It takes data"),
+        (ALL.replace("evaluate:", "evaluate: {model: [ppo, reward]}"), "evaluate: model cannot be 'reward'"),
+        (ALL.replace("evaluate:", "evaluate: {model: [1]}"), "a name or an address, or a list of them"),
+        (ALL + "polish: {stage: sft, model: evaluate}", "polish: model cannot be 'evaluate', which gives an eval"),
+        (HEAD + "polish: {lr: 1}", "unknown key 'polish'.* as in `stage: sft`"),
+        (HEAD + "polish: {stage: stf}", "there is no stage 'stf'"),
+        (HEAD + "polish: {stage: sft, epoch: 1}", "polish: Unknown setting 'epoch'"),
+        (HEAD + "ppo: {stage: sft}", "`ppo` has its own meaning"),
+        (HEAD + "finish: {stage: sft}", "`finish` has its own meaning"),
+        (HEAD + "Round 2: {stage: sft}", "'Round 2' cannot name a section"),
+        (ALL + "evaluate_ppo: {stage: sft}", "`evaluate_ppo` is the name of a step that the recipe adds"),
+        (HEAD + "a: {stage: sft}\nb: {stage: sft}\nreward:", "reward: set model to the one that is meant, a or b"),
         (HEAD + "cluster: {node: 2}", "cluster: Unknown setting 'node'. Did you mean 'nodes'"),
         (ALL + "reward_gate: {accuracy: 1}", "Did you mean 'min_accuracy'"),
         (HEAD + "reward_gate: {min_accuracy: 1}", "no stage reads a reward model"),

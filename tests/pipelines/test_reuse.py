@@ -5,11 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from kfp import dsl
 
 from kfp_rlhf.components import run_stage
-from kfp_rlhf.components.step import YES
-from kfp_rlhf.pipelines.backends.graph import ALL_COMPONENTS, From, Parameter, RunId, build_graph
+from kfp_rlhf.components.steps import YES
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.trainer.errors import InputError, RlhfError
@@ -17,8 +15,8 @@ from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.output import supersede
-from kfp_rlhf.trainer.store.runs import Run
 from tests import hub_server, tiny
+from tests.graphs import GraphRun
 
 hub = hub_server.hub
 
@@ -46,24 +44,8 @@ def monday(tmp_path, tiny_model):
     root, ids = str(tmp_path / "root"), map(str, range(99))
 
     def run(*overrides, launcher="local", only=None, meanwhile=lambda: None):
-        graph = build_graph(Recipe.load(str(tmp_path / "desk.yaml"), overrides).on(launcher), root)
-        run_id, outputs = next(ids), {}
-
-        def value(each):
-            if isinstance(each, From):
-                return getattr(outputs[each.task], each.output, outputs[each.task])
-            return each.default if isinstance(each, Parameter) else run_id if isinstance(each, RunId) else each
-
-        for task in (*graph.tasks, graph.last):
-            if all(value(condition) == YES for condition in task.conditions):
-                component = ALL_COMPONENTS[task.component]
-                kinds = {"metrics": dsl.Metrics, "summary": dsl.Markdown, "report": dsl.HTML}
-                shown = {n: kinds[n](uri=str(tmp_path / n)) for n in component.component_spec.outputs if n in kinds}
-                outputs[task.name] = component.python_func(**{n: value(a) for n, a in task.arguments.items()}, **shown)
-            if task.name == only:
-                return outputs[only]
-            meanwhile()
-        return Run.of(root, run_id).result()
+        recipe = Recipe.load(str(tmp_path / "desk.yaml"), overrides).on(launcher)
+        return GraphRun(recipe, root, next(ids), tmp_path).run(only, meanwhile)
 
     return run
 
@@ -145,15 +127,6 @@ def test_a_run_keeps_the_commit_that_it_began_with_and_so_does_its_resumption(mo
     assert commits(monday("model=org/m")) == {f"revision:{pushed[-1]}"}
 
 
-def test_a_runs_key_follows_a_setting_that_counts_only_beside_another(tmp_path):
-    def key(*overrides):
-        return preflight(Recipe.load("smoke", overrides), str(tmp_path)).key
-
-    assert key("moe.micro_batch_tokens=64") == key()
-    assert key("moe.capacity_factor=1.25", "moe.micro_batch_tokens=64") != key("moe.capacity_factor=1.25")
-    assert key("ppo.trust_remote_code=true") != key()
-
-
 def test_a_recipe_names_a_classifiers_class_once_and_before_anything_runs(tiny_model, tmp_path):
     judge = shutil.copytree(tiny_model("gpt2"), tmp_path / "toxicity")
     config = {"architectures": ["GPT2ForSequenceClassification"], "id2label": {0: "neutral", 1: "toxic"}}
@@ -181,5 +154,5 @@ def test_a_check_reads_a_folder_as_one_file(rlhf, tmp_path):
 def test_an_outage_while_a_judge_loads_is_not_bad_input(tmp_path, source, code):
     (tmp_path / "judge.py").write_text(source)
     with pytest.raises(RlhfError, match="Cannot load the judge") as raised:
-        load_function(ModelSource.find(f"{tmp_path}/judge.py:score", "judge"))
+        load_function(ModelSource.find(f"{tmp_path}/judge.py:score", "judge", takes_function=True))
     assert raised.value.exit_code == code

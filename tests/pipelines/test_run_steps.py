@@ -3,20 +3,19 @@
 import contextlib
 import json
 import re
+import signal
 
 import pytest
 from filelock import FileLock
-from kfp import dsl
 
 from kfp_rlhf.components.release.promotion import promote
-from kfp_rlhf.pipelines.backends.graph import ALL_COMPONENTS, Parameter, RunId, build_graph
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
 from kfp_rlhf.trainer.store.runs import Plan, Run, StepRecord, last_finished
 from kfp_rlhf.trainer.store.scratch import cache_folder
 from tests import artifacts, tiny
+from tests.graphs import GraphRun
 
 
 @pytest.fixture
@@ -27,19 +26,7 @@ def root(tmp_path):
 @pytest.fixture
 def call(root, tmp_path):
     def step(name, *overrides, run_id="1", **parameters):
-        graph = build_graph(Recipe.load("smoke", overrides).on(None), root)
-        task = graph.tasks[0] if name == "start" else graph.last
-        values = {each.name: each.default for each in graph.parameters.values()} | parameters
-        arguments = {
-            key: values[each.name] if isinstance(each, Parameter) else run_id if isinstance(each, RunId) else each
-            for key, each in task.arguments.items()
-        }
-        if name == "finish":
-            arguments |= {
-                "summary": dsl.Markdown(uri=str(tmp_path / "md")),
-                "report": dsl.HTML(uri=str(tmp_path / "html")),
-            }
-        return ALL_COMPONENTS[name].python_func(**arguments)
+        return GraphRun(Recipe.load("smoke", overrides).on(None), root, run_id, tmp_path, **parameters).call(name)
 
     return step
 
@@ -47,7 +34,9 @@ def call(root, tmp_path):
 def test_parameters_go_over_the_cluster_section_and_under_a_stages_own(call):
     given = {"nodes": 3, "gpus": 2, "trainer_image": "mine:python3.11", "sft_settings": '{"max-steps": 7, "gpus": 8}'}
     outputs = call("start", "ppo.nodes=5", **given)
-    sft, ppo, prepare = (json.loads(text) for text in (outputs.sft, outputs.ppo, outputs.prepare))
+    sft, ppo, prepare = (
+        json.loads(text) for text in (outputs.sft_settings, outputs.ppo_settings, outputs.prepare_settings)
+    )
     assert [sft[name] for name in ("nodes", "gpus", "image", "max_steps", "lr")] == [3, 8, "mine:python3.11", 7, "5e-3"]
     assert (int(ppo["nodes"]), ppo["gpus"], ppo["launcher"]) == (5, 2, "auto")
     assert "nodes" not in prepare
@@ -61,7 +50,7 @@ def test_a_bad_parameter_fails_the_run_at_once_and_the_last_step_says_why(call, 
     with pytest.raises(SystemExit, match="2"):
         call("start", sft_settings=override)
     assert call("finish") == "failed"
-    assert message in (tmp_path / "md").read_text()
+    assert message in (tmp_path / "summary").read_text()
 
 
 @pytest.mark.parametrize(
@@ -78,10 +67,9 @@ def test_a_run_that_holds_out_too_little_for_a_gate_fails_at_prepare(call, root,
     pairs = [{"prompt": f"Question {number}", "chosen": "Yes.", "rejected": "No."} for number in range(9)]
     train, heldout = (tiny.write_rows(tmp_path / f"{n}.jsonl", rows) for n, rows in enumerate([pairs[3:], pairs[:3]]))
     data = [f"data.preferences={train}", f"prepare.heldout_preferences={heldout}", "prepare.heldout_fraction=0"]
-    started = call("start", "cluster.launcher=local", *data, *overrides)
-    shown = {"metrics": dsl.Metrics(), "summary": dsl.Markdown(uri=str(tmp_path / "prepare.md"))}
+    recipe = Recipe.load("smoke", [*data, *overrides]).on("local")
     with pytest.raises(SystemExit, match="2") if lacking else contextlib.nullcontext():
-        ALL_COMPONENTS["prepare"].python_func(root, settings=started.prepare, run=started.run, step="prepare", **shown)
+        GraphRun(recipe, root, "1", tmp_path).run(until="prepare")
     call("finish")
     result = Run.of(root, "1").result()
     assert result.failed_step == ("prepare" if lacking else "sft")
@@ -91,21 +79,19 @@ def test_a_run_that_holds_out_too_little_for_a_gate_fails_at_prepare(call, root,
 def test_a_step_that_leaves_no_word_fails_the_run(call, root, tmp_path):
     call("start")
     assert call("finish") == "failed"
-    assert "The step prepare was stopped or lost" in (tmp_path / "html").read_text()
+    assert "The step prepare was stopped or lost" in (tmp_path / "report").read_text()
     assert call("start", run_id="2").Output == "yes"
 
 
-def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webhook_fail(
-    call, root, monkeypatch, capfd
-):
+def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webhook_fail(call, root, monkeypatch, capfd):
     run = Run.of(root, "1")
-    run.begin(Plan(steps=["promote"], key="key"))
+    run.begin(Plan(steps=["promote"]))
     run.record("start", StepRecord(done=True))
-    promote(locate(root), [artifacts.evaluation(root, artifacts.model(root, "first"))], run.location.uri)
+    promote(locate(root), [artifacts.evaluation(root, artifacts.model(root, "first"))], run)
     monkeypatch.setattr("kfp_rlhf.pipelines.run.finish.render_report", lambda result: 1 / 0)
     monkeypatch.setattr("kfp_rlhf.pipelines.run.notify._PAUSES", (0,))
     assert call("finish", "notify.webhook=http://[bad") == "promoted"
-    assert (last_finished(locate(root)).key, run.result().version, run.result().report) == ("key", 1, None)
+    assert (last_finished(locate(root)).settled, run.result().version, run.result().report) == (True, 1, None)
     assert "The webhook was not told" in capfd.readouterr().err
 
 
@@ -113,7 +99,7 @@ def test_a_root_that_cannot_be_written_fails_the_last_step_too(call, tmp_path):
     (tmp_path / "root").touch()
     with pytest.raises(SystemExit, match="2"):
         call("finish")
-    assert "Cannot write" in (tmp_path / "md").read_text()
+    assert "Cannot write" in (tmp_path / "summary").read_text()
 
 
 def test_production_is_the_base_model_until_there_is_one(call, root):
@@ -121,29 +107,14 @@ def test_production_is_the_base_model_until_there_is_one(call, root):
     first = artifacts.model(root, "first")
     promote(locate(root), [artifacts.evaluation(root, first)])
     started = call("start", run_id="2")
-    assert (started.production, json.loads(started.evaluate)["base"]) == (first.uri, "builtin://tiny-llama")
+    assert (started.production, json.loads(started.evaluate_settings)["base"]) == (first.uri, "builtin://tiny-llama")
 
 
-def test_a_run_is_unchanged_only_with_the_same_data_recipe_and_versions(call, root, tmp_path, monkeypatch):
-    data = f"data.prompts={tiny.write_rows(tmp_path / 'a.jsonl', [{'prompt': 'a'}])}"
-
-    def finished(**record):
-        call("start", data)
-        Run.of(root, "1").record("prepare", StepRecord(done=True, reasons=["A gate said no."], **record))
-        return call("finish")
-
-    def proceeds(*overrides):
-        return call("start", data, *overrides, run_id="2").Output
-
-    assert (finished(settled=False), proceeds()) == ("rejected", "yes")
-    assert (finished(), proceeds(), proceeds("cluster.nodes=4", "ppo.save_interval=1")) == ("rejected", "no", "no")
-    for change in ("ppo.kl_coef=0.5", "moe=false", "reward_gate.min_pairs=1", "ppo.model=production"):
-        assert proceeds(change) == "yes"
-    with monkeypatch.context() as patch:
-        patch.setattr(PpoSettings, "version", 99)
-        assert proceeds() == "yes"
-    tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "b"}])
-    assert proceeds() == "yes"
+@pytest.mark.parametrize("settled", [False, True])
+def test_the_result_says_whether_the_same_run_could_end_otherwise(call, root, settled):
+    call("start")
+    Run.of(root, "1").record("prepare", StepRecord(done=True, reasons=["A gate said no."], settled=settled))
+    assert (call("finish"), last_finished(locate(root)).settled) == ("rejected", settled)
 
 
 def test_a_second_run_on_the_same_root_does_not_start(rlhf, root):
@@ -161,5 +132,22 @@ def test_a_step_that_crashes_shows_its_last_lines_and_fails_the_run(rlhf, root, 
     )
     code, out, err = rlhf("run", tmp_path / "crash.yaml", "--root", root, "--json")
     assert (code, json.loads(out)["failed_step"]) == (1, "evaluate")
-    assert "last words\nError: The step evaluate was stopped or lost" in err
-    assert "KFP Executor" not in err
+    assert "last words\nError: A process of evaluate exited with 9" in err
+
+
+@pytest.mark.slow
+def test_what_a_judge_prints_stays_out_of_the_result(rlhf, root, tmp_path):
+    (tmp_path / "judge.py").write_text("def f(prompt, reply):\n    print('thinking')\n    return 0")
+    evaluate = {"model": "model", "judge": "judge.py:f", "data": "builtin://smoke/preferences.jsonl", "max_prompts": 2}
+    (tmp_path / "a.yaml").write_text(json.dumps({"model": "builtin://tiny-llama", "evaluate": evaluate}))
+    runs = [rlhf("run", tmp_path / "a.yaml", "--root", root, "--json") for _ in range(2)]
+    assert [(each.json["outcome"], "thinking" in each.err) for each in runs] == [
+        ("rejected", True),
+        ("unchanged", True),
+    ]
+
+
+def test_sigterm_between_two_steps_ends_the_run_with_a_result(rlhf, root, monkeypatch):
+    monkeypatch.setattr("kfp_rlhf.pipelines.run.start.keep_pins", lambda *_: signal.raise_signal(signal.SIGTERM))
+    code, out, _ = rlhf("run", "smoke", "--root", root, "--json")
+    assert (code, json.loads(out)["failed_step"], json.loads(out)["stages"]) == (143, "prepare", {})

@@ -1,7 +1,6 @@
 """Each secret here is `hunter2`, which looks like nothing."""
 
 import json
-import os
 
 import pytest
 import yaml
@@ -9,7 +8,7 @@ import yaml
 from kfp_rlhf.components.launch import Request, describe
 from kfp_rlhf.pipelines.backends.argo import cron_workflow
 from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
-from kfp_rlhf.pipelines.backends.local_secrets import secrets_in_environment
+from kfp_rlhf.pipelines.backends.local import run_locally
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.errors import InputError
 from tests.compiled import argo_template
@@ -153,21 +152,9 @@ def test_a_mistake_is_explained_without_the_secret(tmp_path, text):
     assert "hunter2" not in str(raised.value)
 
 
-def test_a_local_run_keeps_its_secrets_in_the_environment(recipe):
-    first, second, third = (f"https://host/{name}?x=hunter2" for name in "abc")
-    values = {
-        "data": {"instructions": first},
-        "prepare": {"heldout_instructions": [second]},
-        "sft": {"data": third},
-        "notify": {"webhook": "https://host/hunter2"},
-        "cluster": {"env": {"RAY_AUTH_TOKEN": "hunter2"}},
-    }
-    before, loaded = dict(os.environ), Recipe.load(recipe(values))
-    with secrets_in_environment(loaded.on("local")) as local:
-        assert "hunter2" not in json.dumps(local.to_dict())
-        prepare, sft = (request.settings for request in local.requests("root").values())
-        sources = [*prepare.instructions, *prepare.heldout_instructions, sft.data]
-        assert [os.environ[each.removeprefix("env://")] for each in sources] == [first, second, third]
-        assert os.environ["RLHF_WEBHOOK"] == "https://host/hunter2"
-    assert os.environ == before
-    refusal(secrets_in_environment(loaded.on("pytorchjob")).__enter__)
+@pytest.mark.parametrize(
+    "values", [{"sft": {"data": "https://host/a?x=hunter2"}}, {"cluster": {"env": {"RAY_AUTH_TOKEN": "hunter2"}}}]
+)
+def test_a_run_from_this_machine_refuses_at_once_a_secret_that_its_jobs_would_show(recipe, tmp_path, values):
+    refusal(lambda: run_locally(Recipe.load(recipe(values)).on("pytorchjob"), str(tmp_path / "root")))
+    assert not (tmp_path / "root").exists()

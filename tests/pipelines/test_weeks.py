@@ -1,4 +1,4 @@
-"""A team's month with `rlhf run`: the compiled pipeline, a real S3 server, and tiny models that really learn."""
+"""A team's month with `rlhf run`: a real S3 server, and tiny models that really learn."""
 
 import http.server
 import json
@@ -108,7 +108,7 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
 
     page = Page(first["report"])
     order = ["Promoted as version 1", "The judge is the reward model that PPO optimised", "PPO KL", "calibration"]
-    places = [page.text.index(words) for words in [*order, "duplicate", HOSTILE, "Time by stage"]]
+    places = [page.text.index(words) for words in [*order, "duplicate", HOSTILE, "Time by step"]]
     assert places == sorted(places)
     assert not page.tags & {"img", "script", "link"}
     assert not page.attributes & {"src", "href", "onerror"}
