@@ -101,7 +101,8 @@ def _serve(connection):
     while (message := socket.recv_fds(connection, 1 << 20, 3))[0]:
         ready, tell = os.pipe()
         if (middle := os.fork()) == 0:
-            if (parent := os.getpid()) and os.fork() == 0:
+            parent = os.getpid()
+            if os.fork() == 0:
                 connection.close()
                 _become(json.loads(message[0]), message[1], parent, tell)
             os._exit(0)
@@ -134,6 +135,9 @@ def _become(request, streams, first_parent, tell):
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    # The server's own objects remember what kind of file each stream was.
+    sys.stdout = os.fdopen(1, "w", closefd=False)
+    sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
     os.chdir(request["folder"])
     sys.argv, sys.path[0] = request["arguments"], request["folder"]
     code = _exit_code(module)

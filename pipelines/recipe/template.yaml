@@ -50,6 +50,9 @@ ppo:
 # Turns the model into a mixture of experts, and fine-tunes that.
 # moe: {num_experts: 4, top_k: 2}
 
+# A stage can run again under a name of your own.
+# polish: {stage: sft, model: ppo, data: edits.jsonl}
+
 # Compares the result with the model in production, or the base model the first time. It is promoted if it wins.
 evaluate:
   # max_kl: 10

@@ -12,6 +12,7 @@ from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
+from kfp_rlhf.trainer.store.runs import Run
 from tests.artifacts import BASE, evaluation, model
 from tests.s3_server import minio
 
@@ -67,8 +68,9 @@ def test_a_candidate_judged_against_an_older_model_cannot_replace_a_newer_one(ro
 
 def test_a_retried_step_promotes_once_and_still_reports_it(root):
     judged = [evaluation(root, model(root, "first"))]
-    assert promote(locate(root), judged, run="a").entry == promote(locate(root), judged, run="a").entry
-    assert promote(locate(root), judged, run="b").reasons == ["It is in production already."]
+    run = Run.of(root, "a")
+    assert promote(locate(root), judged, run).entry == promote(locate(root), judged, run).entry
+    assert promote(locate(root), judged, Run.of(root, "b")).reasons == ["It is in production already."]
     assert production(root)["version"] == 1
 
 

@@ -129,17 +129,19 @@ def test_the_stages_commands_run_one_after_another(rlhf, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
-    assert [page.name for page in PAGES if pages.blocks(page, "python")] == ["architecture.md", "openmoe.md"]
+    manual = [page for page in PAGES if page.parent == DOCS and pages.blocks(page, "python")]
+    assert [page.name for page in manual] == ["architecture.md", "openmoe.md", "stages.md"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     offline = pages.commands_of(DOCS / "openmoe.md")[0]
     assert rlhf(*(each.replace("out/test", "out/base") for each in offline), "--max-steps=1").code == 0
-    (tmp_path / "from_the_manual.py").write_text("".join(b for page in PAGES for b in pages.blocks(page, "python")))
+    (tmp_path / "from_the_manual.py").write_text("".join(b for page in manual for b in pages.blocks(page, "python")))
     ran = importlib.import_module("from_the_manual")
     assert (ran.artifact.uri, len(ran.losses)) == (ran.tuned.uri, 3)
     assert (ran.folder / "model.safetensors").is_file()
     assert ran.tune.pipeline_spec.root.dag.tasks.keys() == {"prepare", "sft"}
     assert ran.model.config.model_type == "openmoe"
+    assert [ran.correct([], reply, answer=4) for reply in (" 4", "5")] == [1, 0]
 
 
 def test_the_public_names_are_those_that_the_manual_states():

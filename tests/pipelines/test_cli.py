@@ -97,7 +97,7 @@ def test_a_bucket_that_refuses_exits_2_before_weights_load(rlhf, flags, s3, s3_s
 @pytest.mark.slow
 def test_bad_input_in_several_processes_is_still_one_message(flags, tmp_path):
     ended = subprocess.run([*RLHF, "sft", *flags(max_length=3, nproc=2)], capture_output=True, text=True)
-    assert (ended.returncode, ended.stderr.count("Error"), "Traceback" in ended.stderr) == (2, 1, False)
+    assert (ended.returncode, ended.stderr.count("Error"), "Traceback" in ended.stderr) == (2, 1, False), ended.stderr
     assert "None of the training conversations can be used" in ended.stderr
     assert not (tmp_path / "out").exists()
 
@@ -134,7 +134,9 @@ def test_check_says_what_it_found_and_leaves_nothing(rlhf, tmp_path):
         ("evaluate.judge=./absent", "as the judge"),
         ("data.preferences=builtin://smoke/instructions.jsonl", "instructions.jsonl, line 1"),
         ("data.instructions=[]", "sft reads instructions, and the recipe has none"),
-        ("ppo.reward_model=builtin://tiny-llama", "no held-out figures for the reward gate"),
+        ("ppo.reward_model=builtin://tiny-llama", "reward_model: builtin://tiny-llama has no trained head"),
+        ("evaluate.judge=sft", "judge cannot be 'sft', which gives a language model"),
+        ("ppo.model=reward", "model cannot be 'reward', which gives a reward model"),
         ("moe.data=absent.csv", "absent.csv"),
         ("ppo.lr", "expected KEY=VALUE"),
     ],

@@ -192,7 +192,7 @@ def test_a_flag_that_is_left_out_is_told_from_one_without_its_value(rlhf):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:You may be attemping")
+@pytest.mark.filterwarnings("ignore:You may be attemping", "ignore:.* no effect in the current local runner")
 def test_the_compiled_pipeline_runs_through_kfps_own_runner_and_rlhf_run_then_has_nothing_to_do(rlhf, tmp_path):
     root, overrides = str(tmp_path / "root"), ["cluster.launcher=local", "moe=false", "ppo.max_steps=2"]
     compile_pipeline(Recipe.load("smoke", overrides), tmp_path / "pipeline.yaml", root)

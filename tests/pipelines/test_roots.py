@@ -23,11 +23,12 @@ EXAMPLE = "builtin://smoke/instructions.jsonl"
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.write_rows(tmp_path / "own.jsonl", [{"prompt": "a", "completion": "b"}])
+    (tmp_path / "judge.py").write_text("score = lambda prompt, reply: 0")
 
 
 def recipe(name, data="own.jsonl", **more):
     values = {"model": "builtin://tiny-llama", "data": {"instructions": data}, "sft": {}}
-    Path(f"{name}.yaml").write_text(json.dumps(values | {"evaluate": {"judge": "model"}} | more))
+    Path(f"{name}.yaml").write_text(json.dumps(values | {"evaluate": {"judge": "judge.py:score"}} | more))
     return Recipe.load(f"{name}.yaml")
 
 
@@ -37,10 +38,10 @@ def promoted(recipe, root=None):
     before = Registry(root).production
     name = f"{recipe.name}-{before.version if before else 0}"
     run = Run.of(root.uri, name)
-    run.begin(Plan(recipe=recipe.name, steps=[], key=""))
+    run.begin(Plan(recipe=recipe.name, steps=[]))
     model = artifacts.model(root.uri, name, data=InputEntry(uri=recipe.data["instructions"][0], content="sha256:"))
     judged = artifacts.evaluation(root.uri, model, Artifact.open(before.artifact) if before else artifacts.BASE)
-    entry = promote(root, [judged], run.location.uri).entry
+    entry = promote(root, [judged], run).entry
     run.end(root, Result(name=recipe.name, run=name, outcome="promoted"))
     return entry
 
@@ -76,7 +77,7 @@ def test_an_example_that_comes_later_leaves_the_users_root_alone(rlhf):
 
 def test_the_example_is_not_served_while_the_users_recipe_has_promoted_nothing(rlhf):
     promoted(recipe("smoke", EXAMPLE))
-    Run.of(default_root_of(recipe("desk")), "1").begin(Plan(recipe="desk", steps=[], key=""))
+    Run.of(default_root_of(recipe("desk")), "1").begin(Plan(recipe="desk", steps=[]))
     assert "Nothing has been promoted in" in rlhf("generate", "--model", "production", "hello").err
 
 

@@ -31,7 +31,7 @@ def reward_metrics(uri: str) -> Metrics:
     artifact = Artifact.at(uri)
     if artifact is None or artifact.type is not ArtifactType.REWARD:
         raise InputError(
-            f"{uri} is not an artifact of the reward stage, so it has no held-out figures for the reward gate. "
+            f"{uri} is not an artifact of the reward stage, so it has no held-out metrics for the reward gate. "
             "To use it on trust, set `reward_gate: false`."
         )
     return artifact.metrics
