@@ -1,7 +1,6 @@
 """One address for many files: a folder, a prefix or a glob."""
 
 import contextlib
-import fnmatch
 import itertools
 import os
 import re
@@ -9,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+from wcmatch import glob
 
 from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.data.file_names import heldout_splits, is_hidden, is_not_data, is_note
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 MOST_FILES = 100_000  # In one setting.
 _NAMED = 10
+_GLOB = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX
 _WILDCARD = re.compile(r"[*?[]")
 _JSON_ROW = re.compile(rb'[\s[\xef\xbb\xbf]*\{\s*"')
 
@@ -82,10 +84,15 @@ def local_copies(files: Sequence[Listed]) -> dict[str, Path]:
 def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
     """The data files below a folder that match a pattern. `address` is how the user gave both."""
     left_out: set[str] = set()
+    files = glob.compile("/".join(pattern), flags=_GLOB)
+    # A folder can hold a match only if it matches a start of the pattern. A last `**` stands for folders too.
+    starts = ["/".join(pattern[:end]) for end in range(1, len(pattern) + (pattern[-1] == "**"))]
+    folders = glob.compile(starts, flags=_GLOB)
 
     def is_wanted(name: str, is_folder: bool = False) -> bool:
         parts = name.split("/")
-        if not _matches(parts, pattern, is_folder):
+        plain = "/".join(part for part in parts if part not in ("", ".", ".."))  # No wildcard matches these in a key.
+        if not (folders if is_folder else files).match(plain):
             return False
         # As in a shell, a pattern reaches a hidden name by spelling out how it starts.
         if any(is_hidden(part) and not any(each[:1] == part[0] for each in pattern) for part in parts):
@@ -112,11 +119,11 @@ def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
         if not versions:
             raise InputError(f"{address} holds no data file, only {named}. Name a file on its own to have it read.")
         log.info(f"Left out of {address}, as they are not data: {named}.")
-    files, splits = [], heldout_splits(versions, "/".join(pattern))
+    found, splits = [], heldout_splits(versions, "/".join(pattern))
     for name, version in sorted(versions.items()):
         shown = name if len(versions) > 1 else name.rpartition("/")[2]  # Subfolders often repeat their files' names.
-        files.append(Listed(f"{folder}/{name}", shown or name, name in splits, version))
-    return files
+        found.append(Listed(f"{folder}/{name}", shown or name, name in splits, version))
+    return found
 
 
 def _holds_json(name: str, path: Path) -> bool:
@@ -178,14 +185,3 @@ def _through_links(
                     yield from _through_links(Path(entry), f"{start}{entry.name}/", is_wanted, (*above, real))
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None
-
-
-def _matches(path: Sequence[str], pattern: Sequence[str], is_folder: bool) -> bool:
-    """`*` stays within a folder, and `**` is any number of folders. A folder matches if a file in it could."""
-    if not path or not pattern:
-        return not path and bool(pattern) == is_folder
-    if pattern[0] == "**":
-        return len(pattern) == 1 or _matches(path, pattern[1:], is_folder) or _matches(path[1:], pattern, is_folder)
-    if not path[0] and pattern[0] and _matches(path[1:], pattern, is_folder):  # A key's `//` reads as one slash.
-        return True
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:], is_folder)

@@ -10,7 +10,8 @@ import sqlite3
 import pyarrow.parquet as pq
 import pytest
 
-from kfp_rlhf.trainer.config.stages.prepare import KINDS, PrepareSettings
+from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.readers import parquet_rows
 from kfp_rlhf.trainer.data.snapshot import freeze, open_sources

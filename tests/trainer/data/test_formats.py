@@ -62,6 +62,40 @@ def test_windows_encodings_and_line_ends_give_the_same_rows(read, name, encoding
     assert [entry.fields for entry in read(name, SAVED[name].replace("\n", "\r\n").encode(encoding))] == ROWS
 
 
+TURKISH = "İskelenin yanındaki ışıklardan sağa dönün."  # noqa: RUF001
+CZECH = "Obchod je přímo u řeky. Děkujeme za návštěvu."
+
+
+@pytest.mark.parametrize("ascii_rows", [0, 300])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TURKISH, "cp1254"),
+        (TURKISH, "iso8859-9"),
+        (CZECH, "cp1250"),
+        (CZECH, "iso8859-2"),
+        ("Привет", "cp1251"),
+        ("你好世界", "gbk"),
+        ("Où est la crème brûlée ? À côté du café.", "cp1252"),
+        (CZECH, "utf-8"),
+        ("你好世界" * 500, "utf-16-le"),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_a_code_page_is_found_however_late_its_first_letter_comes(read, text, encoding, ascii_rows):
+    prompts = ["Plain words. " * 400] * ascii_rows + [text]
+    entries = read("a.csv", "\n".join(["prompt", *prompts]).encode(encoding))
+    assert [entry.fields["prompt"] for entry in entries] == prompts
+
+
+@pytest.mark.parametrize(
+    "text", ["~{ab~}", "\x1b$B!!\x1b(B", "+AGEAYg-", "<meta charset=koi8-r> é", "OTTO grüßt", "ID3 é", "Two words\0"]
+)
+def test_utf8_that_looks_like_another_encoding_or_format_stays_as_it_is(read, text):
+    [entry] = read("a.csv", f"prompt\n{text}\n")
+    assert (entry.fields, entry.format) == ({"prompt": text}, "table")
+
+
 COMPRESSORS = {
     ".gz": gzip.compress,
     ".bz2": bz2.compress,
@@ -187,10 +221,8 @@ BROKEN = {
     "quotes.csv": ('prompt,completion\nc,"d\ne,"f"\n', "line 2: a quote is not closed"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-8], "line 5: the gzip file is cut short"),
     "cut.parquet": (parquet(ROWS)[:-20], "is not a whole Parquet file"),
-    "mixed.csv": ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3: the text is not valid UTF-8"),
-    "russian.csv": ("\n".join(["prompt", "Привет"]).encode("cp1251"), "line 2: .*Save all of it as UTF-8"),
-    "chinese.csv": ("prompt\n你好世界\n".encode("gbk"), "line 2: .*Save all of it as UTF-8"),
-    "mac.csv": ("prompt\ncafé\n".encode("mac-roman"), "line 2: .*Save all of it as UTF-8"),
+    "mixed.csv": (("prompt\n" + "café\n" * 20_000).encode() + b"th\xe9\n", "line 20002: the text is not valid UTF-8"),
+    "noise.csv": (b"\x89PNG\r\n\x1a\n" + bytes(range(1, 256)), "is not text in a known encoding"),
     "book.xlsx": (b"PK\x03\x04", "not a whole .xlsx workbook"),
     "page.csv": ("<!DOCTYPE html>\n<html>", "is a web page"),
 }

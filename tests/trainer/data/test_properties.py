@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.readers import json_cursor
-from kfp_rlhf.trainer.data.records import COLUMNS, Unusable
+from kfp_rlhf.trainer.data.records import Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.data.sources import open_source
@@ -96,8 +96,8 @@ def assert_sound_or_refused(path, kind):
     for row in rows:
         assert (row.record is None) != (row.dropped is None)
         if row.record:
-            assert tuple(row.record) == COLUMNS[kind]
-            turns = [turn for name in COLUMNS[kind][:2] for turn in row.record[name]]
+            assert tuple(row.record) == KINDS[kind].columns
+            turns = [turn for name in KINDS[kind].columns[:2] for turn in row.record[name]]
             assert all(turn["content"].strip().encode() for turn in turns)
             roles = "".join(turn["role"][0] for turn in turns).removeprefix("s")
             assert roles.replace("ua", "") in (["u"] if kind == "prompts" else ["", "a"])

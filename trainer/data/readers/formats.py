@@ -77,7 +77,7 @@ def _text_entries(name: str, path: Path, options: ReadOptions, budget: limits.Bu
     with open_text(name, path, encoding) as text:
         is_json = _IS_JSON.get(_suffix(name), text.read(4096).lstrip().startswith(("{", "[")))
     with open_text(name, path, encoding) as text:
-        form = ("JSON" if is_json else "table") + ("" if encoding == "UTF-8" else f", {encoding}")
+        form = ("JSON" if is_json else "table") + ("" if encoding.lower().startswith("utf-8") else f", {encoding}")
         for line, row in (json_rows if is_json else table_rows)(name, text, options.known):
             budget.add_rows(1)
             if is_json or row is not None:
