@@ -10,10 +10,10 @@ from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.errors import InputError, suggest
 
 SYSTEMS = ("system", "system_prompt", "system_message")
-PROMPTS = ("prompt", "instruction", "question", "query")
+QUESTIONS = ("prompt", "instruction", "question", "query")
 PASSAGES = ("context", "input")
 CHATS = ("messages", "conversations", "conversation")
-LEADS = (*PROMPTS, *PASSAGES, "history", *CHATS)  # All that can stand before a reply.
+PROMPT_PARTS = (*QUESTIONS, *PASSAGES, "history", *CHATS)  # The columns that a prompt can be made of.
 
 REPLIES = ("completion", "output", "response", "answer")
 PAIRS = (
@@ -43,16 +43,16 @@ WINNERS = ("winner", "preference", "preferred", "better_response_id", "choice", 
 
 TOOLS = ("tools", "functions")
 # No shape has a place for these, and a row without them may mean something else.
-PROMPT_DOUBTS = ("image", "images", "audio", "audios", "video", "videos", "choices", "options")
-REPLY_DOUBTS = (*LABELS, "solution")
+UNCLEAR_WITH_PROMPT = ("image", "images", "audio", "audios", "video", "videos", "choices", "options")
+UNCLEAR_WITH_REPLY = (*LABELS, "solution")
 
 _SIDE_SCORES = tuple(f"score{gap}{side}" for gap in ("_", "") for side in "ab012")
 KNOWN = frozenset().union(
-    *(SYSTEMS, LEADS, REPLIES, RANKED, LISTS, LIST_SCORES, SCORES, LABELS, WINNERS, _SIDE_SCORES, ["instances"]),
+    *(SYSTEMS, PROMPT_PARTS, REPLIES, RANKED, LISTS, LIST_SCORES, SCORES, LABELS, WINNERS, _SIDE_SCORES, ["instances"]),
     *(*PAIRS, *PAIR_SCORES, *SIDES),
 )
 IGNORE = "ignore"
-FEW = 256  # A cache of rows with more columns than this would take too much memory.
+MOST_CACHED = 256  # Columns. To cache the shapes of wider rows would take too much memory.
 _ABSENT = object()
 _LONGEST_NAME = 10_000
 
@@ -68,7 +68,7 @@ def _column_name(text: str) -> str:
 
 
 def as_flags(*entries: str) -> str:
-    """A mapping, as the user would write it."""
+    """Returns a mapping as the flags that the user would write."""
     return "`" + " ".join(f"--columns {shlex.quote(entry)}" for entry in entries) + "`"
 
 
@@ -83,7 +83,7 @@ class ReadOptions:
         self.known = KNOWN.union(column for _, column in self._entries)
 
     def apply(self, place: str, row: dict[str, Any]) -> tuple[dict[str, Any], str]:
-        """The row with its columns renamed, and the entries that did it. Those whose column it lacks do nothing."""
+        """Returns the row with its columns renamed, and the entries that applied. It skips columns that it lacks."""
         if not self._entries:
             return row, ""
         rest, renamed = dict(row), {}
@@ -106,7 +106,7 @@ class ReadOptions:
         return fields, ", ".join(f"{name}={column}" for name, column in origins.items())
 
     def require_found(self) -> None:
-        """Once every source is read: an entry that matched nothing is a slip, which would lose data."""
+        """Refuses an entry or a sheet that matched nothing, since a typo would lose data. Call it after reading."""
         for sheet in self.sheets:
             if self.sheets_found and sheet not in self.sheets_found:
                 raise InputError(f"No workbook has the sheet '{sheet}'. {suggest(sheet, sorted(self.sheets_found))}")

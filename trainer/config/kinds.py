@@ -8,7 +8,8 @@ HELDOUT_FRACTION = 0.1
 
 
 class Kind(NamedTuple):
-    columns: tuple[str, ...]  # Of a prepared row. Each holds a list of messages.
+    columns: tuple[str, ...]  # A prepared row's columns. Each is a list of messages, and the first has the prompt.
+    replies: tuple[str, ...]  # The usual names of a raw row's replies. It can also be read as a kind that has fewer.
     rows: str  # What messages call its rows.
     description: str
     legend: str  # For `rlhf inspect`.
@@ -17,6 +18,7 @@ class Kind(NamedTuple):
 KINDS = {
     INSTRUCTIONS: Kind(
         columns=("messages",),
+        replies=("completion",),
         rows="conversations",
         description=(
             "Conversations to imitate. A source is a file, a folder or a glob, here or on s3://, or https:// or hf://."
@@ -25,12 +27,14 @@ KINDS = {
     ),
     PREFERENCES: Kind(
         columns=("prompt", "chosen", "rejected"),
+        replies=("chosen", "rejected"),
         rows="pairs",
         description="Prompts, each with a chosen and a rejected reply.",
         legend="The replies in [[ ]] are scored and compared.",
     ),
     PROMPTS: Kind(
         columns=("prompt",),
+        replies=(),
         rows="prompts",
         description="Prompts for PPO and evaluation. By default they come from the instructions and the preferences.",
         legend="The model goes on from the end of each prompt.",

@@ -9,7 +9,7 @@ _JOINER = "\N{COMBINING GRAPHEME JOINER}"
 
 
 def nfkc(text: str) -> str:
-    """Python sorts a run of combining marks in quadratic time. Unicode's stream-safe format cuts a run so."""
+    """Python sorts a run of combining marks in quadratic time. So a long run is cut, as stream-safe text is."""
     if len(text) > 4 * _LONGEST_RUN and not text.isascii():
         text = _long_runs().sub(_cut, text)
     return unicodedata.normalize("NFKC", text)

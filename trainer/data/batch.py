@@ -74,7 +74,7 @@ class Shared(NamedTuple):
 
 
 def spread(values: Tensor, origin: Tensor | None, dim: int = 0) -> Tensor:
-    """A value for each token of the batch. Unlike that of indexing, this gradient adds up in a fixed order on a CPU."""
+    """Returns a value for each token of the batch. Unlike indexing, its gradient sums in a fixed order on a CPU."""
     return values if origin is None else values.index_select(dim, origin)
 
 
@@ -115,13 +115,13 @@ def pack(samples: Sequence[Example] | Sequence[Comparison], device: torch.device
 
 
 def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from pageable memory would make the host wait until a GPU has done all its earlier work."""
+    """Copies through pinned memory. Any other copy makes the host wait until a GPU has done its earlier work."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _opening(tokens: list[int], segments: list[Segment]) -> int:
-    """Each segment keeps at least one token of its own."""
+    """Counts the first tokens that all sequences share. Each segment keeps at least one token of its own."""
     starts = [tokens[start : start + length - 1] for start, length, prefix in segments if prefix is None]
     common = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*starts, strict=False)))
     return common if len(starts) > 1 and common >= _LEAST_OPENING else 0

@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from kfp_rlhf.trainer.config.columns import SCORES, ReadOptions, column_name
+from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.pool import Pool, short_hash
 from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
-from kfp_rlhf.trainer.data.readers.formats import read_entries
-from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, Unusable
-from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unwrapped
-from kfp_rlhf.trainer.data.shapes.kinds import RECORDS
-from kfp_rlhf.trainer.data.shapes.readings import Reading, grade, readings
+from kfp_rlhf.trainer.data.readers.formats import read_raw_rows
+from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, RowError, Unusable
+from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unknown_shape, unwrapped
+from kfp_rlhf.trainer.data.shapes.readings import RECORDS, Reading, grade, readings
 from kfp_rlhf.trainer.data.shapes.replies import by_score
-from kfp_rlhf.trainer.data.shapes.unknown import unknown_shape
-from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled
+from kfp_rlhf.trainer.data.shapes.values import is_filled
 from kfp_rlhf.trainer.data.sources import Source, first_bytes
 from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.errors import InputError
@@ -36,6 +35,8 @@ _BURST, _BURST_SECONDS = 32, 0.01
 
 
 class Row(NamedTuple):
+    """The outcome of reading a row: a record, or the reason why it is dropped."""
+
     place: str
     shape: str  # What was recognised, in words.
     record: Record | None = None
@@ -44,7 +45,7 @@ class Row(NamedTuple):
     raw: Fields | Broken | None = None
     unread: tuple[str, ...] = ()  # The columns that hold something, and have no part in the shape.
     is_promptless: bool = False
-    source: str = ""  # Its address.
+    source: str = ""  # The address of its file.
 
 
 _Scored = tuple[Row, Conversation, float]  # A row with one reply, which is judged against the others to its prompt.
@@ -73,7 +74,7 @@ def read_rows(sources: Source | Sequence[Source], kind: str, options: ReadOption
 
 
 def _in_bursts(items: Iterator[T]) -> Iterator[T]:
-    """A step runs faster over several rows on end, while the processor's caches hold its code.
+    """Reads ahead a few items at a time, which is faster: the processor's caches then hold one step's code.
 
     Rows that are slow to make are large, so a burst also ends after a short time.
     """
@@ -100,7 +101,7 @@ def _all_rows(sources: Sequence[Source], kind: str, options: ReadOptions) -> Ite
                         is_data = True
                         seen.update(fields)
                         row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread, source=source.uri)
-                        found = _rows(row, dialect, fields, kind, pool, source.address, budget)
+                        found = _rows(row, dialect, fields, kind, pool, source.group, budget)
                         budgets.add(budget)
                         budget.add_rows(len(found))
                         yield from found
@@ -116,7 +117,7 @@ def _all_rows(sources: Sequence[Source], kind: str, options: ReadOptions) -> Ite
         # A pair may span two files, so all the files share one budget.
         shared = limits.Budget("the scored replies", sum(budget.packed for budget in budgets))
         for group in pool.groups():
-            yield from _paired(group, shared) if kind == "preferences" else _best(group())
+            yield from _paired(group, shared) if kind == PREFERENCES else _best(group())
 
 
 def first_fields(source: Source, options: ReadOptions) -> list[Fields]:
@@ -142,7 +143,7 @@ def _plain_rows(source: Source, options: ReadOptions) -> Iterator[tuple[limits.B
     """Each row's budget, in which its pairs count as rows, its place, a note on how it was stored, and its fields."""
     for name, path in source.files():
         place, budget = "", limits.Budget(name, path.stat().st_size)
-        for place, form, fields in read_entries(name, path, options):
+        for place, form, fields in read_raw_rows(name, path, options):
             if isinstance(fields, Broken):
                 yield budget, place, f" ({form})", fields
                 continue
@@ -150,7 +151,7 @@ def _plain_rows(source: Source, options: ReadOptions) -> Iterator[tuple[limits.B
             note = f" ({form}, with {mapping})" if mapping else f" ({form})"
             try:
                 plain = list(unwrapped(fields))
-            except limits.PastLimit as fault:
+            except RowError as fault:
                 raise InputError(f"{place}: {fault}") from None
             if len(plain) == 1:
                 yield budget, place, plain[0][1] + note, plain[0][0]
@@ -163,7 +164,7 @@ def _plain_rows(source: Source, options: ReadOptions) -> Iterator[tuple[limits.B
 
 
 def _require_empty(name: str, path: Path, options: ReadOptions) -> None:
-    """A text file that gives no rows is blank or a header. Any other single line was only taken for a header."""
+    """Refuses a text file with no rows, unless it is blank or a header. Its one line may have been data."""
     if first_bytes(name, path).startswith((b"PAR1", b"PK\x03\x04")):
         return
     with open_text(name, path, find_encoding(name, path)) as file:
@@ -173,22 +174,22 @@ def _require_empty(name: str, path: Path, options: ReadOptions) -> None:
 
 
 def _rows(
-    row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool, address: int, budget: limits.Budget
+    row: Row, dialect: Dialect, fields: Fields, kind: str, pool: Pool, scale: int, budget: limits.Budget
 ) -> list[Row]:
     try:
-        found = readings(dialect, fields, "instructions" if dialect.grade else kind)
-        merit = grade(dialect.grade, fields[dialect.grade]) if dialect.grade else 1
-        if dialect.grade and (kind == "preferences" or dialect.grade in SCORES):
-            conversation = RECORDS["instructions"](found[0])["messages"]
-            if len(conversation) == 1 and kind == "preferences":
+        found = readings(dialect, fields, INSTRUCTIONS if dialect.grade else kind)
+        score = grade(dialect.grade, fields[dialect.grade]) if dialect.grade else 1
+        if dialect.grade and (kind == PREFERENCES or dialect.grade in SCORES):
+            conversation = RECORDS[INSTRUCTIONS](found[0])["messages"]
+            if len(conversation) == 1 and kind == PREFERENCES:
                 raise Unusable("empty_prompt")
-            pool.add(conversation[:-1] or conversation, address, merit, (row, conversation, merit))
+            pool.add(conversation[:-1] or conversation, scale, score, (row, conversation, score))
             return []
-    except Unclear as doubt:
-        raise InputError(f"{row.place}: {doubt}") from None
+    except RowError as error:
+        raise InputError(f"{row.place}: {error}") from None
     except Unusable as fault:
         return [row._replace(dropped=fault.reason)]
-    rows = (_row(row, each if merit else each._replace(dropped="unwanted_reply"), kind) for each in found)
+    rows = (_row(row, each if score else each._replace(dropped="unwanted_reply"), kind) for each in found)
     return _counted(rows, budget) if len(found) > 1 else list(rows)
 
 
@@ -198,29 +199,29 @@ def _paired(group: Callable[[], Iterator[_Scored]], budget: limits.Budget) -> It
     kept = _best_and_worst(group()) if len(replies) > limits.REPLIES else {}
     if kept:
         replies = [(row, turns, kept[number]) for number, (row, turns, _) in enumerate(group()) if number in kept]
-    choices = by_score(replies, [merit for *_, merit in replies])
+    choices = by_score(replies, [score for *_, score in replies])
     pairs = (
-        _row(row, Reading(conversation, other and other[1], no_pair), "preferences")
+        _row(row, Reading(conversation, other and other[1], no_pair), PREFERENCES)
         for (row, conversation, _), other, no_pair, _ in choices
     )
     if len(choices) > 1:
         size = sum(limits.size_of(row.raw) for row, *_ in replies)
         try:
             limits.check_expanded(size * len(choices) // len(replies), "pairs")
-        except limits.PastLimit as fault:
+        except RowError as fault:
             raise InputError(f"{replies[0][0].place}: {fault}") from None
     yield from _counted(pairs, budget) if len(choices) > 1 else pairs
     for number, (row, conversation, _) in enumerate(group() if kept else ()):
         if number not in kept:
-            yield _row(row, Reading(conversation, dropped="surplus_reply"), "preferences")
+            yield _row(row, Reading(conversation, dropped="surplus_reply"), PREFERENCES)
 
 
 def _best_and_worst(group: Iterator[_Scored]) -> dict[int, float]:
     """The replies to keep, by their numbers in the group. One that is repeated is kept once, with its mean score."""
     texts: dict[bytes, tuple[int, list[float]]] = {}
-    for number, (_, conversation, merit) in enumerate(group):
-        texts.setdefault(short_hash(conversation[-1:]), (number, []))[1].append(merit)
-    means = [(number, statistics.mean(merits)) for number, merits in texts.values()]
+    for number, (_, conversation, score) in enumerate(group):
+        texts.setdefault(short_hash(conversation[-1:]), (number, []))[1].append(score)
+    means = [(number, statistics.mean(scores)) for number, scores in texts.values()]
     means.sort(key=lambda each: -each[1])
     half = limits.REPLIES // 2
     return dict(means[:half] + means[-half:])
@@ -239,9 +240,9 @@ def _counted(pairs: Iterable[Row], budget: limits.Budget) -> list[Row]:
 def _best(group: Iterator[_Scored]) -> Iterator[Row]:
     """Of the scored replies to one prompt, only those with the top score are there to be imitated."""
     top = None
-    for row, conversation, merit in group:
-        top = merit if top is None else top
-        yield _row(row, Reading(conversation, dropped=None if merit == top else "unwanted_reply"), "instructions")
+    for row, conversation, score in group:
+        top = score if top is None else top
+        yield _row(row, Reading(conversation, dropped=None if score == top else "unwanted_reply"), INSTRUCTIONS)
 
 
 def _row(row: Row, reading: Reading, kind: str) -> Row:
@@ -252,5 +253,5 @@ def _row(row: Row, reading: Reading, kind: str) -> Row:
         record = RECORDS[kind](reading)
     except Unusable as fault:
         return row._replace(dropped=fault.reason, key=key)
-    is_promptless = len(reading.conversation) == 1 and kind != "prompts"
+    is_promptless = len(reading.conversation) == 1 and kind != PROMPTS
     return Row(row.place, row.shape, record, None, key, row.raw, row.unread, is_promptless, row.source)

@@ -39,8 +39,7 @@ class Dataset(Generic[T]):
                     self.dropped[fault.reason] += 1
                     continue
                 self._offsets.append(file.tell())
-                pickle.dump(sample, file)
-                pickle.dump((number, _opening(record)), file)
+                pickle.dump((sample, number, _first_words(record)), file)
         if self.dropped:
             log.info(f"Dropped from the {name}: {self._why_dropped()}.")
 
@@ -57,20 +56,12 @@ class Dataset(Generic[T]):
         return {"used": len(self), "dropped": dict(self.dropped)}
 
     def take(self, indices: Iterable[int]) -> list[T]:
-        samples = []
-        with self._path.open("rb") as file:
-            for index in indices:
-                file.seek(self._offsets[index])
-                samples.append(pickle.load(file))
-        return samples
+        return [sample for sample, _, _ in self._load(indices)]
 
     def origin(self, index: int) -> tuple[int, str]:
-        """For a message: the number of a sample's row in its split, from 1, and the row's first words."""
-        with self._path.open("rb") as file:
-            file.seek(self._offsets[index])
-            pickle.load(file)
-            number, opening = pickle.load(file)
-        return number, opening
+        """Returns the number of a sample's row in its split, from 1, and the row's first words, for a message."""
+        [(_, number, words)] = self._load([index])
+        return number, words
 
     def blocks(self, size: int) -> Iterator[list[T]]:
         """Every sample once, in order."""
@@ -91,11 +82,17 @@ class Dataset(Generic[T]):
         epoch, index = divmod(step - 1, self.steps_per_epoch(size))
         return [int(row) for row in _order(len(self), seed, epoch)[index * size : (index + 1) * size]]
 
+    def _load(self, indices: Iterable[int]) -> Iterator[tuple[T, int, str]]:
+        with self._path.open("rb") as file:
+            for index in indices:
+                file.seek(self._offsets[index])
+                yield pickle.load(file)
+
     def _why_dropped(self) -> str:
         return ", ".join(f"{count} with {_REMEDIES[reason]}" for reason, count in self.dropped.items())
 
 
-def _opening(record: Record) -> str:
+def _first_words(record: Record) -> str:
     turns = record.get("messages") or record.get("prompt") or record.get("chosen", [])
     return next((turn["content"][:40] for turn in turns if turn["role"] != "system"), "")
 

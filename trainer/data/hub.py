@@ -30,7 +30,7 @@ class HubSplit:
 
     @classmethod
     def find(cls, uri: str) -> Self:
-        """This needs no `datasets`, which a launcher does not have."""
+        """Resolves the commit. It does not import `datasets`, which a launcher lacks."""
         name, options, revision = _parse(uri)
         from huggingface_hub import HfApi
 
@@ -61,9 +61,8 @@ class HubSplit:
         if Path(self.name).exists():
             raise InputError(f"The local path {self.name} hides {uri}. Run the command in another folder.")
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or the name goes to a bucket, whatever HF_ENDPOINT says.
-        config = _ask(
-            uri, lambda: datasets.load_dataset_builder(self.name, self.options.get("config"), revision=self.commit)
-        ).config
+        name = self.options.get("config")
+        config = _ask(uri, lambda: datasets.load_dataset_builder(self.name, name, revision=self.commit)).config
         if config.data_files is None:  # It fell back on an old copy in its cache.
             raise RlhfError(f"Cannot read {uri}: the hub did not list its files. Try again later.")
         splits = {str(split): urls for split, urls in config.data_files.items()}
@@ -77,7 +76,7 @@ class HubSplit:
 
 
 def pinned_data(uri: str, earlier: str = "") -> str:
-    """An address of data with its commit. It is that of `earlier`, if that pinned the same branch of the same data."""
+    """Returns the address with a commit. It takes that of `earlier`, if both name the same branch of the same data."""
     if scheme(uri) != "hf":
         return uri
     name, options, revision = _parse(uri)
@@ -101,7 +100,7 @@ def _parse(uri: str) -> tuple[str, dict[str, str], Revision]:
 
 
 def _ask(uri: str, call: Callable[[], Any]) -> Any:
-    """These errors are about the data set itself, so no waiting mends them."""
+    """Like `ask_hub`, but an error about the data set itself is an InputError, and is not retried."""
     from huggingface_hub import errors
 
     def explained() -> Any:

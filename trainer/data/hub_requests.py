@@ -30,7 +30,7 @@ class Revision(NamedTuple):
         return cls(ref or MAIN, last) if re.fullmatch("[0-9a-f]{40}", last) else cls(text or MAIN)
 
     def kept(self, earlier: "Revision") -> Self:
-        """With the commit that the same branch or tag had earlier."""
+        """Returns this revision with the earlier one's commit, if both name the same branch or tag."""
         return self._replace(commit=self.commit or earlier.commit) if self.ref == earlier.ref else self
 
     def __str__(self) -> str:
@@ -65,7 +65,7 @@ def waiting_out_outages(subject: str) -> Iterator[None]:
                 raise InputError(f"{failed}: {first_line(error)}. Check HF_ENDPOINT and SSL_CERT_FILE.") from None
             raise Outage(f"{failed}: the connection to the hub failed ({type(error).__name__})") from None
 
-    def patiently(request: Any, **options: Any) -> Any:
+    def send_with_retries(request: Any, **options: Any) -> Any:
         if request.url.path.endswith(_TELEMETRY):
             return send(request, **options)
         if failures:
@@ -76,7 +76,7 @@ def waiting_out_outages(subject: str) -> Iterator[None]:
             failures.append(error)
             raise
 
-    vars(client)["send"] = patiently
+    vars(client)["send"] = send_with_retries
     try:
         yield
     except Exception:
@@ -89,7 +89,7 @@ def waiting_out_outages(subject: str) -> Iterator[None]:
 
 
 def ask_hub(subject: str, call: Callable[[], T]) -> T:
-    """The result of a call to `huggingface_hub` or `datasets`. What the hub refuses is bad input."""
+    """Calls `huggingface_hub` or `datasets`, and retries through outages. A refusal by the hub is an InputError."""
     from huggingface_hub import errors, is_offline_mode
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from kfp_rlhf.trainer.data.records import RowError
 from kfp_rlhf.trainer.errors import InputError
 
 ROW_SIZE = 16 << 20  # Characters, or bytes in Parquet.
@@ -34,12 +35,8 @@ REDIRECTS = 30
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
-class PastLimit(InputError):
-    """Raised by code that does not know the row's place, which a caller puts before the message."""
-
-
 class Budget:
-    """What one file may unpack to, which depends on its size."""
+    """Counts the rows and the bytes that a file gives, against limits that depend on its size."""
 
     def __init__(self, name: str, packed: int) -> None:
         self.name, self.packed = name, packed
@@ -55,7 +52,7 @@ class Budget:
             )
 
     def add_unpacked(self, size: int, values: int = 0) -> None:
-        """An empty value takes no room in the file, but it takes time and a pointer."""
+        """Each value counts as 8 bytes, since even an empty one takes time and a pointer."""
         self.unpacked += size + 8 * values
         check_unpacked(self.name, self.packed, self.unpacked, UNPACKED_RATIO)
 
@@ -122,7 +119,7 @@ def is_too_deep(row: Any) -> bool:
 
 def check_turns(count: int) -> None:
     if count > TURNS:
-        raise PastLimit(f"a conversation has more turns than the limit of {TURNS:,}. Shorten or remove it.")
+        raise RowError(f"a conversation has more turns than the limit of {TURNS:,}. Shorten or remove it.")
 
 
 def size_of(value: Any) -> int:
@@ -135,7 +132,7 @@ def size_of(value: Any) -> int:
 
 def check_expanded(size: int, what: str) -> None:
     if size > EXPANDED_SIZE:
-        raise PastLimit(
+        raise RowError(
             f"a row, repeated for each of its {what}, is longer than the limit of {EXPANDED_SIZE:,} characters. "
             f"Give it fewer {what}, or less text."
         )

@@ -29,6 +29,8 @@ _JSON_ROW = re.compile(rb'[\s[\xef\xbb\xbf]*\{\s*"')
 
 
 class Listed(NamedTuple):
+    """A file that a listing found, and that has not been fetched yet."""
+
     uri: str
     name: str = ""  # What messages call it. It is empty for a source that is not listed here, such as the hub's.
     is_test_split: bool = False
@@ -103,7 +105,7 @@ def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
             return False
         return True
 
-    below = _in_bucket(folder) if scheme(folder) else _through_links(Path(folder or "/"), "", is_wanted)
+    below = walk_bucket(folder) if scheme(folder) else _walk_folder(Path(folder or "/"), "", is_wanted)
     versions = dict(itertools.islice((each for each in below if is_wanted(each[0])), MOST_FILES + 1))
     require_few(len(versions), address)
     names = [name for name in versions if is_note(name.rpartition("/")[2]) and not is_note(pattern[-1])]
@@ -143,16 +145,16 @@ def _absolute(uri: str) -> str:
 
 
 def _exists(address: str) -> bool:
-    """A name may hold a bracket without being a pattern."""
+    """Whether an address exists as it is written. A name may hold a bracket without being a pattern."""
     if not scheme(address):
         with contextlib.suppress(OSError):  # Listing the folder says what is wrong.
             return Path(address).exists()
         return False
-    return not re.search(r"[*?]", address) and bool(any(_in_bucket(address)) or _version(address, is_optional=True))
+    return not re.search(r"[*?]", address) and bool(any(walk_bucket(address)) or _version(address, is_optional=True))
 
 
 def _version(address: str, is_optional: bool) -> "ObjectVersion | None":
-    """Of the file at an address in a bucket. Keys that may read below a prefix are often refused the prefix itself."""
+    """Returns the version of a file in a bucket. A user who may read below a prefix is often refused the prefix."""
     if not scheme(address):
         return None
     from kfp_rlhf.trainer.store.bucket import bucket_and_key
@@ -163,17 +165,17 @@ def _version(address: str, is_optional: bool) -> "ObjectVersion | None":
     return None
 
 
-def _in_bucket(folder: str) -> Iterator[tuple[str, "ObjectVersion | None"]]:
+def walk_bucket(folder: str) -> Iterator[tuple[str, "ObjectVersion | None"]]:
     from kfp_rlhf.trainer.store.bucket import bucket_and_key
 
     bucket, prefix = bucket_and_key(f"{folder}/")
     return ((key[len(prefix) :], version) for key, version in bucket.walk(prefix) if version.size or key[-1] != "/")
 
 
-def _through_links(
+def _walk_folder(
     folder: Path, start: str, is_wanted: Callable[[str, bool], bool], above: tuple[Path, ...] = ()
 ) -> Iterator[tuple[str, None]]:
-    """A store never follows a link to a folder, since it also deletes. Data is often linked in."""
+    """Yields the files below a folder. Unlike the store, which also deletes, it follows links: data is often linked."""
     try:
         if not folder.is_dir() or (real := folder.resolve()) in above:
             return
@@ -182,6 +184,6 @@ def _through_links(
                 if not entry.is_dir():
                     yield start + entry.name, None
                 elif is_wanted(start + entry.name, True):
-                    yield from _through_links(Path(entry), f"{start}{entry.name}/", is_wanted, (*above, real))
+                    yield from _walk_folder(Path(entry), f"{start}{entry.name}/", is_wanted, (*above, real))
     except OSError as error:
         raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from None

@@ -12,51 +12,43 @@ from kfp_rlhf.trainer.data.records import Conversation
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 _SCHEMA = """
-    PRAGMA journal_mode = OFF;
-    CREATE TABLE items (prompt INTEGER, address INTEGER, merit REAL, item BLOB);
-    CREATE INDEX best_first ON items (prompt, address, merit DESC);
+    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    CREATE TABLE items (prompt INTEGER, scale INTEGER, score REAL, item BLOB);
+    CREATE INDEX best_first ON items (prompt, scale, score DESC);
 """
-# An address that ranks the replies to some prompt by itself has a scale of its own. All others become one address.
+# A scale stays apart if it ranks the replies to some prompt by itself. All others become one scale.
 _JOIN_UNRANKED = """
-    UPDATE items SET address = -1
-    WHERE address NOT IN (SELECT address FROM items GROUP BY prompt, address HAVING min(merit) < max(merit))
+    UPDATE items SET scale = -1
+    WHERE (SELECT count(DISTINCT scale) FROM items) > 1
+    AND scale NOT IN (SELECT scale FROM items GROUP BY prompt, scale HAVING min(score) < max(score))
 """
-_GROUPS = "SELECT DISTINCT prompt, address FROM items INDEXED BY best_first ORDER BY prompt, address"
-_ITEMS = "SELECT item FROM items INDEXED BY best_first WHERE prompt = ? AND address = ? ORDER BY merit DESC, rowid"
+_GROUPS = "SELECT DISTINCT prompt, scale FROM items INDEXED BY best_first ORDER BY prompt, scale"
+_ITEMS = "SELECT item FROM items INDEXED BY best_first WHERE prompt = ? AND scale = ? ORDER BY score DESC, rowid"
 
 
 class Pool:
     def __init__(self) -> None:
-        self._database: sqlite3.Connection | None = None
-        self._numbers: dict[bytes, int] = {}  # Of the prompts, in the order in which they first came.
-        self._addresses: set[int] = set()
+        self._database = sqlite3.connect(scratch_folder() / "pool")
+        self._database.executescript(_SCHEMA)
+        self._numbers: dict[bytes, int] = {}  # The prompts are numbered in the order in which they first came.
 
-    def add(self, prompt: Conversation, address: int, merit: float, item: Any) -> None:
-        if self._database is None:
-            self._database = sqlite3.connect(scratch_folder() / "pool")
-            self._database.executescript(_SCHEMA)
-        self._addresses.add(address)
+    def add(self, prompt: Conversation, scale: int, score: float, item: Any) -> None:
+        """Items with the same `scale` have scores that can be compared."""
         number = self._numbers.setdefault(short_hash(prompt), len(self._numbers))
-        self._database.execute("INSERT INTO items VALUES (?, ?, ?, ?)", (number, address, merit, pickle.dumps(item)))
+        self._database.execute("INSERT INTO items VALUES (?, ?, ?, ?)", (number, scale, score, pickle.dumps(item)))
 
     def groups(self) -> Iterator[Callable[[], Iterator[Any]]]:
-        """For each prompt and scale, a function that reads its items, the best first."""
-        if self._database is None:
-            return
-        if len(self._addresses) > 1:
-            self._database.execute(_JOIN_UNRANKED)
-        for group in self._database.execute(_GROUPS):
-            yield functools.partial(_items, self._database, group)
+        """Yields, for each prompt and scale, a function that reads its items with the best first."""
+        self._database.execute(_JOIN_UNRANKED)
+        return (functools.partial(self._items, group) for group in self._database.execute(_GROUPS))
 
     def close(self) -> None:
-        if self._database:
-            self._database.close()
+        self._database.close()
+
+    def _items(self, group: tuple[int, int]) -> Iterator[Any]:
+        # Pickle reads only what this process has written.
+        return (pickle.loads(item) for (item,) in self._database.execute(_ITEMS, group))
 
 
 def short_hash(turns: Conversation) -> bytes:
     return hashlib.sha256(json.dumps(turns).encode()).digest()[:16]
-
-
-def _items(database: sqlite3.Connection, group: tuple[int, int]) -> Iterator[Any]:
-    """Pickle reads only what this process has written."""
-    return (pickle.loads(item) for (item,) in database.execute(_ITEMS, group))

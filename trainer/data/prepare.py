@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kfp_rlhf.trainer.config.columns import ReadOptions
-from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.config.kinds import HELDOUT, KINDS, PROMPTS
 from kfp_rlhf.trainer.data.clean import Row, first_fields, read_rows
 from kfp_rlhf.trainer.data.records import Broken, Metrics, Split
 from kfp_rlhf.trainer.data.row_counts import RowCounts
 from kfp_rlhf.trainer.data.shapes.dialects import recognise
-from kfp_rlhf.trainer.data.shapes.kinds import prompt_of
+from kfp_rlhf.trainer.data.shapes.readings import prompt_of
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import side
 from kfp_rlhf.trainer.data.writer import KindWriter
@@ -31,14 +31,14 @@ def prepare_data(
     """`sources` are keyed as in the settings: by kind, or by `heldout_` and a kind."""
     options = options or ReadOptions()
     row_counts = {
-        setting: RowCounts([source.uri for source in files], setting.removeprefix("heldout_"))
+        setting: RowCounts([source.uri for source in files], setting.removeprefix(HELDOUT))
         for setting, files in sources.items()
         if files
     }
     splits = {kind: named_splits(sources, kind, options) for kind in KINDS}
     with (
         _rare_collections(),
-        contextlib.closing(_Prepared(folder, derive_prompts=not sources.get("prompts"))) as prepared,
+        contextlib.closing(_Prepared(folder, derive_prompts=not sources.get(PROMPTS))) as prepared,
     ):
         # Held-out rows come first: every other row is checked against them.
         reserved = set()
@@ -49,8 +49,8 @@ def prepare_data(
                 prepared.add(kind, row, "heldout")
 
         for kind in KINDS:
-            if counts := row_counts.get(f"heldout_{kind}"):
-                hold_out(kind, _read(sources[f"heldout_{kind}"], counts, options, max_dropped))
+            if counts := row_counts.get(HELDOUT + kind):
+                hold_out(kind, _read(sources[HELDOUT + kind], counts, options, max_dropped))
             for read_as, files in splits[kind].items():
                 hold_out(read_as, row_counts[kind].counting(read_rows(files, read_as, options)))
         for kind in filter(row_counts.get, KINDS):
@@ -80,19 +80,19 @@ def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, options: Re
             f"on one, name it as a source of its own. To hold them all out, give them as --heldout-{kind}."
         )
     log.info(f"Holding out {len(splits):,} of the files of {kind} by their names, such as {splits[0].uri}.")
-    given = {each.identity for each in sources.get(f"heldout_{kind}", ())}
+    given = {each.identity for each in sources.get(HELDOUT + kind, ())}
     found: dict[str, list[Source]] = {}
     for source in splits:
         if source.identity not in given:
             rows = first_fields(source, options)  # A published test split often has its answers taken out.
             has_answers = not rows or any(recognise(row, kind) for row in rows)
-            found.setdefault(kind if has_answers else "prompts", []).append(source)
+            found.setdefault(kind if has_answers else PROMPTS, []).append(source)
     return found
 
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Rows make no cycles, and each full garbage collection walks the digests of all the rows so far."""
+    """Collects garbage less often. Rows make no cycles, and a full collection walks the digests of all of them."""
     usual = gc.get_threshold()
     gc.set_threshold(100_000)
     try:
@@ -104,10 +104,10 @@ def _rare_collections() -> Iterator[None]:
 def _read(
     sources: Sequence[Source], counts: RowCounts, options: ReadOptions, max_dropped: float | None
 ) -> Iterator[Row]:
-    """A setting's rows, of which at least one must be usable. Its tally may hold its test splits' rows already."""
+    """Yields a setting's rows, of which one must be usable. `counts` may hold its test splits' rows already."""
     before = counts.usable
     yield from counts.counting(read_rows(sources, counts.kind, options))
-    counts.announce()
+    counts.report()
     if counts.usable == before:
         reasons = counts.reasons()
         raise InputError(
@@ -129,10 +129,10 @@ class _Prepared:
     def add(self, kind: str, row: Row, split: Split) -> None:
         if row.record is None or not self._writer(kind).add(row.record, split):
             self.drop(kind, row, row.dropped or "duplicate")
-        elif self.derive_prompts and kind != "prompts":
-            prompt = prompt_of(row.record["messages" if kind == "instructions" else "prompt"])
-            if prompt and not self._writer("prompts").add({"prompt": prompt}, split):
-                self._writer("prompts").dropped["duplicate"] += 1  # No row of the user's is lost, so none is listed.
+        elif self.derive_prompts and kind != PROMPTS:
+            prompt = prompt_of(row.record[KINDS[kind].columns[0]])
+            if prompt and not self._writer(PROMPTS).add({"prompt": prompt}, split):
+                self._writer(PROMPTS).dropped["duplicate"] += 1  # No row of the user's is lost, so none is listed.
 
     def drop(self, kind: str, row: Row, reason: str) -> None:
         self._writer(kind).dropped[reason] += 1

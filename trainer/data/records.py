@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, NamedTuple, Self, TypedDict
 
+from kfp_rlhf.trainer.errors import InputError
+
 
 class Message(TypedDict):
     role: str  # system, user or assistant
@@ -37,6 +39,10 @@ class Broken(NamedTuple):
 
     fault: str
     text: str
+
+
+class RowError(InputError):
+    """An error in a row, from code that does not know the row's place. A caller puts that before the message."""
 
 
 class Unusable(Exception):

@@ -58,10 +58,10 @@ class Renderer:
         self._stop = re.compile("|".join(re.escape(controls[id_]) for id_ in self.stop_ids if id_ in controls))
 
     def example(self, messages: Conversation, train_on: Literal["all", "last"] = "all") -> Example:
-        """A conversation to imitate. One that is too long loses its end; with `last`, its oldest turns go first."""
+        """Renders a conversation to imitate. A long one loses its end; with `last`, its oldest turns go first."""
         if train_on == "all":
             messages = self._first_turns(messages)
-        for prompt in self._shorter_and_shorter(messages[:-1], math.inf if train_on == "all" else self.max_length):
+        for prompt in self._truncations(messages[:-1], math.inf if train_on == "all" else self.max_length):
             pieces = [*self._pieces(prompt), _Piece(self._last_reply(prompt, messages[-1]), is_reply=True)]
             encoded = self._encode(pieces)
             if train_on == "all" or sum(map(len, encoded)) <= self.max_length:
@@ -84,9 +84,9 @@ class Renderer:
         return Example(ids[: len(mask)], mask)
 
     def prompt(self, messages: Conversation, reserve: int) -> Prompt:
-        """A generation prompt that leaves `reserve` tokens free. It loses its oldest turns, then its first words."""
+        """Renders a prompt that leaves `reserve` tokens free. A long one loses its oldest turns, then its start."""
         room = self.max_length - reserve
-        for shorter in self._shorter_and_shorter(messages, room):
+        for shorter in self._truncations(messages, room):
             ids = [id_ for piece_ids in self._encode(self._pieces(shorter)) for id_ in piece_ids]
             if len(ids) <= room:
                 return Prompt(ids, messages, cut=len(shorter) < len(messages))
@@ -102,8 +102,8 @@ class Renderer:
         return Prompt(start + ids[len(start) - room :], messages, cut=True)
 
     def comparison(self, prompt: Conversation, replies: Sequence[str], prompt_share: float = 0.5) -> Comparison:
-        """Replies to be scored. When space runs out, the prompt keeps at least its share."""
-        cue = self._pieces(next(self._shorter_and_shorter(prompt, self.max_length)))[-1].text
+        """Renders replies to be scored. It truncates the prompt before the replies, but not below its share."""
+        cue = self._pieces(next(self._truncations(prompt, self.max_length)))[-1].text
         texts = [self._last_reply(prompt, Message(role="assistant", content=reply)) for reply in replies]
         encoded = [self._encoder.encode(text, after=cue) for text in texts]
         least = max(math.ceil(prompt_share * self.max_length), min(self._cue_length + 2, self.max_length // 2))
@@ -141,11 +141,11 @@ class Renderer:
         return str(whole[len(before) :])
 
     def is_far_too_long(self, messages: Conversation, room: float) -> bool:
-        """Whether many turns cannot fit, which one rendering tells."""
+        """Whether a conversation of many turns clearly cannot fit. It takes only one rendering."""
         return len(messages) > _FEW_TURNS and self.length(messages) > room + _MARGIN
 
     def length(self, messages: Conversation) -> int:
-        """Of the uncut text, encoded in one piece. It ends with the cue, unless it ends with a reply."""
+        """Counts the tokens of the uncut text, encoded in one piece. Unless it ends with a reply, the cue follows."""
         text = self._template(self._escaped(messages), cue=messages[-1]["role"] != "assistant")
         return len(self._encoder.encode(text))
 
@@ -155,8 +155,8 @@ class Renderer:
         place = bisect.bisect(ends, False, key=lambda end: self.is_far_too_long(messages[:end], self.max_length))
         return messages[: ends[place]] if place < len(ends) else messages
 
-    def _shorter_and_shorter(self, prompt: Conversation, room: float) -> Iterator[Conversation]:
-        """The prompt without ever more of its oldest exchanges, from the first that may fit. System turns stay."""
+    def _truncations(self, prompt: Conversation, room: float) -> Iterator[Conversation]:
+        """Yields the prompt with ever more old exchanges removed, from the first that may fit. System turns stay."""
 
         def since(start: int) -> Conversation:
             return [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]

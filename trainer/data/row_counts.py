@@ -1,4 +1,4 @@
-"""What became of one setting's rows: told to the user, and held against the share that may be lost."""
+"""Counts what became of one setting's rows, logs it, and checks the share that was lost."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,18 +27,16 @@ class RowCounts:
 
     def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
-            self.add(row)
+            self.shapes[row.shape if row.shape in self.shapes or len(self.shapes) < _SHOWN else "other shapes"] += 1
+            if row.unread and len(self._unread) < _SHOWN:
+                self._unread |= dict.fromkeys(row.unread)
+            if row.dropped:
+                self.dropped[row.dropped] += 1
+                fault = f": {row.raw.fault}" if isinstance(row.raw, Broken) else ""
+                self._firsts.setdefault(row.dropped, row.place + fault)
+            if not self._is_sound.get(row.source):
+                self._is_sound[row.source] = row.dropped in (None, _SURPLUS, *_NO_FAULT)
             yield row
-
-    def add(self, row: Row) -> None:
-        self.shapes[row.shape if row.shape in self.shapes or len(self.shapes) < _SHOWN else "other shapes"] += 1
-        if row.unread and len(self._unread) < _SHOWN:
-            self._unread |= dict.fromkeys(row.unread)
-        if row.dropped:
-            self.dropped[row.dropped] += 1
-            self._firsts.setdefault(row.dropped, _where(row))
-        if not self._is_sound.get(row.source):
-            self._is_sound[row.source] = row.dropped in (None, _SURPLUS, *_NO_FAULT)
 
     @property
     def usable(self) -> int:
@@ -47,7 +45,7 @@ class RowCounts:
     def reasons(self) -> str:
         return "; ".join(f"{count:,} {why} (first at {self._firsts[why]})" for why, count in self.dropped.most_common())
 
-    def announce(self) -> None:
+    def report(self) -> None:
         found = ", ".join(f"{count:,} of {shape}" for shape, count in self.shapes.items()) or "none"
         unread = ", ".join(f"{name!r:.60}" for name in list(self._unread)[:_SHOWN])
         log.info(f"Read {self.kind} from {self.name}. Rows: {found}." + (unread and f" Columns not read: {unread}."))
@@ -67,7 +65,3 @@ class RowCounts:
                 f"{self.reasons()}. Mend those rows, or raise --max-dropped-fraction of `rlhf prepare`, which then "
                 "lists them all."
             )
-
-
-def _where(row: Row) -> str:
-    return row.place + (f": {row.raw.fault}" if isinstance(row.raw, Broken) else "")

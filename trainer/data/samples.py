@@ -44,7 +44,7 @@ class Prompt:
     ids: list[int]
     messages: Conversation
     cut: bool  # Whether the ids lack some of the text.
-    columns: Fields = field(default_factory=dict)  # The others of its row.
+    columns: Fields = field(default_factory=dict)  # Its row's other columns.
 
     @property
     def row(self) -> PromptRow:
@@ -55,7 +55,7 @@ class Prompt:
 
 
 def count_cut(prompts: Iterable[Prompt]) -> int:
-    """How many prompts lost their start. The user is told of any."""
+    """Counts the prompts that lost their start, and logs it if there are any."""
     if count := sum(prompt.cut for prompt in prompts):
         log.info(f"Prompts that lose their start, to leave room for max_new_tokens within max_length: {count}.")
     return count

@@ -2,15 +2,14 @@
 
 import functools
 import shutil
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter, ValidationError
 
 from kfp_rlhf.trainer.config.uris import scheme
-from kfp_rlhf.trainer.data.listing import Listed, list_files, local_copies, require_few
+from kfp_rlhf.trainer.data.listing import Listed, list_files, local_copies, require_few, walk_bucket
 from kfp_rlhf.trainer.data.sources import TEST_SPLIT, Source, open_file, open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.jsonfiles import to_json
@@ -19,21 +18,18 @@ from kfp_rlhf.trainer.store.manifest import FileEntry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
-if TYPE_CHECKING:
-    from kfp_rlhf.trainer.store.bucket import ObjectVersion
-
 
 def open_sources(uris: Iterable[str]) -> list[Source]:
     """The files of one setting, each once. Each address is a file, a folder, a prefix, a glob or a snapshot."""
     found: list[tuple[int, Source | Listed]] = []
     for number, uri in enumerate(uris):
-        files: Sequence[Source | Listed] = _thaw(uri) if uri.endswith(SNAPSHOT_SUFFIX) else list_files(uri)
+        files: Sequence[Source | Listed] = _read_snapshot(uri) if uri.endswith(SNAPSHOT_SUFFIX) else list_files(uri)
         found += [(number, each) for each in files]
         require_few(len(found), f"{uri} and the sources before it")
     paths = local_copies([each for _, each in found if isinstance(each, Listed)])
     opened = [(number, each if isinstance(each, Source) else _open(each, paths[each.uri])) for number, each in found]
     # A snapshot stands for all the addresses that were frozen in it.
-    return _each_once([((number, source.address), source) for number, source in opened])
+    return _each_once([((number, source.group), source) for number, source in opened])
 
 
 def _open(file: Listed, path: Path) -> Source:
@@ -44,25 +40,25 @@ def _open(file: Listed, path: Path) -> Source:
 
 
 def _each_once(found: Sequence[tuple[Hashable, Source]]) -> list[Source]:
-    """Marks each file with the number of its address. Addresses that share a file count as one."""
+    """Keeps each file once, and numbers the groups of files. Groups that share a file become one."""
     files: dict[tuple[str, str], tuple[Hashable, Source]] = {}
-    joined: dict[Hashable, Hashable] = {}
+    merged_into: dict[Hashable, Hashable] = {}
 
-    def whole(address: Hashable) -> Hashable:
-        while address in joined:
-            address = joined[address]
-        return address
+    def root(group: Hashable) -> Hashable:
+        while group in merged_into:
+            group = merged_into[group]
+        return group
 
-    for address, source in found:
-        earlier, kept = files.get(source.identity, (address, source))
-        if whole(earlier) != whole(address):
-            joined[whole(earlier)] = whole(address)
+    for group, source in found:
+        earlier, kept = files.get(source.identity, (group, source))
+        if root(earlier) != root(group):
+            merged_into[root(earlier)] = root(group)
         # A file that is also named on its own is no test split, whatever its name.
-        files[source.identity] = address, source if kept.is_test_split else kept
+        files[source.identity] = group, source if kept.is_test_split else kept
     numbers: dict[Hashable, int] = {}
     return [
-        source.at(numbers.setdefault(whole(address), len(numbers)) if len(files) > 1 else None)
-        for address, source in files.values()
+        source.in_group(numbers.setdefault(root(group), len(numbers)) if len(files) > 1 else None)
+        for group, source in files.values()
     ]
 
 
@@ -92,8 +88,8 @@ def freeze(sources: Sequence[Source], copies: Location, folder: Location, name: 
     return f"{folder.uri}/{name}{SNAPSHOT_SUFFIX}"
 
 
-def _thaw(uri: str) -> list[Source]:
-    """The copies are fetched together, when the first is read."""
+def _read_snapshot(uri: str) -> list[Source]:
+    """Returns a snapshot's sources. Their copies are fetched together, when the first is read."""
     folder, _, name = locate(uri).uri.rpartition("/")
     try:
         entries = TypeAdapter(list[dict[str, str]]).validate_json(locate(folder).read(name) or b"")
@@ -101,35 +97,26 @@ def _thaw(uri: str) -> list[Source]:
         raise InputError(f"There is no run's snapshot at {uri}. A data file needs another ending.") from None
     paths: dict[str, Path] = {}
 
-    def fetch() -> dict[str, Path]:
+    def files(entry: dict[str, str]) -> list[tuple[str, Path]]:
         if not paths:
-            paths.update(_fetch({entry["copy"] for entry in entries if "copy" in entry}))
-        return paths
+            paths.update(_fetch({each["copy"] for each in entries if "copy" in each}))
+        copy = entry["copy"]
+        if open_file(copy, "", paths[copy]).content != f"sha256:{_sha256(entry)}":
+            raise InputError(f"{copy}, the snapshot's copy of {entry['uri']}, is damaged. Delete it, and run again.")
+        return [(entry["name"], paths[copy])]
 
-    frozen = [Source(entry["uri"], entry["content"], functools.partial(_checked, entry, fetch)) for entry in entries]
+    frozen = [Source(entry["uri"], entry["content"], functools.partial(files, entry)) for entry in entries]
     return [
-        source if "copy" in entry else open_source(source.uri).at(source.address)
+        source if "copy" in entry else open_source(source.uri).in_group(source.group)
         for entry, source in zip(entries, frozen, strict=True)
     ]
 
 
 def _fetch(copies: set[str]) -> dict[str, Path]:
-    """A listing gives the versions, by which the cache knows the copies that an earlier run has fetched."""
-    versions: dict[str, ObjectVersion] = {}
-    for folder in {uri.rpartition("/")[0] for uri in copies if scheme(uri) == "s3"}:
-        from kfp_rlhf.trainer.store.bucket import Bucket
-
-        versions |= {f"{folder}/{name}": version for name, version in Bucket(folder).walk()}
+    """Fetches copies. It lists their versions first, by which the cache knows those that it has already."""
+    folders = {uri.rpartition("/")[0] for uri in copies if scheme(uri) == "s3"}
+    versions = {f"{folder}/{name}": version for folder in folders for name, version in walk_bucket(folder)}
     return local_copies([Listed(uri, version=versions.get(uri)) for uri in copies])
-
-
-def _checked(entry: dict[str, str], fetch: Callable[[], dict[str, Path]]) -> list[tuple[str, Path]]:
-    path = fetch()[entry["copy"]]
-    if open_file(entry["copy"], "", path).content != f"sha256:{_sha256(entry)}":
-        raise InputError(
-            f"{entry['copy']}, the snapshot's copy of {entry['uri']}, is damaged. Delete it, and run again."
-        )
-    return [(entry["name"], path)]
 
 
 def _sha256(entry: dict[str, str]) -> str:

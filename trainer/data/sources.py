@@ -22,7 +22,7 @@ _ENDINGS = re.compile(r"((?:\.[a-z0-9]{1,7}){0,2})$", re.IGNORECASE)  # They can
 BUILTIN = Path(__file__).parent / "builtin"
 # Marks at the end of a source's content. They change the result, so fingerprints must cover them.
 TEST_SPLIT = " split:heldout"  # Its name in a folder says so.
-_ADDRESS = " address:"  # In a setting of several files, the number of the address that gave it.
+_GROUP = " address:"  # In a setting of several files, those that one address gave share a number.
 _TEXT_ENDING = re.compile(r"\.(?:(jsonl?|ndjson)|csv|tsv)([.-][\d_-]+)?$")
 
 
@@ -36,19 +36,19 @@ class Source:
     @property
     def identity(self) -> tuple[str, str]:
         """The same for one file, whichever way it was named."""
-        return self.uri, self.content.partition(_ADDRESS)[0].removesuffix(TEST_SPLIT)
+        return self.uri, self.content.partition(_GROUP)[0].removesuffix(TEST_SPLIT)
 
     @property
     def is_test_split(self) -> bool:
-        return self.content.partition(_ADDRESS)[0].endswith(TEST_SPLIT)
+        return self.content.partition(_GROUP)[0].endswith(TEST_SPLIT)
 
     @property
-    def address(self) -> int:
-        return int(self.content.partition(_ADDRESS)[2] or 0)
+    def group(self) -> int:
+        return int(self.content.partition(_GROUP)[2] or 0)
 
-    def at(self, address: int | None) -> "Source":
-        mark = "" if address is None else f"{_ADDRESS}{address}"
-        return replace(self, content=self.content.partition(_ADDRESS)[0] + mark)
+    def in_group(self, group: int | None) -> "Source":
+        mark = "" if group is None else f"{_GROUP}{group}"
+        return replace(self, content=self.content.partition(_GROUP)[0] + mark)
 
 
 def open_source(uri: str) -> Source:
@@ -57,7 +57,10 @@ def open_source(uri: str) -> Source:
             path = local_path(uri)
             return open_file(str(path), path.name, path)
         case "builtin":
-            return _builtin(uri)
+            known = {f"builtin://{path.parent.name}/{path.name}": path for path in sorted(BUILTIN.glob("*/*.jsonl"))}
+            if uri not in known:
+                raise InputError(f"There is no built-in data set {uri}. {suggest(uri, known)}")
+            return open_file(uri, known[uri].name, known[uri])
         case "s3":
             return _from_bucket(uri)
         case "http" | "https":
@@ -99,14 +102,14 @@ def open_file(uri: str, name: str, path: Path) -> Source:
 
 
 def first_bytes(name: str, path: Path) -> bytes:
-    """Unpacked. Empty for a damaged file, whose fault is reported when its rows are read."""
+    """Returns a file's start, unpacked. It is empty for a damaged file, which is reported when its rows are read."""
     with contextlib.suppress(InputError), open_bytes(name, path) as file:
         return file.read(4096)
     return b""
 
 
 def _forced_format(name: str, path: Path) -> str:
-    """A mark for the rare file whose name makes it read otherwise than its bytes alone would."""
+    """Returns a mark for the fingerprint, if the file's name makes it read differently than its bytes alone would."""
     ending, is_tsv = _TEXT_ENDING.search(SUFFIX.sub("", name.lower())), ".tsv" in name.lower()
     if not (ending or is_tsv):
         return ""
@@ -116,13 +119,6 @@ def _forced_format(name: str, path: Path) -> str:
         mark = " format:json" if ending[1] else " format:table"
     header = next((line for line in text.splitlines() if b"\t" in line), b"")
     return mark + (" separator:tab" if is_tsv and re.search(b"[,;]", header) else "")
-
-
-def _builtin(uri: str) -> Source:
-    known = {f"builtin://{path.relative_to(BUILTIN).as_posix()}": path for path in sorted(BUILTIN.glob("*/*.jsonl"))}
-    if uri not in known:
-        raise InputError(f"There is no built-in data set {uri}. {suggest(uri, known)}")
-    return open_file(uri, known[uri].name, known[uri])
 
 
 def _from_bucket(uri: str) -> Source:

@@ -16,5 +16,5 @@ def split_key(conversation: Conversation, rejected: Conversation | None = None) 
 
 
 def side(key: bytes, fraction: float) -> Split:
-    """A larger fraction holds out all that a smaller one does."""
+    """Returns a key's side of the split. A larger fraction holds out all that a smaller one does."""
     return "heldout" if int.from_bytes(key[:8]) < fraction * 2**64 else "train"

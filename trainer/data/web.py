@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future, wait
 from http import HTTPStatus
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO
 
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.compression import CutShort, open_bytes
@@ -23,36 +23,32 @@ _NOT_YET = (HTTPStatus.ACCEPTED, HTTPStatus.PARTIAL_CONTENT)
 _UNTRUSTED = re.compile(r"\[SSL: \w*(CERTIFICATE|VERSION|UNSUPPORTED_PROTOCOL|HANDSHAKE_FAILURE)")
 
 
-class _Address(NamedTuple):
-    full: str
-    shown: str  # What messages and manifests call it, without its secrets.
+def download(url: str, path: Path, shown: str | None = None) -> Path:
+    """`shown` is what messages call the address, without its secrets."""
+    shown = shown or redact_uri(url)
 
+    def attempt() -> None:
+        response = _fetch(url, shown, path)
+        if response.raw.length_remaining is None and not response.raw.chunked:
+            # Such a body ends when its connection does, so only a second copy can show that it was whole.
+            size, response = path.stat().st_size, _fetch(url, shown, path)
+            if not size or path.stat().st_size != size:
+                raise Outage(f"Cannot download {shown}: the answer gives no length, and seems to be cut short")
+        if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip"):
+            _gunzip(shown, path)
 
-def download(address: str, path: Path, shown: str | None = None) -> Path:
-    url = _Address(address, shown or redact_uri(address))
-    Retrier("Check the address and the network, or try again later.").retry(lambda: _attempt(url, path))
+    Retrier("Check the address and the network, or try again later.").retry(attempt)
     return path
 
 
-def _attempt(url: _Address, path: Path) -> None:
-    response = _fetch(url, path)
-    if response.raw.length_remaining is None and not response.raw.chunked:
-        # Such a body ends when its connection does, so only a second copy can show that it was whole.
-        size, response = path.stat().st_size, _fetch(url, path)
-        if not size or path.stat().st_size != size:
-            raise Outage(f"Cannot download {url.shown}: the answer gives no length, and seems to be cut short")
-    if response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip"):
-        _decode(url, path)
-
-
-def _fetch(url: _Address, path: Path) -> "requests.Response":
+def _fetch(url: str, shown: str, path: Path) -> "requests.Response":
     """A socket's timeout starts again with each byte, so the transfer runs in a thread while its rate is watched."""
     timeout, before = request_timeout(), 0
     outcome: Future[requests.Response] = Future()
 
     def transfer() -> None:
         try:
-            outcome.set_result(_get(url, file, timeout))
+            outcome.set_result(_get(url, shown, file, timeout))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -61,33 +57,34 @@ def _fetch(url: _Address, path: Path) -> "requests.Response":
         while not wait([outcome], timeout).done:
             if file.tell() - before < limits.DOWNLOAD_RATE * timeout:
                 raise Outage(
-                    f"Cannot download {url.shown}: the server is silent, or slower than the limit of "
+                    f"Cannot download {shown}: the server is silent, or slower than the limit of "
                     f"{limits.DOWNLOAD_RATE:,} bytes a second"
                 )
             before = file.tell()
         return outcome.result()
 
 
-def _get(url: _Address, file: BinaryIO, timeout: float) -> "requests.Response":
-    """Errors never quote the library's own, which hold the address with its signature."""
+def _get(url: str, shown: str, file: BinaryIO, timeout: float) -> "requests.Response":
+    """Writes the body to a file. Its errors never quote those of requests, which hold the address's secrets."""
     import requests
     import urllib3
 
-    failed = f"Cannot download {url.shown}"
+    failed = f"Cannot download {shown}"
     try:
         with requests.Session() as session:
             session.max_redirects = limits.REDIRECTS
             session.headers["Accept-Encoding"] = "gzip"
-            session.hooks["response"].append(_skip_body_of_redirect)
-            with session.get(url.full, stream=True, timeout=timeout) as response:
+            # requests would read the body of a redirect into memory, however long it is.
+            session.hooks["response"].append(lambda response, **_: response.close() if response.is_redirect else None)
+            with session.get(url, stream=True, timeout=timeout) as response:
                 answer = f"{failed}: the server answered {response.status_code} {response.reason}"
                 if is_outage(response.status_code) or response.status_code in _NOT_YET:
                     raise Outage(answer)
                 if response.status_code not in _WHOLE:
                     raise InputError(f"{answer}. Check the address, and that it needs no login.")
-                _check_size(url, response.raw.length_remaining or 0)
+                _check_size(shown, response.raw.length_remaining or 0)
                 while chunk := response.raw.read1(_CHUNK, decode_content=False):
-                    _check_size(url, file.tell() + len(chunk))
+                    _check_size(shown, file.tell() + len(chunk))
                     file.write(chunk)
                 if response.raw.length_remaining:
                     raise Outage(f"{failed}: the connection failed (IncompleteRead)")
@@ -107,29 +104,23 @@ def _get(url: _Address, file: BinaryIO, timeout: float) -> "requests.Response":
         raise Outage(f"{failed}: the connection failed ({type(error).__name__})") from None
 
 
-def _skip_body_of_redirect(response: "requests.Response", **_: Any) -> None:
-    """requests would read it into memory, however long it is."""
-    if response.is_redirect:
-        response.close()
-
-
-def _check_size(url: _Address, size: int) -> None:
+def _check_size(shown: str, size: int) -> None:
     if size > limits.DOWNLOAD_SIZE:
         raise InputError(
-            f"{url.shown} is larger than the limit of {limits.DOWNLOAD_SIZE >> 30} GiB for a download. "
+            f"{shown} is larger than the limit of {limits.DOWNLOAD_SIZE >> 30} GiB for a download. "
             "Give it as a local file, or in S3."
         )
 
 
-def _decode(url: _Address, path: Path) -> None:
-    """urllib3 would do it, but with no bound, and it takes a gzip stream that is cut short for a whole one."""
+def _gunzip(shown: str, path: Path) -> None:
+    """Unpacks a file in place. urllib3 would do it with no limit, and would not notice that a stream is cut short."""
     packed = path.replace(path.with_suffix(".gz"))
     try:
-        with open_bytes(url.shown, packed) as content, path.open("wb") as file:
+        with open_bytes(shown, packed) as content, path.open("wb") as file:
             while chunk := content.read(_CHUNK):
-                _check_size(url, file.tell() + len(chunk))
+                _check_size(shown, file.tell() + len(chunk))
                 file.write(chunk)
     except CutShort:
-        raise Outage(f"Cannot download {url.shown}: the answer's gzip is cut short or damaged") from None
+        raise Outage(f"Cannot download {shown}: the answer's gzip is cut short or damaged") from None
     finally:
         packed.unlink()

@@ -1,7 +1,7 @@
 import pytest
 
 from kfp_rlhf.trainer.config.columns import ReadOptions
-from kfp_rlhf.trainer.data.readers.formats import read_entries
+from kfp_rlhf.trainer.data.readers.formats import read_raw_rows
 from tests import saving
 
 
@@ -11,7 +11,7 @@ def read(tmp_path):
 
     def read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_entries(name, tmp_path / name, ReadOptions(**options)))
+        return list(read_raw_rows(name, tmp_path / name, ReadOptions(**options)))
 
     return read
 

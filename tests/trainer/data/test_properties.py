@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.config import KINDS, columns, templates
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.prepare import prepare_data
-from kfp_rlhf.trainer.data.readers import json_cursor
+from kfp_rlhf.trainer.data.readers import json_rows
 from kfp_rlhf.trainer.data.records import Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison, Example
@@ -73,7 +73,7 @@ def saved_text(draw):
 @given(saved=saved_text(), window=st.sampled_from([1, 7, 1 << 20]))
 def test_rows_come_back_as_they_were_however_they_are_saved(read, saved, window):
     rows, name, content = saved
-    with mock.patch.object(json_cursor, "_CHUNK", window):
+    with mock.patch.object(json_rows, "_CHUNK", window):
         assert [entry.fields for entry in read(name, content)] == rows
 
 

@@ -1,9 +1,10 @@
-"""Read a file of any format as rows of named values. What the names mean is the business of `shapes`."""
+"""Read a file of any format as rows of named values. `shapes` decides what the names mean."""
 
 import codecs
 import contextlib
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -19,22 +20,16 @@ from kfp_rlhf.trainer.data.records import Broken, Fields
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
-_FOREIGN = {
-    b"\xd0\xcf\x11\xe0": "an Excel workbook in the old format, or one with a password",
-    b"\x1f\x8b": "compressed twice",
-    b"\x28\xb5\x2f\xfd": "compressed twice",
-    b"\xfd7zXZ": "compressed twice",
-    b"BZh9": "compressed twice",
-    b"\x04\x22\x4d\x18": "compressed with LZ4",
-    b"Obj\x01": "an Avro file",
-    b"%PDF-": "a PDF document",
-    b"\xff\xff\xff\xff": "an Arrow file",
-    b"ARROW1": "an Arrow file",
-    b"<!DOCTYPE": "a web page",
-    b"<!doctype": "a web page",
-    b"<html": "a web page",
-    b"```": "Markdown, with ``` around its data",
-    b"version https://git-lfs": "a Git LFS pointer",
+_FOREIGN = {  # How files start that are not data in a format that we read.
+    "an Excel workbook in the old format, or one with a password": (b"\xd0\xcf\x11\xe0",),
+    "compressed twice": (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9"),
+    "compressed with LZ4": (b"\x04\x22\x4d\x18",),
+    "an Avro file": (b"Obj\x01",),
+    "a PDF document": (b"%PDF-",),
+    "an Arrow file": (b"\xff\xff\xff\xff", b"ARROW1"),
+    "a web page": (b"<!DOCTYPE", b"<!doctype", b"<html"),
+    "Markdown, with ``` around its data": (b"```",),
+    "a Git LFS pointer": (b"version https://git-lfs",),
 }
 _TAR = re.compile(rb".{257}ustar[\0 ]", re.DOTALL)
 _IS_JSON = {".json": True, ".jsonl": True, ".ndjson": True, ".csv": False, ".tsv": False}
@@ -46,22 +41,22 @@ class RawRow(NamedTuple):
     fields: Fields | Broken  # By `column_name`.
 
 
-def read_entries(name: str, path: Path, options: ReadOptions) -> Iterator[RawRow]:
+def read_raw_rows(name: str, path: Path, options: ReadOptions) -> Iterator[RawRow]:
     """The libraries for Parquet and for workbooks are slow to load, so only a file that needs one loads it."""
     with open_bytes(name, path) as file:
         head = file.read(512)
     if _TAR.match(head):
         raise InputError(f"{name} is a tar archive. Unpack it, and give its files or their folder.")
     budget = limits.Budget(name, path.stat().st_size)
-    for mark, what in _FOREIGN.items():
-        if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(mark):
+    for what, marks in _FOREIGN.items():
+        if head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(marks):
             raise InputError(f"{name} is {what}. Give the data as JSONL, JSON, CSV, TSV, Parquet or .xlsx.")
     if head.startswith(b"PAR1") or _suffix(name) == ".parquet":
         from kfp_rlhf.trainer.data.readers.parquet_rows import parquet_rows
 
         with _unpacked(name, path) as whole:
             for number, row in parquet_rows(name, path, whole):
-                yield _entry(f"{name}, row {number}", "Parquet", row)
+                yield _raw_row(f"{name}, row {number}", "Parquet", row)
     elif head.startswith(b"PK\x03\x04"):
         from kfp_rlhf.trainer.data.readers.sheet_rows import sheet_rows
 
@@ -69,10 +64,10 @@ def read_entries(name: str, path: Path, options: ReadOptions) -> Iterator[RawRow
             for sheet, number, row in sheet_rows(name, whole, options, budget):
                 yield RawRow(f"{name}, sheet {sheet}, row {number}", f"sheet {sheet}", row)
     else:
-        yield from _text_entries(name, path, options, budget)
+        yield from _text_rows(name, path, options, budget)
 
 
-def _text_entries(name: str, path: Path, options: ReadOptions, budget: limits.Budget) -> Iterator[RawRow]:
+def _text_rows(name: str, path: Path, options: ReadOptions, budget: limits.Budget) -> Iterator[RawRow]:
     encoding = find_encoding(name, path)
     with open_text(name, path, encoding) as text:
         is_json = _IS_JSON.get(_suffix(name), text.read(4096).lstrip().startswith(("{", "[")))
@@ -81,7 +76,7 @@ def _text_entries(name: str, path: Path, options: ReadOptions, budget: limits.Bu
         for line, row in (json_rows if is_json else table_rows)(name, text, options.known):
             budget.add_rows(1)
             if is_json or row is not None:
-                yield _entry(f"{name}, line {line}", form, row)
+                yield _raw_row(f"{name}, line {line}", form, row)
 
 
 def _suffix(name: str) -> str:
@@ -89,33 +84,27 @@ def _suffix(name: str) -> str:
     return PurePosixPath(re.sub(r"[.-][\d_-]+$", "", SUFFIX.sub("", name.lower()))).suffix
 
 
-def _entry(place: str, form: str, row: object) -> RawRow:
+def _raw_row(place: str, form: str, row: object) -> RawRow:
+    if isinstance(row, list):
+        return RawRow(place, f"{form}, bare lists", {"messages": row})
     if isinstance(row, dict):
         limits.check_columns(place, len(row))
         fields = {column_name(key): value for key, value in row.items()}
-        if len(fields) < len(row):
-            repeated = first_repeat(map(column_name, row))
-            return RawRow(place, form, Broken(f"the column {repeated!r} is there twice", str(row)))
-        return RawRow(place, form, fields)
-    if isinstance(row, list):
-        return RawRow(place, f"{form}, bare lists", {"messages": row})
-    if isinstance(row, Broken):
-        return RawRow(place, form, row)
-    return RawRow(
-        place, form, Broken('a row must be an object, such as {"prompt": …}, or a list of messages', str(row))
-    )
+        if len(fields) == len(row):
+            return RawRow(place, form, fields)
+        row = Broken(f"the column {first_repeat(map(column_name, row))!r} is there twice", str(row))
+    elif not isinstance(row, Broken):
+        row = Broken('a row must be an object, such as {"prompt": …}, or a list of messages', str(row))
+    return RawRow(place, form, row)
 
 
 @contextlib.contextmanager
 def _unpacked(name: str, path: Path) -> Iterator[Path]:
-    """Parquet and workbooks are read from their ends, and a compressed file cannot go there quickly."""
+    """Gives an uncompressed copy. Parquet and workbooks need to seek, which is slow in a compressed file."""
     if not compression_of(path):
         yield path
         return
-    copy = scratch_folder() / "unpacked"
-    try:
-        with open_bytes(name, path) as content, copy.open("wb") as file:
-            shutil.copyfileobj(content, file)
-        yield copy
-    finally:
-        copy.unlink(missing_ok=True)
+    with open_bytes(name, path) as content, tempfile.NamedTemporaryFile(dir=scratch_folder()) as copy:
+        shutil.copyfileobj(content, copy)
+        copy.flush()
+        yield Path(copy.name)

@@ -1,5 +1,6 @@
 """Find a table's header below its title, and name the cells of its rows. Text files and workbooks share this."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from kfp_rlhf.trainer.log import log
 
 HEAD_LINES = 30  # The header is looked for in these.
 _LONGEST_NAME = 200
+_SPLIT_UP = "Give each table a file of its own."
 
 
 class Header(NamedTuple):
@@ -19,25 +21,23 @@ class Header(NamedTuple):
     named: dict[str, None]  # The names that are not empty, in order.
     hits: int  # How many of the names are known.
     longest: int  # No longer cell can be one of the names.
-    rival: int | None  # The line of another header above it, with rows of its own.
+    earlier: int | None  # The line of another header above it, with rows of its own.
 
     @property
-    def merit(self) -> tuple[int, bool, int, int]:
+    def rank(self) -> tuple[int, bool, int, int]:
         return self.hits, bool(self.hits) or len(self.names) > 1, -self.line, len(self.names)
 
-    def announce(self, place: str, is_titled: bool) -> None:
+    def report(self, place: str, is_titled: bool) -> None:
         limits.check_columns(place, len(self.names))
-        if self.rival:
-            raise InputError(
-                f"{place}: this is a header, and so is number {self.rival} above it. Give each table a file of its own."
-            )
+        if self.earlier:
+            raise InputError(f"{place}: this is a header, and so is number {self.earlier} above it. {_SPLIT_UP}")
         if repeated := first_repeat(filter(None, self.names)):
             raise InputError(f"{place}: the column '{repeated}' is there twice. Rename one.")
         if self.hits and is_titled:
             log.info(f"{place} is the header. What stands above it is left out.")
 
     def is_no_data(self, place: str, cells: Sequence[Any]) -> bool:
-        """A blank row, or the header again where two files were joined."""
+        """Whether a row is blank, or is the header again where two files were joined."""
         names = []
         for cell in filter(None, map(str, cells)):
             if words := cell.strip():
@@ -48,7 +48,7 @@ class Header(NamedTuple):
         if len(names) != len(self.named) or len(set(names)) < len(names):
             return not names
         if names != list(self.named):
-            raise InputError(f"{place}: the header comes again, in another order. Give each table a file of its own.")
+            raise InputError(f"{place}: the header comes again, in another order. {_SPLIT_UP}")
         return True
 
     def fields(self, cells: Sequence[Any]) -> Fields:
@@ -56,26 +56,21 @@ class Header(NamedTuple):
 
 
 def candidates(rows: Iterable[tuple[int, Sequence[Any]]], known: Collection[str]) -> Iterator[Header]:
-    widest, above, rival = 0, None, None
+    widest, above, earlier = 0, None, None
     for line, cells in rows:
         names = list(map(_name, cells[: limits.COLUMNS + 1]))
         filled, hits = sum(map(bool, names)), sum(name in known for name in names)
         # Below rows as wide as itself, a row with one known name is data that happens to hold the word.
         if filled > widest or filled == widest == 1 or hits > 1:
             longest = 2 * max(map(len, map(str, cells)))
-            yield Header(line, names, dict.fromkeys(filter(None, names)), hits, longest, rival)
+            yield Header(line, names, dict.fromkeys(filter(None, names)), hits, longest, earlier)
         widest = max(widest, filled)
-        rival = rival or (above if filled > 1 else None)
+        earlier = earlier or (above if filled > 1 else None)
         above = above or (line if hits > 1 else None)
 
 
 def first_repeat(names: Iterable[str]) -> str | None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            return name
-        seen.add(name)
-    return None
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def _name(cell: object) -> str:

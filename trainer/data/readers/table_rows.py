@@ -36,7 +36,7 @@ def table_rows(name: str, text: TextIO, known: Collection[str]) -> Iterator[tupl
     header, delimiter = found
     if len(header.names) == 1:
         delimiter = _delimiter_of(head[header.line :])
-    header.announce(f"{name}, line {header.line}", is_titled=bool("".join(head[: header.line - 1]).strip()))
+    header.report(f"{name}, line {header.line}", is_titled=bool("".join(head[: header.line - 1]).strip()))
     # A spreadsheet pads its rows with empty cells. Text in one of those has spilled from the cell before.
     width = max(index for index, column in enumerate(header.names, 1) if column)
     needed = max((index for index, column in enumerate(header.names, 1) if column in known), default=0)
@@ -90,11 +90,11 @@ def _find_header(head: list[str], usual: str, known: Collection[str]) -> tuple[H
     for delimiter in dict.fromkeys(usual + _DELIMITERS):
         reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
         found += [(header, delimiter) for header in candidates(((reader.line_num, cells) for cells in reader), known)]
-    return max(found, key=lambda each: each[0].merit, default=None)
+    return max(found, key=lambda each: each[0].rank, default=None)
 
 
 def _delimiter_of(lines: list[str]) -> str:
-    """Under a header of one name: what parts every row, with no space after it as there is in a sentence."""
+    """Finds the separator under a header of one name. It is in every row, and unlike punctuation has no space next."""
     rows = [_unquoted(line) for line in lines if line.strip()]
     parting = (each for each in _DELIMITERS if all(re.search(f"[{each}](?! )", row) for row in rows))
     return next(parting, _NO_DELIMITER)
@@ -105,6 +105,6 @@ def _unquoted(text: str) -> str:
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    """Whether a space leads every unquoted cell, in the header and the rows. Then it is syntax, and not text."""
+    """Whether a space prompt_parts every unquoted cell, in the header and the rows. Then it is syntax, and not text."""
     bare = re.compile(re.escape(delimiter) + r"[^ \n]")
     return f"{delimiter} " in lines[0] and not bare.search(_unquoted("".join(lines)))

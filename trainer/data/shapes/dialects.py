@@ -2,17 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import columns
-from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.config.columns import as_flags, column_name
+from kfp_rlhf.trainer.config.kinds import KINDS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.replies import Form, forms_of
 from kfp_rlhf.trainer.data.shapes.values import is_filled, listed
+from kfp_rlhf.trainer.errors import InputError
 
-RICHNESS = ("prompts", "instructions", "preferences")  # Each kind can be read as any kind before it.
+_RICHEST_FIRST = sorted(KINDS, key=lambda kind: -len(KINDS[kind].replies))
 _WRAPPERS = ("data", "rows", "records", "examples")
 _FAMILIES = {
     ("preferred_output",): "OpenAI",
@@ -22,6 +24,11 @@ _FAMILIES = {
     ("instruction", "output"): "Alpaca",
     ("context", "chosen"): "ColossalChat",
 }
+_SHOWN = 100
+_PAIR_MAPPINGS = (
+    " For two replies and a verdict, map response_a, response_b and winner. For a list, map ranked, or "
+    "responses and scores. For one scored reply to a row, map completion and score."
+)
 
 
 class Dialect(NamedTuple):
@@ -29,8 +36,8 @@ class Dialect(NamedTuple):
     forms: tuple[Form, ...]  # More than one must agree. With none, any reply is the end of the row's messages.
     grade: str | None  # The column that says how good the row's one reply is.
     blank: frozenset[str]
-    unread: tuple[str, ...]
-    has_lead: bool  # Whether it has a column for a prompt, which may be blank.
+    unread: tuple[str, ...]  # The columns that hold something, and have no part in the record.
+    has_prompt_column: bool  # Whether it has a column for a prompt, which may be blank.
 
 
 def unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
@@ -60,53 +67,49 @@ def _unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
 
 
 def recognise(row: Fields, kind: str) -> Dialect | None:
-    """How the row can be read as `kind`, if it can."""
-    dialect = _dialect if len(row) <= columns.FEW else _dialect.__wrapped__
+    """Returns the dialect in which the row can be read as `kind`, if there is one."""
+    dialect = _dialect if len(row) <= columns.MOST_CACHED else _dialect.__wrapped__
     return dialect(tuple(row), tuple(map(is_filled, row.values())), kind)
 
 
 def richest_kind(row: Fields) -> str | None:
-    """Replies that are scored one to a row count as instructions, since only other rows make pairs of them."""
-    found = ((kind, recognise(row, kind)) for kind in reversed(RICHNESS))
-    return next((kind for kind, dialect in found if dialect and not (kind == "preferences" and dialect.grade)), None)
+    """Returns the kind with the most replies that the row holds. One scored reply is not a pair by itself."""
+    found = ((kind, recognise(row, kind)) for kind in _RICHEST_FIRST)
+    return next((kind for kind, dialect in found if dialect and not (kind == PREFERENCES and dialect.grade)), None)
 
 
 @functools.lru_cache(maxsize=1024)
 def _dialect(names: tuple[str, ...], are_filled: tuple[bool, ...], kind: str) -> Dialect | None:
     present = frozenset(names)
-    leads = [name for name in columns.LEADS if name in present]
-    has_chat = any(name in leads for name in columns.CHATS)
+    prompt_parts = [name for name in columns.PROMPT_PARTS if name in present]
     filled = dict.fromkeys(itertools.compress(names, are_filled))
     blank = present.difference(filled)
     # A table that mixes shapes has the columns of all of them, and a row is in the one that it fills.
-    possible = [form for form in forms_of(present) if leads or form.kind == "preferences"]
-    forms = [form for form in possible if _any(form.replies, filled)]
+    possible = [form for form in forms_of(present) if prompt_parts or form.kind == PREFERENCES]
+    forms = [form for form in possible if filled.keys() & form.replies]
     forms = [form for form in forms if not any(set(form.replies) < set(other.replies) for other in forms)]
-    if not forms and not _any(columns.CHATS, filled):
+    if not forms and filled.keys().isdisjoint(columns.CHATS):
         forms = possible[:1]
 
-    pairs = [form for form in forms if form.kind == "preferences"]
+    pairs = [form for form in forms if form.kind == PREFERENCES]
     labels = [name for name in columns.LABELS if name in filled]
-    scores = [name for name in columns.SCORES if name in (present if kind == "preferences" else filled)]
-    grades = (scores or labels) if kind == "preferences" else (labels or scores)
-    grade = grades[0] if grades and not pairs and kind != "prompts" else None
-    if kind == "preferences" and not pairs and len(grades) != 1:
+    scores = [name for name in columns.SCORES if name in (present if kind == PREFERENCES else filled)]
+    grades = (scores or labels) if kind == PREFERENCES else (labels or scores)
+    grade = grades[0] if grades and not pairs and kind != PROMPTS else None
+    if kind == PREFERENCES and not pairs and len(grades) != 1:
         return None
-    if not forms and not (leads if kind == "prompts" else has_chat):
+    if not forms and not (prompt_parts if kind == PROMPTS else present.intersection(columns.CHATS)):
         return None
-    if kind == "preferences":
+    if kind == PREFERENCES:
         forms = pairs or forms
 
     systems = [name for name in columns.SYSTEMS if name in present]
-    read = [*systems, *leads, *(name for form in forms for name in form.replies + form.verdict), *filter(None, [grade])]
+    reply_parts = [name for form in forms for name in form.replies + form.verdict]
+    read = [*systems, *prompt_parts, *reply_parts, *filter(None, [grade])]
     family = next((f"{family} " for marks, family in _FAMILIES.items() if set(marks) <= set(read)), "")
     placed = {*read, *columns.TOOLS}
     unread = tuple(name for name in filled if name not in placed)
-    return Dialect(family + "/".join(dict.fromkeys(read)), tuple(forms), grade, blank, unread, bool(leads))
-
-
-def _any(names: Collection[str], among: Collection[str]) -> bool:
-    return any(name in among for name in names)
+    return Dialect(family + "/".join(dict.fromkeys(read)), tuple(forms), grade, blank, unread, bool(prompt_parts))
 
 
 def _wrapped_rows(row: Fields) -> list[Fields]:
@@ -122,3 +125,21 @@ def _objects(value: object) -> list[Fields]:
     except Unusable:
         return []
     return items if all(isinstance(item, dict) for item in items) else []
+
+
+def unknown_shape(place: str, fields: Fields, kind: str | None) -> InputError:
+    """Returns the error for a row in no known shape. It gives the columns found, and the mapping to write."""
+    found = ", ".join(f"{name!r:.60}" for name in list(fields)[:_SHOWN]) or "none"
+    found += f" and {len(fields) - _SHOWN:,} more" if len(fields) > _SHOWN else ""
+    held = richest_kind(fields)
+    needed = [] if fields.keys() & columns.PROMPT_PARTS else ["prompt"]
+    if not recognise({"prompt": "?"} | fields, kind or PROMPTS):
+        needed += [name for name in KINDS[kind or PROMPTS].replies if name not in fields]
+    spare = [name for name in fields if name not in columns.KNOWN]
+    guesses = spare if len(spare) == len(needed) else ["COLUMN"] * len(needed)
+    return InputError(
+        f"{place}: this is no known shape of {kind or 'data'}{f', though it can be read as {held}' if held else ''}. "
+        f"Columns found: {found}. Tell `rlhf prepare` which is which, as in "
+        f"{as_flags(*map('{}={}'.format, needed, guesses))}, or set `prepare.columns` in a recipe."
+        + (_PAIR_MAPPINGS if kind == PREFERENCES else "")
+    )

@@ -1,20 +1,20 @@
-"""From a row in a known dialect to whole conversations. What could be read in two ways is refused."""
+"""Turns a row into conversations, and those into a record. A row that could be read in two ways is refused."""
 
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import columns
 from kfp_rlhf.trainer.config.columns import as_flags
+from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.records import Conversation, Fields, Unusable
+from kfp_rlhf.trainer.data.records import Conversation, Fields, Record, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect
-from kfp_rlhf.trainer.data.shapes.prompt_turns import PromptTurns, read_prompt_turns, rivalry
 from kfp_rlhf.trainer.data.shapes.replies import Form
-from kfp_rlhf.trainer.data.shapes.turns import answered
+from kfp_rlhf.trainer.data.shapes.turns import PromptTurns, answered, conflict, read_prompt_turns
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, number, score
 
 
 class Reading(NamedTuple):
-    """Whole conversations, each with its prompt."""
+    """A conversation that a row gives, with its prompt. A pair has a second one, which ends in the worse reply."""
 
     conversation: Conversation
     rejected: Conversation | None = None
@@ -23,25 +23,18 @@ class Reading(NamedTuple):
 
 def readings(dialect: Dialect, row: Fields, kind: str) -> list[Reading]:
     """As preferences, a row gives each of its pairs. As another kind it gives one reading, of its best reply."""
-    try:
-        return _readings(dialect, row, kind)
-    except limits.PastLimit as fault:
-        raise Unclear(str(fault)) from None  # The caller names the row's place.
-
-
-def _readings(dialect: Dialect, row: Fields, kind: str) -> list[Reading]:
     filled = {name: value for name, value in row.items() if name not in dialect.blank} if dialect.blank else row
-    _refuse_doubts(dialect, filled, kind)
-    lead = read_prompt_turns(filled, dialect.blank)
-    limits.check_turns(len(lead.turns))
+    _refuse_unclear_columns(dialect, filled, kind)
+    prompt = read_prompt_turns(filled, dialect.blank)
+    limits.check_turns(len(prompt.turns))
     if not dialect.forms:
-        return [Reading(lead.whole(lead.turns))]
+        return [Reading(prompt.with_system(prompt.turns))]
     try:
-        found = _agreed(dialect, row, lead, kind)
+        found = _agreed(dialect, row, prompt, kind)
     except (Unclear, Unusable) as fault:
-        if kind != "prompts" or not lead.turns or getattr(fault, "reason", "") == "prompt_mismatch":
+        if kind != PROMPTS or not prompt.turns or getattr(fault, "reason", "") == "prompt_mismatch":
             raise
-        return [Reading(lead.whole(lead.turns))]  # What is wrong with the replies leaves the prompt good.
+        return [Reading(prompt.with_system(prompt.turns))]  # What is wrong with the replies leaves the prompt good.
     if len(found[0].conversation) == 1 and found[0].conversation[0]["content"]:
         _allow_no_prompt(dialect, row)
     return found
@@ -59,61 +52,61 @@ def grade(column: str, value: object) -> float:
     return word == "true"
 
 
-def _agreed(dialect: Dialect, row: Fields, lead: PromptTurns, kind: str) -> list[Reading]:
+def _agreed(dialect: Dialect, row: Fields, prompt: PromptTurns, kind: str) -> list[Reading]:
+    """Reads the row in each of its forms, which must give the same conversations."""
     first = dialect.forms[0]
-    found = _read(first, row, lead, kind)
+    found = _read(first, row, prompt, kind)
     for other in dialect.forms[1:]:
-        if [each.conversation for each in _read(other, row, lead, kind)] != [each.conversation for each in found]:
+        if [each.conversation for each in _read(other, row, prompt, kind)] != [each.conversation for each in found]:
             ours, theirs = first.replies + first.verdict, other.replies + other.verdict
             rivals = (next((name for name in a if name not in b), a[0]) for a, b in ((ours, theirs), (theirs, ours)))
-            raise rivalry("what gives the reply", *rivals)
+            raise conflict("what gives the reply", *rivals)
     return found
 
 
-def _read(form: Form, row: Fields, lead: PromptTurns, kind: str) -> list[Reading]:
-    choices, prompt = form.read(row), lead.turns
-    if len(choices) > 1 and kind == "preferences":  # Each pair has the prompt, and one that is dropped the whole row.
-        limits.check_expanded(len(choices) * (limits.size_of(row) + limits.VALUE_SIZE * len(prompt)), "pairs")
-    if prompt and prompt[-1]["role"] == "assistant":  # UltraFeedback's `messages` repeat the chosen side.
-        if answered(prompt[:-1], choices[0].best, lead.ends_in_a_cue) != prompt:
+def _read(form: Form, row: Fields, prompt: PromptTurns, kind: str) -> list[Reading]:
+    choices, turns = form.read(row), prompt.turns
+    if len(choices) > 1 and kind == PREFERENCES:  # Each pair has the prompt, and one that is dropped the whole row.
+        limits.check_expanded(len(choices) * (limits.size_of(row) + limits.VALUE_SIZE * len(turns)), "pairs")
+    if turns and turns[-1]["role"] == "assistant":  # UltraFeedback's `messages` repeat the chosen side.
+        if answered(turns[:-1], choices[0].best, prompt.ends_in_a_cue) != turns:
             raise Unclear(
                 "its messages end in a reply, and another column has a different one. "
                 f"Leave one out, with {as_flags('ignore=COLUMN')}."
             )
-        prompt = prompt[:-1]
+        turns = turns[:-1]
 
     wholes: dict[int, Conversation] = {}  # A reply is in many pairs, and is read once.
 
     def whole(reply: object) -> Conversation:
         if id(reply) not in wholes:
-            wholes[id(reply)] = lead.whole(answered(prompt, reply, lead.ends_in_a_cue))
+            wholes[id(reply)] = prompt.with_system(answered(turns, reply, prompt.ends_in_a_cue))
             limits.check_turns(len(wholes[id(reply)]))
         return wholes[id(reply)]
 
-    if kind == "preferences":
+    if kind == PREFERENCES:
         return [Reading(whole(best), whole(other), no_pair) for best, other, no_pair, _ in choices]
     best, other, _, no_best = choices[0]
     # With no prompt, both replies decide the side of the split, as they do for the pair.
-    rejected = whole(other) if not prompt and is_filled(other) else None
-    return [Reading(whole(best), rejected, no_best if kind == "instructions" else None)]
+    rejected = whole(other) if not turns and is_filled(other) else None
+    return [Reading(whole(best), rejected, no_best if kind == INSTRUCTIONS else None)]
 
 
-def _refuse_doubts(dialect: Dialect, row: Fields, kind: str) -> None:
+def _refuse_unclear_columns(dialect: Dialect, row: Fields, kind: str) -> None:
     for name in dialect.unread:
-        is_doubt = name in columns.PROMPT_DOUBTS or (name in columns.REPLY_DOUBTS and kind != "prompts")
-        if is_doubt and row[name] != "[]":  # That is how a table holds an empty list.
+        is_unclear = name in columns.UNCLEAR_WITH_PROMPT or (name in columns.UNCLEAR_WITH_REPLY and kind != PROMPTS)
+        if is_unclear and row[name] != "[]":  # That is how a table holds an empty list.
             raise Unclear(
                 f"the column '{name}' may change what the row means, and the shape {dialect.name} has no place for it. "
                 f"Merge it into the other columns, or leave it out with {as_flags(f'ignore={name}')}."
             )
-    for name in columns.TOOLS:
-        if name in row and row[name] != "[]":
-            raise Unusable("tool_calls")
+    if any(row.get(name, "[]") != "[]" for name in columns.TOOLS):
+        raise Unusable("tool_calls")
 
 
 def _allow_no_prompt(dialect: Dialect, row: Fields) -> None:
     """A blank `prompt` is how text with no prompt is written. A blank `question` is a mistake."""
-    if dialect.has_lead:
+    if dialect.has_prompt_column:
         if "prompt" not in row:
             raise Unusable("empty_prompt")
         return
@@ -123,3 +116,55 @@ def _allow_no_prompt(dialect: Dialect, row: Fields) -> None:
             f"the replies hold no prompt, and it may be in another column ({', '.join(others)}). Name it, as with "
             f"{as_flags(f'prompt={others[0]}')}. If there is none, add {as_flags(*(f'ignore={n}' for n in others))}."
         )
+
+
+def prompt_of(conversation: Conversation) -> Conversation:
+    return conversation[:-1] if conversation and conversation[-1]["role"] == "assistant" else conversation
+
+
+def _as_prompt(reading: Reading) -> Record:
+    if not (prompt := prompt_of(reading.conversation)):
+        raise Unusable("empty_prompt")
+    _check_prompt(prompt)
+    return {"prompt": prompt}
+
+
+def _as_instruction(reading: Reading) -> Record:
+    _check_reply(reading.conversation)
+    _check_prompt(reading.conversation[:-1])
+    return {"messages": reading.conversation}
+
+
+def _as_preference(reading: Reading) -> Record:
+    chosen, rejected = reading.conversation, reading.rejected or []
+    _check_reply(chosen)
+    _check_reply(rejected)
+    prompt = chosen[:-1]
+    if prompt != rejected[:-1]:
+        raise Unusable("different_prompts")
+    if chosen[-1] == rejected[-1]:
+        raise Unusable("identical_sides")
+    _check_prompt(prompt)
+    return {"prompt": prompt, "chosen": chosen[-1:], "rejected": rejected[-1:]}
+
+
+# For each kind, the function that makes its record or raises Unusable.
+RECORDS = {PROMPTS: _as_prompt, INSTRUCTIONS: _as_instruction, PREFERENCES: _as_preference}
+
+
+def _check_reply(conversation: Conversation) -> None:
+    if not conversation or conversation[-1]["role"] != "assistant" or not conversation[-1]["content"].strip():
+        raise Unusable("empty_reply")
+
+
+def _check_prompt(prompt: Conversation) -> None:
+    """A prompt is empty, or else an optional system turn and turns that alternate from the user to the user."""
+    if not prompt or (len(prompt) == 1 and prompt[0]["role"] == "user" and prompt[0]["content"].strip()):
+        return
+    roles = [turn["role"] for turn in (prompt[1:] if prompt[0]["role"] == "system" else prompt)]
+    if not roles:
+        raise Unusable("empty_prompt")
+    if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
+        raise Unusable("turns_do_not_alternate")
+    if not all(turn["content"].strip() for turn in prompt):
+        raise Unusable("empty_turn")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from kfp_rlhf.trainer.config import columns
 from kfp_rlhf.trainer.config.columns import as_flags, column_name
+from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PREFERENCES
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, listed, number, score
@@ -23,14 +24,16 @@ class Choice(NamedTuple):
 
     best: Any
     other: Any = None
-    no_pair: str | None = None  # Why it cannot be learnt as a preference,
-    no_best: str | None = None  # and why its first reply cannot be imitated.
+    no_pair: str | None = None  # Why it cannot be used as a preference.
+    no_best: str | None = None  # Why its first reply cannot be imitated.
 
 
 class Form(NamedTuple):
+    """One way in which columns give a row's replies."""
+
     kind: str
-    replies: tuple[str, ...]  # The columns that hold replies,
-    verdict: tuple[str, ...]  # and those that say which is better.
+    replies: tuple[str, ...]  # The columns that hold replies.
+    verdict: tuple[str, ...]  # The columns that say which is better.
     read: Callable[[Fields], list[Choice]]
 
 
@@ -42,25 +45,25 @@ def forms_of(names: Collection[str]) -> Iterator[Form]:
 
     for pair in present(*columns.PAIRS):
         scores = next(iter(present(*columns.PAIR_SCORES)), ())
-        yield Form("preferences", pair, scores, partial(_pair, pair, scores))
+        yield Form(PREFERENCES, pair, scores, partial(_pair, pair, scores))
     for sides in present(*columns.SIDES):
         winners = present(*zip(columns.WINNERS))
         for winner in winners:
-            yield Form("preferences", sides, winner, partial(_won, sides, winner[0]))
+            yield Form(PREFERENCES, sides, winner, partial(_won, sides, winner[0]))
         side_scores = (tuple(f"score{gap}{side[-1]}" for side in sides) for gap in ("_", ""))
         for scores in [] if winners else present(*side_scores):
-            yield Form("preferences", sides, scores, partial(_scored_sides, sides, scores))
+            yield Form(PREFERENCES, sides, scores, partial(_scored_sides, sides, scores))
     for ranked in present(*zip(columns.RANKED)):
-        yield Form("preferences", ranked, (), partial(_ranked, ranked[0]))
+        yield Form(PREFERENCES, ranked, (), partial(_ranked, ranked[0]))
     for several in present(*zip(columns.LISTS)):
         all_scores = present(*zip(columns.LIST_SCORES))
         if several == ("responses",) and "response" in names and not all_scores:
-            yield Form("preferences", ("response", "responses"), (), _against_the_rest)
+            yield Form(PREFERENCES, ("response", "responses"), (), _against_the_rest)
             continue
         for scores in all_scores or [()]:
-            yield Form("preferences", several, scores, partial(_scored_list, several[0], scores))
+            yield Form(PREFERENCES, several, scores, partial(_scored_list, several[0], scores))
     for single in present(*zip(columns.REPLIES)):
-        yield Form("instructions", single, (), partial(_single, single[0]))
+        yield Form(INSTRUCTIONS, single, (), partial(_single, single[0]))
 
 
 def by_score(replies: Sequence[Any], scores: Sequence[float]) -> list[Choice]:
@@ -136,12 +139,12 @@ def _reply(item: Any) -> Any:
 
 def _won(sides: tuple[str, ...], winner: str, row: Fields) -> list[Choice]:
     replies, ends, value = [row[side] for side in sides], [side[-1] for side in sides], row[winner]
-    figure = None if isinstance(value, bool) else number(value)
-    word = column_name(str(value)) if figure is None else f"{figure:g}"
+    numeral = None if isinstance(value, bool) else number(value)
+    word = column_name(str(value)) if numeral is None else f"{numeral:g}"
     named = _SIDE.fullmatch(word)
     if named and named[1] in ends:
         index = ends.index(named[1])
-    elif figure is not None:
+    elif numeral is not None:
         raise Unclear(
             f"'{winner}' is {word}, which could mean '{sides[0]}', '{sides[1]}' or a tie. Write a tie as `tie`, and "
             f"name each reply by its number, as in {as_flags(f'response_1={sides[0]}', f'response_2={sides[1]}')}."

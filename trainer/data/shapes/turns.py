@@ -1,12 +1,15 @@
-"""Read the value of a column as turns of a conversation: text, a transcript, or messages."""
+"""Reads text, transcripts and messages as the turns of a conversation, and a row's prompt from its columns."""
 
 import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.config import columns
+from kfp_rlhf.trainer.config.columns import as_flags, column_name
 from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
-from kfp_rlhf.trainer.data.shapes.values import is_filled, listed, number, text
+from kfp_rlhf.trainer.data.records import Conversation, Fields, Message, Unusable
+from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, listed, number, text
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -26,6 +29,66 @@ _STORED_MESSAGES = re.compile(
     rf"""|(?=.*["']from["']\s*:\s*["'](?:{"|".join(_ROLES)})["']))""",
     re.DOTALL,
 )
+
+
+class PromptTurns(NamedTuple):
+    """What stands before a row's reply: its system turn, its earlier turns and its question."""
+
+    system: Message | None
+    turns: Conversation  # From a column of messages, they may hold the reply too.
+    ends_in_a_cue: bool  # It was a transcript, which a reply continues.
+
+    def with_system(self, conversation: Conversation) -> Conversation:
+        if self.system and conversation[:1] != [self.system]:
+            conversation = [self.system, *conversation]
+        return [each for each in conversation if each["role"] != "system" or each["content"].strip()]
+
+
+def read_prompt_turns(row: Fields, blank: Collection[str]) -> PromptTurns:
+    """`row` has the columns that hold something, and `blank` names the others."""
+    system, asked, chat = (_only(row, names) for names in (columns.SYSTEMS, columns.QUESTIONS, columns.CHATS))
+    passages = tuple(name for name in columns.PASSAGES if name in row)
+    earlier = history(row["history"]) if "history" in row else []
+    question: Any = row.get(asked)
+    if passages == ("input",) and not asked and not chat:
+        question, passages = row["input"], ()
+    elif passages[:1] == ("context",) and is_dialogue(row["context"]):
+        if asked:
+            earlier += prompt_turns(row["context"])
+        else:
+            question = row["context"]
+        passages = passages[1:]
+
+    if passages:
+        if not asked and not chat and not set(blank).isdisjoint(columns.QUESTIONS):
+            raise Unusable("empty_prompt")
+        if asked in ("", "prompt") or chat or is_dialogue(question):  # Such a prompt may hold the passage already.
+            joining = f"instruction={asked}" if asked and not chat else f"prompt={passages[0]}"
+            raise Unclear(
+                f"the column '{passages[0]}' may change what the row means. Make it part of the prompt with "
+                f"{as_flags(joining)}, or leave it out with {as_flags(f'ignore={passages[0]}')}."
+            )
+        question = "\n\n".join(text(row[name]) for name in (asked, *passages))
+    turns = joined(earlier, prompt_turns(question))
+    if chat:
+        turns = joined(turns, messages(row[chat]))
+    return PromptTurns(turn("system", row[system]) if system else None, turns, is_open_transcript(question))
+
+
+def conflict(what: str, one: str, other: str) -> Unclear:
+    return Unclear(
+        f"both '{one}' and '{other}' could be {what}, and they differ. "
+        f"Leave one out, as with {as_flags(f'ignore={other}')}."
+    )
+
+
+def _only(row: Fields, names: Sequence[str]) -> str:
+    """Returns the first of these columns that the row has, if any. Its others must hold the same value."""
+    found = [name for name in names if name in row]
+    for other in found[1:]:
+        if row[other] != row[found[0]]:
+            raise conflict(f"the {found[0]}", found[0], other)
+    return found[0] if found else ""
 
 
 def normalised(words: str) -> str:
@@ -68,7 +131,7 @@ def answered(prompt: Conversation, reply: object, after_a_cue: bool) -> Conversa
 
 
 def joined(prompt: Conversation, rest: Conversation) -> Conversation:
-    """`rest` either goes on from the prompt, or holds the prompt itself."""
+    """Joins a prompt and more turns, which either continue the prompt or hold it already."""
     if not prompt or rest[: len(prompt)] == prompt:
         return rest
     if not rest or rest[0]["role"] == "assistant" or prompt[-1]["role"] != "user":
@@ -121,7 +184,7 @@ def _transcript(words: str) -> Conversation:
 
 
 def _spoken(parts: list[str]) -> Conversation:
-    """After what stands before the first speaker, the parts are a speaker and their words by turns."""
+    """Makes turns of a split transcript. After the first part, speakers and their words alternate."""
     limits.check_turns(len(parts) // 2)
     return [{"role": _SPEAKERS[parts[at]], "content": text(parts[at + 1])} for at in range(1, len(parts), 2)]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.readers.json_cursor import DECODER
-from kfp_rlhf.trainer.data.records import Unusable
+from kfp_rlhf.trainer.data.readers.json_rows import DECODER
+from kfp_rlhf.trainer.data.records import RowError, Unusable
 
-# One that could as well part thousands, as in 1,234, is left alone, and so is no number.
+# A comma that could also separate thousands, as in 1,234, does not match. Such a text is not a number.
 _DECIMAL_COMMA = re.compile(r"\s*[+-]?(?![1-9]\d{0,2},\d{3}\s*$)\d+,\d+\s*")
 _ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\d.}])(\s+(?=['"{\d-]))?""")
 _QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTALL)
@@ -23,12 +23,12 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _TOOL_PARTS = ("tool_use", "tool_result", "tool_call")
 
 
-class Unclear(Exception):
+class Unclear(RowError):
     """A row that can be read in more than one way. The message gives the cause and the remedy."""
 
 
 def is_filled(value: object) -> bool:
-    """pandas writes a missing value as NaN."""
+    """Whether a value is not blank. NaN is blank, since pandas writes a missing value so."""
     if isinstance(value, str):
         return bool(value) and not value.isspace()
     return value not in (None, [], {}) and not (isinstance(value, float) and math.isnan(value))
@@ -53,14 +53,14 @@ def text(value: object) -> str:
 
 
 def _part(part: object) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if not isinstance(part, dict) or kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-        raise Unusable("tool_calls" if kind in _TOOL_PARTS else "not_text")
-    return text(part["text"])
+    match part:
+        case {"type": name, "text": str(words)} if name in _TEXT_PARTS:
+            return text(words)
+    raise Unusable("tool_calls" if isinstance(part, dict) and part.get("type") in _TOOL_PARTS else "not_text")
 
 
 def number(value: Any) -> float | None:
-    """None for what is not a finite number."""
+    """Returns the value as a finite number, or None if it is not one."""
     if isinstance(value, str):
         if len(value) > _LONGEST_NUMBER:
             return None
@@ -72,7 +72,7 @@ def number(value: Any) -> float | None:
 
 
 def score(value: object, column: str) -> float:
-    """Higher is better, so a rank counts against its reply."""
+    """Returns a number for which higher is better, so a rank is negated."""
     found = number(value)
     if found is None:
         raise Unusable("bad_score")
@@ -86,7 +86,7 @@ def listed(value: object, reason: str) -> list[Any]:
     if isinstance(value, str) and value.lstrip().startswith("["):
         cell, value = value, _decoded(value.strip())
         if cell.count("[") + cell.count("{") > limits.NESTING and isinstance(value, list) and limits.is_too_deep(value):
-            raise limits.PastLimit(f"a list in a cell is nested past the limit of {limits.NESTING} levels. Flatten it.")
+            raise RowError(f"a list in a cell is nested past the limit of {limits.NESTING} levels. Flatten it.")
     if not isinstance(value, list):
         raise Unusable(reason)
     return value
@@ -94,12 +94,12 @@ def listed(value: object, reason: str) -> list[Any]:
 
 def _decoded(cell: str) -> Any:
     if limits.json_values(cell) > limits.VALUES:
-        raise limits.PastLimit(f"a list in a cell holds more values than the limit of {limits.VALUES:,}. Shorten it.")
+        raise RowError(f"a list in a cell holds more values than the limit of {limits.VALUES:,}. Shorten it.")
     with contextlib.suppress(ValueError, RecursionError):
         return DECODER.decode(cell)
     syntax = _QUOTED.sub('"', cell, count=limits.LITERAL_SIZE + 1)
     if len(syntax) > limits.LITERAL_SIZE:
-        raise limits.PastLimit(
+        raise RowError(
             f"a list in a cell is not JSON, and has more than the limit of {limits.LITERAL_SIZE:,} characters outside "
             "its quotes. Shorten it, or write it as JSON."
         )
