@@ -43,7 +43,7 @@ class Row(NamedTuple):
     dropped: str | None = None
     key: bytes = b""  # Decides a record's side of the split.
     raw: Fields | Broken | None = None
-    unread: tuple[str, ...] = ()  # The columns that hold something, and have no part in the shape.
+    others: tuple[str, ...] = ()  # The columns that hold something, and have no part in the shape.
     is_promptless: bool = False
     source: str = ""  # The address of its file.
 
@@ -100,7 +100,7 @@ def _all_rows(sources: Sequence[Source], kind: str, options: ReadOptions) -> Ite
                     elif dialect := recognise(fields, kind):
                         is_data = True
                         seen.update(fields)
-                        row = Row(place, dialect.name + note, raw=fields, unread=dialect.unread, source=source.uri)
+                        row = Row(place, dialect.name + note, raw=fields, others=dialect.others, source=source.uri)
                         found = _rows(row, dialect, fields, kind, pool, source.group, budget)
                         budgets.add(budget)
                         budget.add_rows(len(found))
@@ -254,4 +254,4 @@ def _row(row: Row, reading: Reading, kind: str) -> Row:
     except Unusable as fault:
         return row._replace(dropped=fault.reason, key=key)
     is_promptless = len(reading.conversation) == 1 and kind != PROMPTS
-    return Row(row.place, row.shape, record, None, key, row.raw, row.unread, is_promptless, row.source)
+    return Row(row.place, row.shape, record, None, key, row.raw, row.others, is_promptless, row.source)

@@ -1,10 +1,12 @@
 """What a stage's `data` setting names: a prepared artifact, or a raw file to prepare on the way."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kfp_rlhf.trainer.config import ArtifactType
+from kfp_rlhf.trainer.config.kinds import KINDS
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.data.records import Record, Split
@@ -39,8 +41,14 @@ class DataInput(ABC):
     def records(self, kind: str, split: Split) -> Iterator[Record]:
         import pyarrow.parquet  # Planning a job reads no rows, and stays quick without it.
 
-        for rows in pyarrow.parquet.ParquetFile(self._folder(kind) / f"{split}.parquet").iter_batches(1024):
-            yield from rows.to_pylist()
+        file = pyarrow.parquet.ParquetFile(self._folder(kind) / f"{split}.parquet")
+        others = [name for name in file.schema_arrow.names if name not in KINDS[kind].columns]
+        as_json = {field.name for field in file.schema_arrow if field.type == pyarrow.json_()}
+        for group in map(file.read_row_group, range(file.num_row_groups)):
+            for record in group.to_pylist():
+                found = {name: value for name in others if (value := record.pop(name)) is not None}
+                found |= {name: json.loads(found[name]) for name in as_json & found.keys()}
+                yield record | {"columns": found} if found else record
 
     def prepare(self, kinds: Sequence[str]) -> None:
         """Prepare a raw file now, and not when its rows are first read."""

@@ -9,13 +9,13 @@ from pathlib import Path
 from kfp_rlhf.trainer.config.columns import ReadOptions
 from kfp_rlhf.trainer.config.kinds import HELDOUT, KINDS, PROMPTS
 from kfp_rlhf.trainer.data.clean import Row, first_fields, read_rows
-from kfp_rlhf.trainer.data.records import Broken, Metrics, Split
+from kfp_rlhf.trainer.data.records import Broken, Metrics, Record, Split
 from kfp_rlhf.trainer.data.row_counts import RowCounts
 from kfp_rlhf.trainer.data.shapes.dialects import recognise
 from kfp_rlhf.trainer.data.shapes.readings import prompt_of
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import side
-from kfp_rlhf.trainer.data.writer import KindWriter
+from kfp_rlhf.trainer.data.writer import KindWriter, OtherColumns
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.artifact import DROPPED
@@ -36,10 +36,7 @@ def prepare_data(
         if files
     }
     splits = {kind: named_splits(sources, kind, options) for kind in KINDS}
-    with (
-        _rare_collections(),
-        contextlib.closing(_Prepared(folder, derive_prompts=not sources.get(PROMPTS))) as prepared,
-    ):
+    with _rare_collections(), _Prepared(folder, derive_prompts=not sources.get(PROMPTS)) as prepared:
         # Held-out rows come first: every other row is checked against them.
         reserved = set()
 
@@ -117,21 +114,22 @@ def _read(
     counts.require_at_most(max_dropped)
 
 
-class _Prepared:
+class _Prepared(contextlib.AbstractContextManager["_Prepared"]):
     """The output folder while it is being written."""
 
     def __init__(self, folder: Path, derive_prompts: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.derive_prompts = folder, derive_prompts
         self.writers: dict[str, KindWriter] = {}
+        self.other_columns = OtherColumns()
         self.dropped = (folder / DROPPED).open("w", encoding="utf-8", errors="backslashreplace")
 
     def add(self, kind: str, row: Row, split: Split) -> None:
-        if row.record is None or not self._writer(kind).add(row.record, split):
+        if row.record is None or not self._write(kind, row.record, row, split):
             self.drop(kind, row, row.dropped or "duplicate")
         elif self.derive_prompts and kind != PROMPTS:
             prompt = prompt_of(row.record[KINDS[kind].columns[0]])
-            if prompt and not self._writer(PROMPTS).add({"prompt": prompt}, split):
+            if prompt and not self._write(PROMPTS, {"prompt": prompt}, row, split):
                 self._writer(PROMPTS).dropped["duplicate"] += 1  # No row of the user's is lost, so none is listed.
 
     def drop(self, kind: str, row: Row, reason: str) -> None:
@@ -143,10 +141,19 @@ class _Prepared:
             entry["row"] = json.loads(json.dumps(row.raw, default=str), parse_constant=str)
         print(json.dumps(entry, ensure_ascii=False), file=self.dropped)
 
-    def close(self) -> None:
-        self.dropped.close()
-        for writer in self.writers.values():
-            writer.close()
+    def __exit__(self, failure: object, *_: object) -> None:
+        with self.dropped, contextlib.closing(self.other_columns):
+            for writer in self.writers.values():
+                writer.close()
+            if not failure:
+                self.other_columns.append_to(self.folder / PROMPTS)
+
+    def _write(self, kind: str, record: Record, row: Row, split: Split) -> bool:
+        """Writes a record, unless it is a duplicate. A prompt keeps the other columns of its first row."""
+        is_new = self._writer(kind).add(record, split)
+        if is_new and kind == PROMPTS and isinstance(row.raw, dict):
+            self.other_columns.add({name: row.raw[name] for name in row.others}, split)
+        return is_new
 
     def _writer(self, kind: str) -> KindWriter:
         if kind not in self.writers:

@@ -15,7 +15,7 @@ Split = Literal["train", "heldout"]
 
 # instructions: `messages`, which end with an assistant turn.
 # preferences: `prompt` (which may be empty), and `chosen` and `rejected`, each one assistant turn.
-# prompts: `prompt`, which ends with a user turn, and the row's other columns.
+# prompts: `prompt`, which ends with a user turn. Read from prepared data, it may have its row's other `columns`.
 Record = dict[str, Any]
 
 Fields = dict[str, Any]  # A raw row, by the names of its columns.
@@ -26,12 +26,17 @@ class PromptRow(NamedTuple):
     """A prompt as a reward sees it."""
 
     messages: Conversation
-    columns: Fields  # The row's others, such as the right answer.
+    columns: Fields  # The row's other columns, such as the right answer.
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        others = {name: value for name, value in record.items() if name != "prompt" and value is not None}
-        return cls(record["prompt"], others)
+        return cls(record["prompt"], record.get("columns", {}))
+
+
+class JsonNumber(str):
+    """A number in a JSON file, as it was typed. It is text in a conversation, and a number in another column."""
+
+    __slots__ = ()
 
 
 class Broken(NamedTuple):

@@ -22,14 +22,14 @@ class RowCounts:
         self.shapes: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
-        self._unread: dict[str, None] = {}
+        self._others: dict[str, None] = {}
         self._is_sound: dict[str, bool] = {}  # Whether each source has a row with no fault.
 
     def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
             self.shapes[row.shape if row.shape in self.shapes or len(self.shapes) < _SHOWN else "other shapes"] += 1
-            if row.unread and len(self._unread) < _SHOWN:
-                self._unread |= dict.fromkeys(row.unread)
+            if row.others and len(self._others) < _SHOWN:
+                self._others |= dict.fromkeys(row.others)
             if row.dropped:
                 self.dropped[row.dropped] += 1
                 fault = f": {row.raw.fault}" if isinstance(row.raw, Broken) else ""
@@ -47,8 +47,8 @@ class RowCounts:
 
     def report(self) -> None:
         found = ", ".join(f"{count:,} of {shape}" for shape, count in self.shapes.items()) or "none"
-        unread = ", ".join(f"{name!r:.60}" for name in list(self._unread)[:_SHOWN])
-        log.info(f"Read {self.kind} from {self.name}. Rows: {found}." + (unread and f" Columns not read: {unread}."))
+        others = ", ".join(f"{name!r:.60}" for name in list(self._others)[:_SHOWN])
+        log.info(f"Read {self.kind} from {self.name}. Rows: {found}." + (others and f" Other columns: {others}."))
         if self.dropped:
             log.info(f"Dropped from it: {self.reasons()}.")
         if len(self._is_sound) > 1 and (ruined := [uri for uri, is_sound in self._is_sound.items() if not is_sound]):

@@ -1,19 +1,30 @@
 """Write the records of one kind, each once, to the two sides of the split."""
 
+import contextlib
 import hashlib
+import json
 import marshal
+import math
+import pickle
+import re
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kfp_rlhf.trainer.config.columns import as_flags
 from kfp_rlhf.trainer.config.kinds import KINDS
-from kfp_rlhf.trainer.data.records import Metrics, Record, Split
+from kfp_rlhf.trainer.data import limits
+from kfp_rlhf.trainer.data.records import Fields, JsonNumber, Metrics, Record, Split
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 _CONVERSATION = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
+_SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+_JSON = pa.json_()
 _GROUP_BYTES = 1 << 20
 
 
@@ -42,6 +53,76 @@ class KindWriter:
     def close(self) -> None:
         for file in self.files.values():
             file.close()
+
+
+class OtherColumns:
+    """The other columns of the prompts' rows. They wait on disk, since their types are known only at the end."""
+
+    def __init__(self) -> None:
+        self.types: dict[str, pa.DataType] = {}
+        self.left_out: str | None = None
+        self.waiting = {split: (scratch_folder() / split).open("w+b") for split in get_args(Split)}
+
+    def add(self, columns: Fields, split: Split) -> None:
+        """Takes the columns of the prompt that was written last."""
+        kept = {}
+        for name, value in columns.items():
+            has_room = name in self.types or len(self.types) < limits.KEPT_COLUMNS
+            if has_room and name.isprintable() and len(name) <= limits.KEPT_NAME_SIZE:
+                kept[name] = _json_value(value)
+                found = _type_of(kept[name])
+                self.types[name] = found if self.types.get(name, found) == found else _JSON
+            else:
+                self.left_out = self.left_out or name
+        pickle.dump(kept, self.waiting[split])
+
+    def append_to(self, folder: Path) -> None:
+        """Rewrites the finished files of the prompts with these columns, if there are any."""
+        if self.left_out:
+            log.info(
+                f"The prompts lose the column {self.left_out!r:.60}, and maybe more. They keep {limits.KEPT_COLUMNS}, "
+                f"with printable names of up to {limits.KEPT_NAME_SIZE} characters. Use {as_flags('ignore=COLUMN')}."
+            )
+        if self.types:
+            log.info(f"The prompts keep these columns for a reward: {', '.join(self.types)}.")
+            for split in self.waiting:
+                self._rewrite(folder, split)
+
+    def close(self) -> None:
+        for file in self.waiting.values():
+            file.close()
+
+    def _rewrite(self, folder: Path, split: Split) -> None:
+        path, waiting = folder / f"{split}.parquet", self.waiting[split]
+        as_json = {name for name, type_ in self.types.items() if type_ == _JSON}
+        draft = path.with_suffix(".tmp")
+        waiting.seek(0)
+        schema = pa.schema([*pq.read_schema(path), *self.types.items()])
+        with pq.ParquetFile(path) as prompts, contextlib.closing(_File(draft, schema)) as file:
+            for group in map(prompts.read_row_group, range(prompts.num_row_groups)):
+                for record in group.to_pylist():
+                    columns = pickle.load(waiting)
+                    record |= columns | {name: json.dumps(columns[name]) for name in as_json & columns.keys()}
+                    file.add(record, len(marshal.dumps(record, 2)))
+        draft.replace(path)
+
+
+def _json_value(value: Any) -> Any:
+    """Returns a value in JSON's types. What JSON lacks, such as a date, bytes or infinity, becomes text."""
+    if isinstance(value, dict):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_json_value, value))
+    if isinstance(value, JsonNumber) and math.isfinite(float(value)):
+        return json.loads(value)
+    is_json = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_json else str(value)
+
+
+def _type_of(value: Any) -> pa.DataType:
+    is_too_large = isinstance(value, int) and value.bit_length() > 63
+    has_surrogate = isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value)
+    return _JSON if is_too_large or has_surrogate else _SCALARS.get(type(value), _JSON)
 
 
 class _File:

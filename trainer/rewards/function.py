@@ -26,13 +26,13 @@ class FunctionReward:
     world: "World"
 
     def score(self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]]) -> list[list[float]]:
-        """The ranks share the calls."""
+        """Each rank scores a share of the prompts, and all ranks get all scores."""
         mine = self.world.share([1] * len(prompts))
         return self.world.collect({row: [self.function(prompts[row], text) for text in replies[row]] for row in mine})
 
 
 def load_function(source: ModelSource) -> Score:
-    """`function(prompt, reply, COLUMN, ...) -> float`, where `prompt` is a list of messages and `reply` is text."""
+    """Loads `function(prompt, reply, COLUMN, ...) -> float`. `prompt` is a list of messages, and `reply` is text."""
     try:
         defined = runpy.run_path(str(source.fetch()), run_name="rlhf_judge")
     except Exception as error:
@@ -59,12 +59,14 @@ def load_function(source: ModelSource) -> Score:
 
 
 def _columns_for(parameters: list[inspect.Parameter], columns: Fields, judge: str) -> Fields:
-    """Those that the function names after the prompt and the reply. With `**columns`, it gets the rest too."""
+    """Returns the columns that the function names after the prompt and the reply. `**columns` takes the rest too."""
     named = [each for each in parameters[2:] if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     for missing in (each.name for each in named if each.default is each.empty and each.name not in columns):
         raise InputError(
             f"The judge {judge} takes the column '{missing}', and a prompt has no value there. Its other columns are: "
-            f"{', '.join(columns) or 'none'}. Give the parameter a default, or prepare prompts that have that column."
+            f"{', '.join(columns) or 'none'}. If only some rows have it, give the parameter a default. If it was read "
+            "as a reply, give its file as --prompts too. Data that an earlier version prepared has no other columns: "
+            "delete that artifact, or choose a new output or root, and prepare it again."
         )
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
     wanted = columns.keys() - {each.name for each in parameters[:2]} if takes_all else {each.name for each in named}

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from kfp_rlhf.trainer.config.columns import column_name
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.header import first_repeat
-from kfp_rlhf.trainer.data.records import Broken
+from kfp_rlhf.trainer.data.records import Broken, JsonNumber
 from kfp_rlhf.trainer.errors import InputError, first_line
 
 _ROW_START = re.compile(r'\{|\[\{ *"(role|from|content|value)"', re.IGNORECASE)
@@ -26,8 +26,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-# A number stays as it was typed, as in a table.
-DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=str, parse_float=str)
+DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_int=JsonNumber, parse_float=JsonNumber)
 
 
 class _Invalid(Exception):

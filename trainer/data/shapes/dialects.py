@@ -36,7 +36,7 @@ class Dialect(NamedTuple):
     forms: tuple[Form, ...]  # More than one must agree. With none, any reply is the end of the row's messages.
     grade: str | None  # The column that says how good the row's one reply is.
     blank: frozenset[str]
-    unread: tuple[str, ...]  # The columns that hold something, and have no part in the record.
+    others: tuple[str, ...]  # The columns that hold something, and have no part in the record.
     has_prompt_column: bool  # Whether it has a column for a prompt, which may be blank.
 
 
@@ -57,7 +57,7 @@ def _unwrapped(row: Fields) -> Iterator[tuple[Fields, str]]:
             yield shared | {column_name(str(key)): value for key, value in instance.items()}, " in instances"
     elif isinstance(request := row.get("input"), dict) and "messages" in request:
         yield {name: value for name, value in row.items() if name != "input"} | request, " in input"
-    elif "instruction" in row and isinstance(output := row.get("output"), list) and str in map(type, output):
+    elif "instruction" in row and isinstance(output := row.get("output"), list) and _has_text(output):
         yield {"ranked" if name == "output" else name: value for name, value in row.items()}, " output, best first"
     elif columns.KNOWN.isdisjoint(row) and (rows := _wrapped_rows(row)):
         for item in rows:
@@ -108,8 +108,10 @@ def _dialect(names: tuple[str, ...], are_filled: tuple[bool, ...], kind: str) ->
     read = [*systems, *prompt_parts, *reply_parts, *filter(None, [grade])]
     family = next((f"{family} " for marks, family in _FAMILIES.items() if set(marks) <= set(read)), "")
     placed = {*read, *columns.TOOLS}
-    unread = tuple(name for name in filled if name not in placed)
-    return Dialect(family + "/".join(dict.fromkeys(read)), tuple(forms), grade, blank, unread, bool(prompt_parts))
+    if kind == PROMPTS and filled.keys() & prompt_parts:  # Otherwise the prompt is taken from the replies.
+        placed -= set(reply_parts)
+    others = tuple(name for name in filled if name not in placed)
+    return Dialect(family + "/".join(dict.fromkeys(read)), tuple(forms), grade, blank, others, bool(prompt_parts))
 
 
 def _wrapped_rows(row: Fields) -> list[Fields]:
@@ -117,6 +119,10 @@ def _wrapped_rows(row: Fields) -> list[Fields]:
     found = [row[name] for name in _WRAPPERS if name in row]
     rows = _objects(found[0]) if len(found) == 1 else []
     return rows if rows and not columns.KNOWN.isdisjoint(column_name(str(key)) for key in rows[0]) else []
+
+
+def _has_text(items: list[object]) -> bool:
+    return any(isinstance(item, str) for item in items)
 
 
 def _objects(value: object) -> list[Fields]:

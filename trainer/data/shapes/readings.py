@@ -93,7 +93,7 @@ def _read(form: Form, row: Fields, prompt: PromptTurns, kind: str) -> list[Readi
 
 
 def _refuse_unclear_columns(dialect: Dialect, row: Fields, kind: str) -> None:
-    for name in dialect.unread:
+    for name in dialect.others:
         is_unclear = name in columns.UNCLEAR_WITH_PROMPT or (name in columns.UNCLEAR_WITH_REPLY and kind != PROMPTS)
         if is_unclear and row[name] != "[]":  # That is how a table holds an empty list.
             raise Unclear(
@@ -110,7 +110,7 @@ def _allow_no_prompt(dialect: Dialect, row: Fields) -> None:
         if "prompt" not in row:
             raise Unusable("empty_prompt")
         return
-    texts = [name for name in dialect.unread if isinstance(row[name], str | list) and number(row[name]) is None]
+    texts = [name for name in dialect.others if isinstance(row[name], str | list) and number(row[name]) is None]
     if others := [name for name in texts if name.rpartition("_")[2] != "id"]:
         raise Unclear(
             f"the replies hold no prompt, and it may be in another column ({', '.join(others)}). Name it, as with "

@@ -37,7 +37,7 @@ def is_filled(value: object) -> bool:
 def text(value: object) -> str:
     if isinstance(value, str):
         if value.isascii():
-            return value
+            return str(value)  # It may be a JsonNumber.
         try:
             value.encode()
         except UnicodeEncodeError:  # Half of a surrogate pair, which a JSON escape can spell.
