@@ -114,7 +114,7 @@ def _json_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_json_value, value))
     if isinstance(value, JsonNumber) and math.isfinite(float(value)):
-        return json.loads(value)
+        return int(value) if value.lstrip("-").isdigit() else float(value)
     is_json = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
     return value if is_json else str(value)
 

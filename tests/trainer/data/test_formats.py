@@ -66,7 +66,7 @@ TURKISH = "İskelenin yanındaki ışıklardan sağa dönün."  # noqa: RUF001
 CZECH = "Obchod je přímo u řeky. Děkujeme za návštěvu."
 
 
-@pytest.mark.parametrize("ascii_rows", [0, 300])
+@pytest.mark.parametrize("ascii_rows", [0, 220])
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
@@ -76,6 +76,8 @@ CZECH = "Obchod je přímo u řeky. Děkujeme za návštěvu."
         (CZECH, "iso8859-2"),
         ("Привет", "cp1251"),
         ("你好世界", "gbk"),
+        ("Πού είναι το κατάστημα", "cp1253"),
+        ("café ", "cp1252"),
         ("Où est la crème brûlée ? À côté du café.", "cp1252"),
         (CZECH, "utf-8"),
         ("你好世界" * 500, "utf-16-le"),
@@ -86,6 +88,11 @@ def test_a_code_page_is_found_however_late_its_first_letter_comes(read, text, en
     prompts = ["Plain words. " * 400] * ascii_rows + [text]
     entries = read("a.csv", "\n".join(["prompt", *prompts]).encode(encoding))
     assert [entry.fields["prompt"] for entry in entries] == prompts
+
+
+def test_utf16_with_a_byte_order_mark_needs_no_ascii_at_its_start(read):
+    [entry] = read("a.csv", "客服对话记录三月上旬导出\n\nprompt\n你好\n".encode("utf-16"))
+    assert entry.fields == {"prompt": "你好"}
 
 
 @pytest.mark.parametrize(

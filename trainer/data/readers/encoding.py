@@ -18,6 +18,8 @@ _ENCODINGS = (
     *("iso8859-2", "koi8-r", "gb18030", "big5hkscs", "euc_jis_2004"),
 )
 _SAMPLE_BYTES = 1 << 16
+# Follows a sample, in place of the ASCII that it leaves out. Alone, a line such as `café` is taken for Greek.
+_CONTEXT = b" This is the text of the other lines in the file."
 _CHUNK = 1 << 20
 
 
@@ -60,4 +62,4 @@ def _sample(name: str, path: Path) -> bytes:
             if not chunk.isascii():
                 sample += b"".join(line for line in io.BytesIO(chunk) if not line.isascii())
             chunk = file.read(_CHUNK)
-    return sample
+    return sample and sample + _CONTEXT
