@@ -75,6 +75,12 @@ def test_the_tokens_are_those_that_sft_trains_on(inspect, tiny_model, tmp_path):
     )
 
 
+def test_prepared_prompts_are_shown_as_prompts_whatever_other_columns_they_keep(inspect, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "hello", "chosen": "good", "rejected": "bad"}])
+    data = stages.run("prepare", tmp_path / "data", prompts=rows, heldout_fraction=0).uri
+    assert "User: hello\n\nAssistant:\n" in inspect(data).out
+
+
 def test_a_terminal_gets_no_control_characters_and_any_locale_will_do(tiny_model, tmp_path, monkeypatch):
     data = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "\x1b[2Jcaf\xe9"}])
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))

@@ -48,7 +48,7 @@ def prepared(tmp_path):
         folder = tmp_path / str(next(numbers))
         found = {"metrics": prepare(Job.plan(PrepareSettings(output="out", **settings)), folder)}
         for path in folder.glob("*/*.parquet"):
-            rows = pq.ParquetFile(path).read().to_pylist()
+            rows = pq.ParquetFile(path).read(KINDS[path.parent.name].columns).to_pylist()
             found[path.parent.name, path.stem] = [
                 tuple(turn["content"] for turns in row.values() for turn in turns) for row in rows
             ]

@@ -16,6 +16,8 @@ from kfp_rlhf.trainer.errors import InputError
 from tests import stages
 from tests.saving import assistant, user
 
+pytestmark = pytest.mark.slow  # The files have thousands of rows.
+
 
 def raw_rows(path):
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8") as file:
@@ -63,7 +65,7 @@ def hh(row):
 
 # For each file: how many records it holds, those that are dropped, and the record of a raw row.
 FILES = {
-    "awesome-chatgpt-prompts/prompts.csv": (163, {}, lambda row: {"prompt": [user(row["prompt"])]}),
+    "awesome-chatgpt-prompts/prompts.csv": (163, {}, lambda row: row | {"prompt": [user(row["prompt"])]}),
     "colossalchat/lora_sft_data.jsonl": (10, {}, lambda row: chat(*row)),
     "colossalchat/test_dpo_data.jsonl": (
         1,
