@@ -50,6 +50,7 @@ def test_parquet_is_held_to_the_limit_on_nesting(read, monkeypatch):
         read("a.parquet", saving.parquet([nested(9)]))
 
 
+@pytest.mark.slow
 def test_a_gzip_that_unpacks_to_ten_gigabytes_is_refused_near_its_start(read):
     with pytest.raises(InputError, match=r"a\.jsonl\.gz unpacks to more than the limit: 256 MiB and 500 times"):
         read("a.jsonl.gz", gzip.compress(b" " * 10**7) * 1000)

@@ -32,15 +32,26 @@ COMMAND = """
 import runpy
 runpy.run_module("kfp_rlhf.pipelines", run_name="__main__")
 """
-# The command's own work, which starts several times faster.
-FUNCTION = """
-import json, pathlib, sys
+# Does the command's own work for each line of its input. A fork for each saves the time of the imports.
+SERVER = f"""
+import json, os, pathlib, sys
+import chardet
+import kfp_rlhf.trainer.data.readers.parquet_rows, kfp_rlhf.trainer.data.readers.sheet_rows
 from kfp_rlhf.trainer import InputError
 from kfp_rlhf.trainer.data.prepare import prepare_data
 from kfp_rlhf.trainer.data.sources import open_source
-_, _, flag, path, _, output = sys.argv
+chardet.detect("é".encode())  # Loads its models.
+for line in sys.stdin:
+    kind, folder = json.loads(line)
+    if not os.fork():
+        break
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+else:
+    sys.exit()
+{CAPPED}
+sys.stdout, sys.stderr = open(f"{{folder}}/stdout", "w"), open(f"{{folder}}/stderr", "w")
 try:
-    print(json.dumps(prepare_data({flag[2:]: [open_source(path)]}, 0, pathlib.Path(output))))
+    print(json.dumps(prepare_data({{kind: [open_source(f"{{folder}}/a")]}}, 0, pathlib.Path(folder, "out"))))
 except InputError as error:
     print(error, file=sys.stderr)
     sys.exit(2)
@@ -49,10 +60,26 @@ except InputError as error:
 THRIFTY = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1", "OMP_NUM_THREADS": "1"}
 
 
-def prepare(folder, kind, content, program=FUNCTION):
-    (folder / "a").write_bytes(content.encode() if isinstance(content, str) else content)
-    command = [sys.executable, "-c", CAPPED + program, "prepare", f"--{kind}", folder / "a", "--output", folder / "out"]
-    return subprocess.run(command, env=os.environ | THRIFTY, capture_output=True, text=True, check=False)
+@pytest.fixture(scope="module")
+def server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SERVER], env=os.environ | THRIFTY, text=True, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def prepare(server, tmp_path):
+    def prepare(kind, content, by_command=False):
+        path = tmp_path / "a"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        if by_command:
+            command = [sys.executable, "-c", CAPPED + COMMAND, "prepare", f"--{kind}", path, "--output", f"{path}.out"]
+            return subprocess.run(command, env=os.environ | THRIFTY, capture_output=True, text=True, check=False)
+        print(json.dumps([kind, str(tmp_path)]), file=server.stdin, flush=True)
+        code = int(server.stdout.readline())
+        return subprocess.CompletedProcess(kind, code, *((tmp_path / f"std{n}").read_text() for n in ("out", "err")))
+
+    return prepare
 
 
 def repeated(compress, start, piece, times):
@@ -232,9 +259,9 @@ BY_COMMAND = ("parquet with a list of one text", "csv with a NumPy list", "workb
 
 
 @pytest.mark.parametrize("case", PAST)
-def test_input_past_a_limit_is_refused_by_name_before_the_memory_is_spent(tmp_path, case):
+def test_input_past_a_limit_is_refused_by_name_before_the_memory_is_spent(prepare, case):
     kind, make, refusal = PAST[case]
-    done = prepare(tmp_path, kind, make(), COMMAND if case in BY_COMMAND else FUNCTION)
+    done = prepare(kind, make(), by_command=case in BY_COMMAND)
     assert done.returncode == 2, done.stderr[-2000:]
     assert re.search(refusal, " ".join(done.stderr.split())), done.stderr[-2000:]
 
@@ -257,6 +284,11 @@ WITHIN = {
     "parquet with many values": ("prompts", lambda: parquet({"prompt": ["a"], "b": one_list(pa.nulls(999_990))}), 1),
     "parquet with many columns": ("prompts", lambda: parquet({name: [name] for name in wide(16_384)}), 1),
     "json with many values": ("prompts", lambda: json.dumps({"prompt": "a", "b": [0] * 999_990}), 1),
+    "json with a new key in each row": (
+        "prompts",
+        lambda: lines({"prompt": n, n: 1} for n in range(20_000)),
+        20_000,
+    ),
     "json with many commas in a text": ("prompts", lambda: json.dumps({"prompt": '[{",' * 3_000_000}), 1),
     "json with broken lines after a long one": (
         "prompts",
@@ -304,8 +336,8 @@ WITHIN = {
 
 
 @pytest.mark.parametrize("case", WITHIN)
-def test_input_within_the_limits_is_read_under_the_caps(tmp_path, case):
+def test_input_within_the_limits_is_read_under_the_caps(prepare, case):
     kind, make, count = WITHIN[case]
-    done = prepare(tmp_path, kind, make())
+    done = prepare(kind, make())
     assert done.returncode == 0, done.stderr[-2000:]
     assert json.loads(done.stdout)[kind]["train"] == count

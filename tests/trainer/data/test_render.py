@@ -261,6 +261,7 @@ def test_a_bos_that_is_also_the_unknown_token_is_kept(tmp_path):
     assert opened(build(tmp_path, "opt", tokenizer)).renderer.prompt(turns("a"), 1).ids[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [chat, continuation])
 def test_many_turns_give_the_ids_of_those_that_fit_at_a_cost_that_grows_with_the_row(make, monkeypatch):
     renderer, rendered = make(max_length=150), []
@@ -274,9 +275,9 @@ def test_many_turns_give_the_ids_of_those_that_fit_at_a_cost_that_grows_with_the
         return *examples, renderer.prompt(messages[:-1], 20).ids, renderer.comparison(messages[:-1], ["good", "bad"])
 
     short = sequences(14 * 5)
-    assert sequences(14 * 100)[0] == sequences(14 * 50)[0]
-    costs = [(sequences(14 * times), sum(rendered))[1] for times in (30, 300)]
-    assert costs[1] < 12 * costs[0]
+    (some, cost), (many, cost_of_many) = [(sequences(14 * times), sum(rendered)) for times in (30, 300)]
+    assert many[0] == some[0]
+    assert cost_of_many < 12 * cost
     monkeypatch.setattr(renderer, "is_far_too_long", lambda *_: False)  # Then every turn is rendered and tried.
     assert sequences(14 * 5) == short
     assert len(short[2]) < renderer.length(turns(*(f"cat {n % 7}" for n in range(69))))  # So they were cut.

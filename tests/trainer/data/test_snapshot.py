@@ -176,6 +176,7 @@ def test_keys_that_cannot_be_paths_are_each_read(proxy):
     server().client.meta.events.register("after-call.s3.HeadObject", add_version)
     cases = {"in": keys[:-1], "in/": keys[1:-1], "in//a.jsonl": keys[3:4], "/in": keys[-1:], "": sorted(keys)}
     cases["in/a*.jsonl"] = ["in//a.jsonl", "in/a.jsonl"]
+    cases["in/**/*p.jsonl"] = ["in/../up.jsonl"]
     assert {address: prompts(open_sources([f"s3://tests/{address}"])) for address in cases} == cases
 
 
@@ -230,6 +231,7 @@ def test_too_many_files_in_a_bucket_are_refused_before_all_are_listed(proxy, mon
     assert ["continuation-token=next" in request.path for request in proxy.requests] == [False, True, True]
 
 
+@pytest.mark.slow
 def test_a_million_files_are_refused_in_little_memory_and_time(tmp_path):
     for folder in ("files", "links"):
         (tmp_path / folder).mkdir()

@@ -121,6 +121,7 @@ STALLS = {
 
 
 @pytest.mark.parametrize("stall", STALLS)
+@pytest.mark.slow
 def test_one_stalled_request_uses_up_the_time_allowed_for_an_outage(serve, tmp_path, monkeypatch, stall):
     monkeypatch.setenv("RLHF_OUTAGE_SECONDS", "1")
     with pytest.raises(RlhfError, match=r"slower than the limit of 1,024|Timeout") as failure:
