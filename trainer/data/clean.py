@@ -3,26 +3,23 @@
 import contextlib
 import itertools
 import pickle
-import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from kfp_rlhf.trainer.config.columns import SCORES, ReadOptions, column_name
+from kfp_rlhf.trainer.config.columns import SCORES, ReadOptions
 from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.pool import Pool, short_hash
-from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
 from kfp_rlhf.trainer.data.readers.formats import read_raw_rows
 from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, RowError, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unknown_shape, unwrapped
 from kfp_rlhf.trainer.data.shapes.readings import RECORDS, Reading, grade, readings
 from kfp_rlhf.trainer.data.shapes.replies import by_score
 from kfp_rlhf.trainer.data.shapes.values import is_filled
-from kfp_rlhf.trainer.data.sources import Source, first_bytes
+from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.scratch import scratch_folder
@@ -142,7 +139,7 @@ def detect_kind(source: Source, options: ReadOptions | None = None) -> str:
 def _plain_rows(source: Source, options: ReadOptions) -> Iterator[tuple[limits.Budget, str, str, Fields | Broken]]:
     """Each row's budget, in which its pairs count as rows, its place, a note on how it was stored, and its fields."""
     for name, path in source.files():
-        place, budget = "", limits.Budget(name, path.stat().st_size)
+        budget = limits.Budget(name, path.stat().st_size)
         for place, form, fields in read_raw_rows(name, path, options):
             if isinstance(fields, Broken):
                 yield budget, place, f" ({form})", fields
@@ -159,18 +156,6 @@ def _plain_rows(source: Source, options: ReadOptions) -> Iterator[tuple[limits.B
             for number, (inner, wrapping) in enumerate(plain, 1):
                 budget.add_expanded(len(str(inner)))
                 yield budget, f"{place}, item {number}", wrapping + note, inner
-        if not place:
-            _require_empty(name, path, options)
-
-
-def _require_empty(name: str, path: Path, options: ReadOptions) -> None:
-    """Refuses a text file with no rows, unless it is blank or a header. Its one line may have been data."""
-    if first_bytes(name, path).startswith((b"PAR1", b"PK\x03\x04")):
-        return
-    with open_text(name, path, find_encoding(name, path)) as file:
-        text = file.read(1 << 16)
-    if re.search(r"\w", text) and options.known.isdisjoint(map(column_name, re.split(r'[,;|"\t\n]', text))):
-        raise InputError(f"{name} holds no rows, and its text is no header with a known column. Give it a header.")
 
 
 def _rows(

@@ -70,13 +70,19 @@ def read_raw_rows(name: str, path: Path, options: ReadOptions) -> Iterator[RawRo
 def _text_rows(name: str, path: Path, options: ReadOptions, budget: limits.Budget) -> Iterator[RawRow]:
     encoding = find_encoding(name, path)
     with open_text(name, path, encoding) as text:
-        is_json = _IS_JSON.get(_suffix(name), text.read(4096).lstrip().startswith(("{", "[")))
+        head = text.read(1 << 16)
+    is_json, has_rows = _IS_JSON.get(_suffix(name), head[:4096].lstrip().startswith(("{", "["))), False
+    form = ("JSON" if is_json else "table") + ("" if encoding.lower().startswith("utf-8") else f", {encoding}")
     with open_text(name, path, encoding) as text:
-        form = ("JSON" if is_json else "table") + ("" if encoding.lower().startswith("utf-8") else f", {encoding}")
         for line, row in (json_rows if is_json else table_rows)(name, text, options.known):
             budget.add_rows(1)
             if is_json or row is not None:
+                has_rows = True
                 yield _raw_row(f"{name}, line {line}", form, row)
+    # A file with no rows may be blank or a header. Any other single line is data that was taken for a header.
+    words = () if has_rows else re.split(r'[,;|"\t\n]', head)
+    if words and re.search(r"\w", head) and options.known.isdisjoint(map(column_name, words)):
+        raise InputError(f"{name} holds no rows, and its text is no header with a known column. Give it a header.")
 
 
 def _suffix(name: str) -> str:
