@@ -16,8 +16,8 @@ from kfp_rlhf.trainer.config import KINDS, columns, templates
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.clean import read_rows
 from kfp_rlhf.trainer.data.prepare import prepare_data
-from kfp_rlhf.trainer.data.readers import json_cursor
-from kfp_rlhf.trainer.data.records import COLUMNS, Unusable
+from kfp_rlhf.trainer.data.readers import json_rows
+from kfp_rlhf.trainer.data.records import Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.data.sources import open_source
@@ -73,7 +73,7 @@ def saved_text(draw):
 @given(saved=saved_text(), window=st.sampled_from([1, 7, 1 << 20]))
 def test_rows_come_back_as_they_were_however_they_are_saved(read, saved, window):
     rows, name, content = saved
-    with mock.patch.object(json_cursor, "_CHUNK", window):
+    with mock.patch.object(json_rows, "_CHUNK", window):
         assert [entry.fields for entry in read(name, content)] == rows
 
 
@@ -96,8 +96,8 @@ def assert_sound_or_refused(path, kind):
     for row in rows:
         assert (row.record is None) != (row.dropped is None)
         if row.record:
-            assert tuple(row.record) == COLUMNS[kind]
-            turns = [turn for name in COLUMNS[kind][:2] for turn in row.record[name]]
+            assert tuple(row.record) == KINDS[kind].columns
+            turns = [turn for name in KINDS[kind].columns[:2] for turn in row.record[name]]
             assert all(turn["content"].strip().encode() for turn in turns)
             roles = "".join(turn["role"][0] for turn in turns).removeprefix("s")
             assert roles.replace("ua", "") in (["u"] if kind == "prompts" else ["", "a"])
