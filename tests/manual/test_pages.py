@@ -130,7 +130,7 @@ def test_the_stages_commands_run_one_after_another(rlhf, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
     manual = [page for page in PAGES if page.parent == DOCS and pages.blocks(page, "python")]
-    assert [page.name for page in manual] == ["architecture.md", "openmoe.md", "stages.md"]
+    assert [page.name for page in manual] == ["architecture.md", "data.md", "openmoe.md"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     offline = pages.commands_of(DOCS / "openmoe.md")[0]
@@ -141,7 +141,7 @@ def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
     assert (ran.folder / "model.safetensors").is_file()
     assert ran.tune.pipeline_spec.root.dag.tasks.keys() == {"prepare", "sft"}
     assert ran.model.config.model_type == "openmoe"
-    assert [ran.correct([], reply, answer=4) for reply in (" 4", "5")] == [1, 0]
+    assert [ran.score([], reply, answer=4) for reply in (" 4", "5")] == [1, 0]
 
 
 def test_the_public_names_are_those_that_the_manual_states():

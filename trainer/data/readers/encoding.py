@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.errors import InputError
 _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp874", "cp932", "cp949", *(f"cp{page}" for page in range(1250, 1259))),  # Windows
-    *("iso8859-2", "koi8-r", "gb18030", "big5hkscs", "euc_jis_2004"),
+    *("mac-roman", "iso8859-2", "koi8-r", "gb18030", "big5hkscs", "euc_jis_2004"),
 )
 _SAMPLE_BYTES = 1 << 16
 # Follows a sample, in place of the ASCII that it leaves out. Alone, a line such as `café` is taken for Greek.
@@ -62,4 +62,7 @@ def _sample(name: str, path: Path) -> bytes:
             if not chunk.isascii():
                 sample += b"".join(line for line in io.BytesIO(chunk) if not line.isascii())
             chunk = file.read(_CHUNK)
-    return sample and sample + _CONTEXT
+    # One stray byte in UTF-8 would have all of it read as a code page. Left out here, it is an error at its line.
+    lines = sample.splitlines()
+    valid = [line for line in lines if line.decode(errors="ignore").encode() == line]
+    return sample and (b"\n".join(valid) if 10 * len(valid) >= len(lines) else sample) + _CONTEXT
