@@ -277,11 +277,10 @@ def serve(backend, tls=None):
 
 
 @pytest.fixture
-def kfp(assets, tmp_path, monkeypatch):
+def kfp(assets, monkeypatch):
     """A single-user server, in KF_PIPELINES_ENDPOINT. The test fails if any request breaks the schema."""
     for name in [name for name in os.environ if name.startswith(("KF_PIPELINES_", "RLHF_KFP_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr("kfp.Client._LOCAL_KFP_CONTEXT", str(tmp_path / "context.json"))
     monkeypatch.setenv("KUBECONFIG", os.devnull)
     backend = Backend(Schema(assets / "kubernetes" / "kfp_api_single_file.swagger.json"))
     with serve(backend) as backend.url:

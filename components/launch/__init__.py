@@ -1,10 +1,10 @@
 """Runs a stage somewhere and waits for its artifact. The command line and the components both come through here."""
 
-import importlib
 import os
 from types import ModuleType
 from typing import NamedTuple
 
+from kfp_rlhf.components.launch import cluster, local
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request, all_settings
 from kfp_rlhf.trainer.config import STAGES, StageSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
@@ -34,7 +34,7 @@ def run_stage(stage: str, /, **settings: object) -> Artifact:
 
 
 def launch(job: Job[StageSettings], where: LaunchSettings, isolated: bool = False) -> Launched:
-    """Starts nothing if the job's output exists, unless its judge is a function that may have changed.
+    """Run a job, or reuse its finished output. An output whose judge is a function that may have changed is redone.
 
     With `isolated`, even a local job of one process gets a new process, whose memory is freed when it ends.
     """
@@ -45,7 +45,7 @@ def launch(job: Job[StageSettings], where: LaunchSettings, isolated: bool = Fals
         if not judge or (where.launcher == "local" and is_current(artifact, load_function(judge))):
             log.info(f"{stage}: reusing {uri}")
             return Launched(artifact, reused=True)
-        _launcher(where).require_usable(job.settings, where)  # While the output is still whole.
+        _launcher(where).require_usable(request)  # This may refuse, so it comes before the output changes.
         log.info(f"{stage}: {judge.uri} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")
     if "model" in job.models:
         request.require_processes(stage, job.models["model"].config)
@@ -55,8 +55,8 @@ def launch(job: Job[StageSettings], where: LaunchSettings, isolated: bool = Fals
 
 
 def describe(request: Request) -> str:
-    """What `launch` would start."""
-    return str(_launcher(request.launch).describe(request.settings, request.launch))
+    """The command or the manifests that `launch` would start, as text."""
+    return str(_launcher(request.launch).describe(request))
 
 
 def _as_address(value: object) -> object:
@@ -68,8 +68,7 @@ def _as_address(value: object) -> object:
 
 
 def _launcher(where: LaunchSettings) -> ModuleType:
-    """Imports it on demand, since Kubernetes' client is slow to import."""
-    return importlib.import_module(f"{__name__}.{'local' if where.launcher == 'local' else 'cluster'}")
+    return local if where.launcher == "local" else cluster
 
 
 __all__ = ["LaunchSettings", "Launched", "Request", "all_settings", "describe", "launch", "run_stage"]

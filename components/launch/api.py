@@ -1,14 +1,19 @@
-"""The Kubernetes API, as plain dictionaries. A call outlasts a short outage.
+"""The Kubernetes API, as plain dictionaries. A call is retried through a short outage.
 
 The `kubernetes` package is slow to load, so it is imported only once a cluster is used.
 """
 
+import contextlib
 import json
+import math
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
@@ -49,29 +54,48 @@ class Refused(InputError):
         super().__init__(f"Kubernetes refused: {reason.rstrip('.')}.{remedy}")
 
 
+@contextlib.contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    """Suppress a refusal that has one of these statuses."""
+    try:
+        yield
+    except Refused as error:
+        if error.status not in statuses:
+            raise
+
+
+@contextlib.contextmanager
+def if_permitted(otherwise: str = "") -> Iterator[None]:
+    """Suppress a refusal for lack of a right, and log `otherwise` in its place."""
+    try:
+        yield
+    except Refused as error:
+        if not error.lacks_a_right:
+            raise
+        if otherwise:
+            log.info(otherwise)
+
+
 class Api:
     """Connects as the kubeconfig's user, or else as the pod's service account."""
 
     def __init__(self, namespace: str | None = None) -> None:
         self._client, self.home = _connect()
         self.namespace = namespace or self.home
-        self.patient = True
+        self.retries = True
         self._has_answered = False
 
     def get(self, resource: Resource, name: str, namespace: str | None = None) -> Object | None:
-        try:
-            return dict(json.loads(self.call("GET", f"{self._path(resource, namespace)}/{name}")))
-        except Refused as error:
-            if error.status != 404:
-                raise
-            return None
+        with ignoring(404):
+            return self.call("GET", f"{self._path(resource, namespace)}/{name}")
+        return None
 
     def find(self, resource: Resource, **selectors: str) -> list[Object]:
-        return list(json.loads(self.call("GET", self._path(resource), None, **selectors))["items"])
+        return list(self.call("GET", self._path(resource), None, **selectors)["items"])
 
     def create(self, resource: Resource, body: Object, **options: str) -> Object:
         # Without strict validation, the server drops a misspelt field in silence.
-        return dict(json.loads(self.call("POST", self._path(resource), body, fieldValidation="Strict", **options)))
+        return self.call("POST", self._path(resource), body, fieldValidation="Strict", **options)
 
     def patch(self, resource: Resource, name: str, changes: list[Object]) -> None:
         self.call("PATCH", f"{self._path(resource)}/{name}", changes)
@@ -79,51 +103,50 @@ class Api:
     def delete(self, resource: Resource, name: str, uid: str | None = None) -> None:
         """With a `uid`, a later object of the same name is left alone."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": uid} if uid else {}}
-        try:
+        with ignoring(404, 409):
             self.call("DELETE", f"{self._path(resource)}/{name}", options)
-        except Refused as error:
-            if error.status not in (404, 409):
-                raise
 
     def log(self, pod: str, **options: str) -> str | None:
-        """None when there is no log to be had: the node may be gone, which is no reason to wait."""
+        """A pod's log, or None if it cannot be read. This is not retried, since the node may be gone."""
         try:
             return self._send("GET", f"{self._path(PODS)}/{pod}/log", None, options).decode(errors="replace")
         except (Refused, ConnectionError):
             return None
 
-    def call(self, method: str, path: str, body: object = None, **query: str) -> bytes:
-        began, last_down = time.monotonic(), None
-        while True:
-            try:
-                return self._send(method, path, body, query)
-            except Refused as error:
-                # A server that has just come back refuses for a moment, until it has read its roles and CRDs.
-                warming_up = last_down is not None and time.monotonic() - last_down < _WARM_UP_SECONDS
-                if not (warming_up and error.status in (401, 403)):
-                    raise
-            except ConnectionError as error:
-                limit = OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
-                if not self.patient or time.monotonic() - began > limit:
-                    host = self._client.configuration.host
-                    raise RlhfError(f"Cannot reach Kubernetes at {host}: {error}. Check it and KUBECONFIG.") from None
-                if last_down is None:
+    def call(self, method: str, path: str, body: object = None, **query: str) -> Object:
+        limit = 0 if not self.retries else OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
+        down_at = -math.inf
+
+        def is_transient(error: BaseException) -> bool:
+            nonlocal down_at
+            if isinstance(error, ConnectionError):
+                if limit and down_at == -math.inf:
                     log.info(f"Kubernetes does not answer. Trying again for up to {limit} s.")
-                last_down = time.monotonic()
-            time.sleep(min(5, 0.5 + (time.monotonic() - began) / 4))
+                down_at = time.monotonic()
+                return True
+            # A server that has just come back refuses for a moment, until it has read its roles and CRDs.
+            warming_up = time.monotonic() - down_at < _WARM_UP_SECONDS
+            return warming_up and isinstance(error, Refused) and error.status in (401, 403)
+
+        retry, stop = retry_if_exception(is_transient), stop_after_delay(limit)
+        retrying = Retrying(retry=retry, stop=stop, wait=wait_exponential(0.5, max=5), reraise=True)
+        try:
+            return dict(json.loads(retrying(self._send, method, path, body, query)))
+        except ConnectionError as error:
+            host = self._client.configuration.host
+            raise RlhfError(f"Cannot reach Kubernetes at {host}: {error}. Check it and KUBECONFIG.") from None
 
     def _send(self, method: str, path: str, body: object, query: dict[str, str]) -> bytes:
         from kubernetes.client import ApiException  # type: ignore[import-untyped]
         from urllib3.exceptions import HTTPError
 
+        content_type = "application/json-patch+json" if method == "PATCH" else "application/json"
         try:
             content: bytes = self._client.call_api(
                 path,
                 method,
                 query_params=list(query.items()),
-                header_params={
-                    "Content-Type": "application/json-patch+json" if method == "PATCH" else "application/json"
-                },
+                header_params={"Content-Type": content_type},
                 body=body,
                 auth_settings=["BearerToken"],
                 _return_http_data_only=True,
@@ -146,7 +169,7 @@ class Api:
 
 
 def _connect() -> tuple[Any, str]:
-    """A client, and the namespace that its user is at home in."""
+    """Returns a client, and the default namespace of its user."""
     from kubernetes import client, config  # type: ignore[import-untyped]
 
     configuration = client.Configuration()

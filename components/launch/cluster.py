@@ -10,7 +10,7 @@ import yaml
 
 from kfp_rlhf.components.launch import discovery, manifest
 from kfp_rlhf.components.launch.api import Api
-from kfp_rlhf.components.launch.follow import End, Follower
+from kfp_rlhf.components.launch.follow import Cancelled, Follower, JobFailed
 from kfp_rlhf.components.launch.jobs import Jobs
 from kfp_rlhf.components.launch.network_policy import policy_for
 from kfp_rlhf.components.launch.owner import Owner
@@ -24,13 +24,13 @@ from kfp_rlhf.trainer.runtime.signals import on_sigterm
 from kfp_rlhf.trainer.store.output import Output
 
 
-def require_usable(settings: StageSettings, launch: LaunchSettings) -> None:
-    require_reachable(request := for_pods(Request(settings, launch)))
-    discovery.with_launcher(Api(launch.namespace), request)
+def require_usable(request: Request) -> None:
+    require_reachable(request := for_pods(request))
+    discovery.with_launcher(Api(request.launch.namespace), request)
 
 
-def describe(settings: StageSettings, launch: LaunchSettings) -> str:
-    request = for_pods(Request(settings, launch))
+def describe(request: Request) -> str:
+    request, launch = for_pods(request), request.launch
     try:
         require_reachable(request)
     except InputError as error:
@@ -47,21 +47,21 @@ def describe(settings: StageSettings, launch: LaunchSettings) -> str:
 
 def run(job: Job[StageSettings], launch: LaunchSettings, isolated: bool = True) -> None:
     """A job on a cluster is always isolated from this process."""
-    request = for_pods(Request(job.settings, _with_room_for(job, launch)))
+    request = for_pods(Request(job.settings, _with_disk_request(job, launch)))
     require_reachable(request)
     api = Api(launch.namespace)
     jobs = Jobs(api, Owner.find(api), discovery.with_launcher(api, request), job.fingerprint)
     with on_sigterm(lambda *_: sys.exit(128 + signal.SIGTERM)):
         try:
-            _see_through(jobs, job.output, launch)
+            _run_to_end(jobs, job.output, launch)
         except (KeyboardInterrupt, SystemExit) as stop:
             with on_sigterm(signal.SIG_IGN):
-                _leave(jobs, interrupted=isinstance(stop, KeyboardInterrupt))
+                _clean_up_after_signal(jobs, interrupted=isinstance(stop, KeyboardInterrupt))
             raise
 
 
-def _with_room_for(job: Job[StageSettings], launch: LaunchSettings) -> LaunchSettings:
-    """The downloads are the least that the cache will hold, so asking for them keeps out no node that would do."""
+def _with_disk_request(job: Job[StageSettings], launch: LaunchSettings) -> LaunchSettings:
+    """Request disk for the models' downloads. A pod needs at least that much, so no usable node is ruled out."""
     size = sum({model.content: model.download_bytes for model in job.models.values()}.values())
     # Kueue never admits a job that requests a resource of which its queue has no quota.
     if launch.ephemeral_storage or launch.queue or CACHE_VARIABLE in launch.env or not size:
@@ -69,39 +69,39 @@ def _with_room_for(job: Job[StageSettings], launch: LaunchSettings) -> LaunchSet
     return launch.model_copy(update={"ephemeral_storage": f"{ceil(size / 2**20)}Mi"})
 
 
-def _see_through(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
+def _run_to_end(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
     while True:
         job = jobs.next()
-        outcome = Follower(jobs.api, jobs.kind, launch, jobs.owner, job).follow()
+        error = Follower(jobs.api, jobs.kind, launch, jobs.owner, job).follow()
         is_own = bool(jobs.own)
         jobs.delete_own()
-        if outcome.end is End.CANCELLED:
-            raise RlhfError(outcome.text)
-        if output.finished():  # The artifact has the last word, whatever the job says of itself.
+        if isinstance(error, Cancelled):
+            raise error
+        if output.finished():  # A finished artifact counts as success, whatever the job's status.
             return
         if not is_own:
             if not jobs.await_removal(job):
-                raise RlhfError(f"{outcome.text} The job is another run's, so it was not deleted.")
-        elif outcome.end is End.SUCCEEDED:
+                raise RlhfError(f"{error} The job is another run's, so it was not deleted.")
+        elif error is None:
             raise RlhfError(
                 f"The job succeeded, but there is no artifact at {output.location.uri}. "
                 "Check that s3_endpoint and volumes give its pods the storage that the launcher sees."
             )
-        elif outcome.end is not End.FAILED:
-            raise InputError(outcome.text) if outcome.end is End.BAD_INPUT else RlhfError(outcome.text)
+        elif not isinstance(error, JobFailed):
+            raise error
         elif jobs.restarts >= launch.max_restarts:
-            raise RlhfError(f"The job failed, and max_restarts is {launch.max_restarts}. {outcome.text}")
+            raise RlhfError(f"The job failed, and max_restarts is {launch.max_restarts}. {error}")
         else:
             jobs.restarts += 1
-            log.info(outcome.text)
+            log.info(str(error))
             log.info(f"Restart {jobs.restarts} of {launch.max_restarts}, from the last checkpoint.")
 
 
-def _leave(jobs: Jobs, interrupted: bool) -> None:
-    """A step has about a second between SIGTERM and SIGKILL, so this asks only once."""
+def _clean_up_after_signal(jobs: Jobs, interrupted: bool) -> None:
+    """Delete the job if the run is over. A step has about a second after SIGTERM, so no request is retried."""
     if not (name := jobs.own):
         return
-    jobs.api.patient = False
+    jobs.api.retries = False
     with contextlib.suppress(RlhfError):
         if interrupted or jobs.owner.is_terminating():
             jobs.delete_own()

@@ -1,4 +1,4 @@
-"""What may reach a cluster only from a Secret. A value's place decides that, and not what the value looks like."""
+"""Refuses credentials in settings that a cluster would show. It goes by a value's place, not by how it looks."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Reads in a job's and its pods' status what has gone wrong."""
+"""Works out what went wrong from the status of a job and its pods."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class Cause(IntEnum):
     LOST = auto()
     KILLED = auto()
     ERROR = auto()
-    PEER = auto()  # An error that tells only of a broken connection to another process.
+    PEER = auto()  # The error reports only a broken connection to another process.
     CLEARED = auto()  # The pod was deleted when the job had failed already, as the operator does to survivors.
 
 
@@ -31,11 +31,11 @@ class Fault:
     pod: str
     text: str
     container: str | None = None
-    restarted: bool = False  # The log that tells of it is the previous container's.
+    restarted: bool = False  # Then the previous container's log shows the fault.
 
 
-def condition(thing: Object, kind: str, status: str = "True") -> Object | None:
-    conditions = thing.get("status", {}).get("conditions") or []
+def condition(resource: Object, kind: str, status: str = "True") -> Object | None:
+    conditions = resource.get("status", {}).get("conditions") or []
     return next((each for each in conditions if (each["type"], each["status"]) == (kind, status)), None)
 
 
@@ -48,7 +48,7 @@ def lost(pod: str, why: str) -> Fault:
 
 
 def fault(pod: Object, gone: bool, job_failed: bool) -> Fault | None:
-    """Why a pod will not do its part. A runtime that restarts a container in place does not mend that."""
+    """The pod's fault, if it has one. A container that was restarted in place still counts as failed."""
     name, status = pod["metadata"]["name"], pod.get("status", {})
     if status.get("phase") == "Succeeded":
         return None
@@ -84,7 +84,7 @@ def _crash(pod: str, container: Object) -> Fault | None:
 
 
 def likeliest(faults: Iterable[Fault], events: list[Object]) -> Fault:
-    """A second after one pod is deleted, the operator has deleted the rest. Only its events say which those were."""
+    """The likeliest cause. Once a pod is deleted the operator deletes the rest, and only its events name those."""
     cleared = {event["message"].rpartition(" ")[2] for event in events if event["reason"] == "SuccessfulDeletePod"}
     return min(faults, key=lambda fault: (fault.cause, fault.pod in cleared, fault))
 
@@ -100,7 +100,7 @@ def is_gated(pod: Object) -> bool:
 
 
 def obstacle(pod: Object) -> str | None:
-    """What a pod that has not started says of why."""
+    """Why a pod has not started, according to its status."""
     name = pod["metadata"]["name"]
     if unscheduled := condition(pod, "PodScheduled", "False"):
         return f"Pod {name} cannot be scheduled ({explain(unscheduled)})."
@@ -112,7 +112,7 @@ def obstacle(pod: Object) -> str | None:
 
 
 def warning(job: Object, events: list[Object]) -> str | None:
-    """The latest warning about a job or its parts. A refused pod and a missing volume are told of nowhere else."""
+    """The latest warning about a job or its parts. A refused pod and a missing volume are reported nowhere else."""
     name, created = job["metadata"]["name"], job["metadata"]["creationTimestamp"]
     found = [
         (time, explain(event))

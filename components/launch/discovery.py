@@ -1,10 +1,9 @@
-"""What a cluster has installed. It asks the discovery endpoints, which are open to all, as the CRDs are not."""
+"""Finds which kinds of job a cluster has. It asks the discovery endpoints, which need no rights, unlike the CRDs."""
 
 import copy
-import json
 from dataclasses import replace
 
-from kfp_rlhf.components.launch.api import Api, Refused
+from kfp_rlhf.components.launch.api import Api, ignoring
 from kfp_rlhf.components.launch.kind import JobKind
 from kfp_rlhf.components.launch.manifest import KINDS
 from kfp_rlhf.components.launch.settings import AUTO, Request
@@ -21,30 +20,25 @@ def with_launcher(api: Api, request: Request) -> Request:
         kinds, operators = zip(*((kind.name, kind.operator) for kind in wanted.values()), strict=True)
         other = "" if launch.launcher == AUTO else f", or set launcher to {AUTO}"
         raise InputError(f"The cluster has no {' or '.join(kinds)} CRD. Install {' or '.join(operators)}{other}.")
-    # Who leaves the kind open cannot know what it calls the trainer's container.
-    patch = copy.deepcopy(launch.pod_patch)
+    # With `auto`, a patch may call the trainer's container by the name that it has in either kind.
+    patch, names = copy.deepcopy(launch.pod_patch), [kind.container for kind in wanted.values()]
     match patch:
         case {"spec": {"containers": [*containers]}}:
             for container in containers:
-                if isinstance(container, dict) and container.get("name") in [
-                    kind.container for kind in wanted.values()
-                ]:
+                if isinstance(container, dict) and container.get("name") in names:
                     container["name"] = KINDS[found].container
     return replace(request, launch=launch.model_copy(update={"launcher": found, "pod_patch": patch}))
 
 
 def is_installed(api: Api, kind: JobKind) -> bool:
-    try:
-        served = json.loads(api.call("GET", f"/apis/{kind.resource.api_version}"))["resources"]
-    except Refused as error:
-        if error.status != 404:
-            raise
-        return False
-    return any(resource["name"] == kind.resource.plural for resource in served)
+    with ignoring(404):
+        served = api.call("GET", f"/apis/{kind.resource.api_version}")["resources"]
+        return any(resource["name"] == kind.resource.plural for resource in served)
+    return False
 
 
 def schema_of(api: Api, kind: JobKind) -> Object | None:
     if not kind.varies:
         return None
-    schemas = json.loads(api.call("GET", f"/openapi/v3/apis/{kind.resource.api_version}"))["components"]["schemas"]
+    schemas = api.call("GET", f"/openapi/v3/apis/{kind.resource.api_version}")["components"]["schemas"]
     return next((schema for name, schema in schemas.items() if name.endswith(f".{kind.name}")), None)

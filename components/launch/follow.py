@@ -1,9 +1,7 @@
 """Follows one job to its end. It polls, so an outage leaves nothing to repair."""
 
 import time
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from enum import Enum, auto
 
 from kfp_rlhf.components.launch import diagnosis
 from kfp_rlhf.components.launch.api import EVENTS, PODS, Api, Refused
@@ -13,6 +11,7 @@ from kfp_rlhf.components.launch.logs import LogStream, last_lines
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
 
 POLL_SECONDS = 1.0
@@ -20,18 +19,12 @@ POLL_SECONDS = 1.0
 SETTLE_SECONDS = 5.0
 
 
-class End(Enum):
-    SUCCEEDED = auto()
-    FAILED = auto()  # Another attempt may do better.
-    BAD_INPUT = auto()
-    HOPELESS = auto()
-    CANCELLED = auto()
+class JobFailed(RlhfError):
+    """The job failed in a way that a restart may mend."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    end: End
-    text: str = ""
+class Cancelled(RlhfError):
+    """The Workflow that owns the job is terminating."""
 
 
 class Follower:
@@ -44,23 +37,24 @@ class Follower:
         self.dismissed: set[str] = set()  # Pods that a queue took back.
         self.faults: dict[str, Fault] = {}
         self.running = False
-        self.waiting_since = time.monotonic()  # For all pods to run.
+        self.waiting_since = time.monotonic()  # When the wait for all pods to run began.
         self.obstacle: str | None = None
         self.status = ""
 
-    def follow(self) -> Outcome:
+    def follow(self) -> RlhfError | None:
+        """Wait for the job to end. Returns what went wrong, or None if it succeeded."""
         failing_since = None
         while True:
-            # In this order: whatever has removed a pod, such as a queue, then shows in the job.
+            # The pods are read first, so that the job shows whatever has removed one, such as a queue.
             pods, job = self._pods(), self._job()
             self._stream(pods)
             if self.owner.is_terminating():
-                return Outcome(End.CANCELLED, "The run was cancelled.")
+                return Cancelled("The run was cancelled.")
             if job is None:
-                return Outcome(End.HOPELESS, f"{self.title} was deleted. The same command resumes.")
+                return RlhfError(f"{self.title} was deleted. The same command resumes.")
             if condition(job, self.kind.success):
                 self._stream(self._pods())
-                return Outcome(End.SUCCEEDED)
+                return None
 
             failed = condition(job, "Failed")
             if not failed and self.kind.is_suspended(job):
@@ -74,8 +68,8 @@ class Follower:
                     return self._failure(failed)
             elif any(map(diagnosis.is_gated, pods)):
                 self._queue()
-            elif hopeless := self._past_deadline(pods) or self._await_start(job, pods):
-                return hopeless
+            elif error := self._past_deadline(pods) or self._check_start(job, pods):
+                return error
             time.sleep(POLL_SECONDS)
 
     def _pods(self) -> list[Object]:
@@ -83,7 +77,7 @@ class Follower:
         return [pod for pod in pods if pod["metadata"]["uid"] not in self.dismissed]
 
     def _job(self) -> Object | None:
-        # A list, since a server that is starting up may answer a plain `get` with Not Found.
+        # This lists, since a server that is starting up may answer a plain `get` with Not Found.
         for job in self.api.find(self.kind.resource, fieldSelector=f"metadata.name={self.name}"):
             if job["metadata"]["uid"] == self.uid and "deletionTimestamp" not in job["metadata"]:
                 return job
@@ -100,10 +94,10 @@ class Follower:
 
     def _queue(self) -> None:
         self.waiting_since, self.obstacle = time.monotonic(), None
-        self._tell(f"{self.title} is waiting in its queue.")
+        self._log_status(f"{self.title} is waiting in its queue.")
 
     def _note_faults(self, pods: list[Object], job_failed: bool) -> bool:
-        """A pod's first fault stands, unless it later owns up to bad input."""
+        """Keep each pod's first fault, unless it later reports bad input. Returns whether there is any."""
         present = {pod["metadata"]["uid"]: pod for pod in pods}
         self.known |= present
         for uid, pod in self.known.items():
@@ -112,42 +106,41 @@ class Follower:
                 self.faults[uid] = fault
         return bool(self.faults)
 
-    def _failure(self, failed: Object | None) -> Outcome:
+    def _failure(self, failed: Object | None) -> RlhfError:
         self._stream(pods := self._pods())
         self._note_faults(pods, job_failed=True)
         said = diagnosis.explain(failed or {})
         if "deadline" in said.lower():
-            return Outcome(End.HOPELESS, f"{self.title} passed its deadline ({said}). The same command resumes.")
+            return RlhfError(f"{self.title} passed its deadline ({said}). The same command resumes.")
         if not self.faults:
-            return Outcome(End.FAILED, f"{self.title} failed ({said}).")
+            return JobFailed(f"{self.title} failed ({said}).")
         fault = diagnosis.likeliest(self.faults.values(), self._events(f"involvedObject.uid={self.uid}"))
         if fault.cause is Cause.INPUT:
-            return Outcome(End.BAD_INPUT, fault.text)
-        return Outcome(End.FAILED, fault.text + last_lines(self.api, fault, self.kind.container))
+            return InputError(fault.text)
+        return JobFailed(fault.text + last_lines(self.api, fault, self.kind.container))
 
-    def _past_deadline(self, pods: list[Object]) -> Outcome | None:
-        """Trainer 2.1 keeps no deadline. The other operators count from before the pods, and so come first."""
+    def _past_deadline(self, pods: list[Object]) -> RlhfError | None:
+        """Enforce the deadline, as Trainer 2.1 does not. Other operators start counting earlier, and act first."""
         starts = [datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in pods]
         if self.launch.deadline and starts and (datetime.now(UTC) - min(starts)).total_seconds() > self.launch.deadline:
-            return Outcome(End.HOPELESS, f"{self.title} passed its deadline. The same command resumes.")
+            return RlhfError(f"{self.title} passed its deadline. The same command resumes.")
         return None
 
-    def _await_start(self, job: Object, pods: list[Object]) -> Outcome | None:
+    def _check_start(self, job: Object, pods: list[Object]) -> RlhfError | None:
         self.running = self.running or sum(map(diagnosis.has_started, pods)) >= self.kind.nodes(job)
         if self.running:
-            self._tell(f"{self.title} is running.")
+            self._log_status(f"{self.title} is running.")
             return None
         obstacle = next(filter(None, map(diagnosis.obstacle, pods)), None)
         if obstacle := obstacle or diagnosis.warning(job, self._events("type=Warning")):
             self.obstacle = obstacle
-            self._tell(obstacle)
+            self._log_status(obstacle)
         if time.monotonic() - self.waiting_since < self.launch.start_timeout:
             return None
         silence = "Its pods are still being set up." if pods else f"It has no pods. Is {self.kind.operator} running?"
-        return Outcome(
-            End.HOPELESS,
+        return RlhfError(
             f"{self.title} did not start in {self.launch.start_timeout} s. {self.obstacle or silence} "
-            "If it only needs longer, raise start_timeout.",
+            "If it only needs longer, raise start_timeout."
         )
 
     def _events(self, selector: str) -> list[Object]:
@@ -156,7 +149,7 @@ class Follower:
         except Refused:  # KFP's own account may not list events, and the job does not depend on them.
             return []
 
-    def _tell(self, status: str) -> None:
+    def _log_status(self, status: str) -> None:
         if status != self.status:
             self.status = status
             log.info(status)

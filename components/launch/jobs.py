@@ -1,10 +1,11 @@
 """The jobs that write one output. At most one runs at a time, whichever launcher made it."""
 
-import time
 from collections.abc import Callable
 
+from tenacity import Retrying, retry_if_exception, retry_if_not_result, stop_after_delay, wait_fixed
+
 from kfp_rlhf.components.launch import discovery, follow, manifest
-from kfp_rlhf.components.launch.api import PODS, Api, Refused
+from kfp_rlhf.components.launch.api import PODS, Api, Refused, if_permitted, ignoring
 from kfp_rlhf.components.launch.diagnosis import condition
 from kfp_rlhf.components.launch.manifest import APP_LABEL, ATTEMPT_LABEL, KINDS, OUTPUT_LABEL
 from kfp_rlhf.components.launch.merge import merged
@@ -16,7 +17,7 @@ from kfp_rlhf.components.launch.trainjob import RUNTIMES
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 
-CLEARING_SECONDS = 30  # For a job that has ended to go, and for its pods beyond their grace period.
+CLEARING_SECONDS = 30  # The wait for an ended job to be deleted, and for its pods beyond their grace period.
 _FINGERPRINT = "kfp-rlhf/fingerprint"
 _RESTARTS = "kfp-rlhf/restarts"
 _NO_POLICY = "kfp-rlhf/no-network-policy"
@@ -27,7 +28,7 @@ class Jobs:
         self.api, self.owner, self.request, self.fingerprint = api, owner, request, fingerprint
         self.kind = KINDS[request.launch.launcher]
         self.own: str | None = None  # The name of the current job, unless it is another run's.
-        self.restarts = 0  # Kept in the job, so that it outlives the launcher.
+        self.restarts = 0  # An annotation of the job keeps it, so that it outlives the launcher.
         self._attempt = 0
         self._uid: str | None = None  # Of the current job, once it is known.
         self._policies = Policies(api, owner)
@@ -56,7 +57,7 @@ class Jobs:
             self._policies.withdraw()
 
     def await_removal(self, job: Object) -> bool:
-        """Gives another run's launcher time to say why its job failed. False if the job stays, and has not ended."""
+        """Wait for another run's launcher to diagnose and delete its job. False if the job stays and has not ended."""
         selector = f"metadata.name={job['metadata']['name']}"
         _wait(lambda: not self.api.find(self.kind.resource, fieldSelector=selector), CLEARING_SECONDS)
         return all(map(self._has_ended, self.api.find(self.kind.resource, fieldSelector=selector)))
@@ -65,7 +66,7 @@ class Jobs:
         return bool(self._current()) or not self.api.find(PODS, labelSelector=self._selector)
 
     def _current(self) -> Object | None:
-        """Clears away the jobs that have ended, except a failure of our own, which has its reason still to give."""
+        """The output's job, if any. Deletes ended jobs, except a failed one of ours, which is yet to be diagnosed."""
         jobs = self.api.find(self.kind.resource, labelSelector=self._selector)
         for job in (job for job in jobs if "deletionTimestamp" not in job["metadata"]):
             is_our_failure = condition(job, "Failed") and self.owner.owns(job) and self._is_same_work(job)
@@ -89,7 +90,7 @@ class Jobs:
         return job
 
     def _create(self) -> Object | None:
-        """None when the name is taken: by another launcher, or by a request of ours whose answer was lost."""
+        """Returns None if the name is taken: by another launcher, or by a request of ours whose answer was lost."""
         self._attempt += 1
         built = manifest.build(self.request, self._attempt, discovery.schema_of(self.api, self.kind))
         policy = policy_for(self.request, built)
@@ -110,22 +111,14 @@ class Jobs:
         log.info(f"Created {self.kind.name} {self.own} in the namespace {self.api.namespace}.")
         return job
 
-    def _send(self, job: Object, built: manifest.Built) -> Object:
+    def _send(self, job: Object, built: manifest.JobObjects) -> Object:
         if built.runtime:
-            try:
+            with ignoring(409):
                 self.api.create(RUNTIMES, built.runtime)
-            except Refused as error:
-                if error.status != 409:
-                    raise
         # The operator's webhook learns of a new runtime a moment later.
-        limit = time.monotonic() + CLEARING_SECONDS
-        while True:
-            try:
-                return self.api.create(self.kind.resource, job)
-            except Refused as error:
-                if not built.is_missed_in(error.reason) or time.monotonic() > limit:
-                    raise
-            time.sleep(follow.POLL_SECONDS)
+        retry = retry_if_exception(lambda error: isinstance(error, Refused) and built.lacks_runtime(error.reason))
+        wait, stop = wait_fixed(follow.POLL_SECONDS), stop_after_delay(CLEARING_SECONDS)
+        return Retrying(retry=retry, wait=wait, stop=stop, reraise=True)(self.api.create, self.kind.resource, job)
 
     def _has_ended(self, job: Object) -> bool:
         return bool(condition(job, self.kind.success) or condition(job, "Failed"))
@@ -135,14 +128,11 @@ class Jobs:
 
 
 def delete_all(api: Api, owner: Owner) -> None:
-    """Every job of a Workflow's, in the client's namespace."""
+    """Delete every job that a Workflow owns in the client's namespace."""
     for kind in (kind for kind in KINDS.values() if discovery.is_installed(api, kind)):
-        try:
+        jobs = []
+        with if_permitted():  # An account that may not list this kind has run none of it.
             jobs = api.find(kind.resource, labelSelector="=".join(APP_LABEL))
-        except Refused as error:
-            if not error.lacks_a_right:
-                raise
-            continue  # Then it has run none of this kind.
         for job in filter(owner.owns, jobs):
             api.delete(kind.resource, job["metadata"]["name"], job["metadata"]["uid"])
             log.info(f"Deleted {kind.name} {job['metadata']['name']}, whose step is gone.")
@@ -150,6 +140,5 @@ def delete_all(api: Api, owner: Owner) -> None:
 
 
 def _wait(is_done: Callable[[], bool], seconds: float) -> None:
-    limit = time.monotonic() + seconds
-    while not is_done() and time.monotonic() < limit:
-        time.sleep(follow.POLL_SECONDS)
+    wait, stop = wait_fixed(follow.POLL_SECONDS), stop_after_delay(seconds)
+    Retrying(retry=retry_if_not_result(bool), wait=wait, stop=stop, retry_error_callback=lambda _: None)(is_done)

@@ -20,10 +20,10 @@ class JobKind:
     resource: Resource
     operator: str  # What to install, in words.
     container: str
-    success: str  # The type of the condition that says so.
+    success: str  # The type of the condition that a job has once it has succeeded.
     job_label: str  # The label in which a pod holds its job's name.
     leader_label: tuple[str, str]
-    # From the pods' template. The last argument is the cluster's schema of the kind, if it `varies` and is known.
+    # Builds them from the pods' template. The last argument is the cluster's schema, if the kind `varies`.
     parts: Callable[[Object, LaunchSettings, Object | None], JobParts]
     nodes: Callable[[Object], int]
     is_suspended: Callable[[Object], bool]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 
-from kfp_rlhf.components.launch.settings import LaunchSettings
+from kfp_rlhf.components.launch.settings import LaunchSettings, Request
 from kfp_rlhf.trainer.config import StageSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
 from kfp_rlhf.trainer.redact import redact, redact_uri
@@ -22,19 +22,24 @@ from kfp_rlhf.trainer.store.scratch import scratch_folder
 _STDERR = 2
 
 
-def require_usable(settings: StageSettings, launch: LaunchSettings) -> None:
-    _require_one_node(launch)
+def require_usable(request: Request) -> None:
+    if request.launch.nodes > 1:
+        raise InputError(
+            f"nodes is {request.launch.nodes}, but the local launcher has one machine. "
+            "Set nproc for more processes here, or launcher to auto for a job on a cluster."
+        )
 
 
-def describe(settings: StageSettings, launch: LaunchSettings) -> str:
-    _require_one_node(launch)
-    values = {name: _public(value) for name, value in settings.model_dump(mode="json", exclude_unset=True).items()}
+def describe(request: Request) -> str:
+    require_usable(request)
+    given = request.settings.model_dump(mode="json", exclude_unset=True)
+    values = {name: _redacted(value) for name, value in given.items()}
     text = json.dumps(values, ensure_ascii=False, separators=(",", ":"))
-    return shlex.join(_command(settings.stage, text, launch))
+    return shlex.join(_command(request.settings.stage, text, request.launch))
 
 
 def run(job: Job[StageSettings], launch: LaunchSettings, isolated: bool = False) -> None:
-    _require_one_node(launch)
+    require_usable(Request(job.settings, launch))
     if launch.nproc == 1 and not isolated:
         execute(job, launch.gpus)
         return
@@ -51,14 +56,14 @@ def run_in_processes(name: str, work: Work, launch: LaunchSettings) -> None:
     environment = threads | dict(os.environ)
     environment |= {FAILURE_FILE_VARIABLE: str(failure_file), PARENT_VARIABLE: str(os.getpid())}
     command = _command(name, hand_over(work), launch)
-    # In a session of its own, torchrun gets each signal once, from us. A third would cut its workers' time short.
+    # In a session of its own, torchrun gets each signal once, from us. A repeat would cut its workers' time short.
     if code := _wait(subprocess.Popen(command, env=environment, stdout=_STDERR, start_new_session=True)):
         raise read_failure(failure_file.read_text()) or _unexplained(name, code)
 
 
-def _public(value: object) -> object:
+def _redacted(value: object) -> object:
     if isinstance(value, list):
-        return list(map(_public, value))
+        return list(map(_redacted, value))
     return redact(redact_uri(value)) if isinstance(value, str) else value
 
 
@@ -69,14 +74,6 @@ def _unexplained(stage: str, code: int) -> RlhfError:
             "The same command resumes."
         )
     return RlhfError(f"A process of {stage} was killed, perhaps for lack of memory. The same command resumes.")
-
-
-def _require_one_node(launch: LaunchSettings) -> None:
-    if launch.nodes > 1:
-        raise InputError(
-            f"nodes is {launch.nodes}, but the local launcher has one machine. "
-            "Set nproc for more processes here, or launcher to auto for a job on a cluster."
-        )
 
 
 def _command(stage: str, settings: str, launch: LaunchSettings) -> list[str]:

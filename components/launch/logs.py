@@ -7,11 +7,11 @@ from kfp_rlhf.components.launch.diagnosis import Fault
 from kfp_rlhf.trainer.log import log
 
 _LAST_LINES = 20
-_CLOCK = re.compile(r"^\d\d:\d\d:\d\d ")  # The trainer's own. Our log adds another.
+_CLOCK = re.compile(r"^\d\d:\d\d:\d\d ")  # The trainer's time stamp. Our log adds its own.
 
 
 class LogStream:
-    """Asks each time for the lines since the last one, so there is no connection to drop."""
+    """Polls a pod's log for new lines, so that there is no connection to drop."""
 
     def __init__(self, api: Api, container: str) -> None:
         self._api, self._container = api, container

@@ -1,4 +1,4 @@
-"""From a request to a job's manifest. It needs no cluster and reads no input."""
+"""Builds a job's manifest from a request. It needs no cluster and reads no input."""
 
 from typing import NamedTuple
 
@@ -32,12 +32,12 @@ _RESTRICTED = {
 }
 
 
-class Built(NamedTuple):
+class JobObjects(NamedTuple):
     job: Object
-    runtime: Object | None  # To be created before the job.
-    template: Object  # Of the pods, before the operator adds its part.
+    runtime: Object | None  # The launcher creates it before the job.
+    template: Object  # The pods' template, before the operator adds its part.
 
-    def is_missed_in(self, refusal: str) -> bool:
+    def lacks_runtime(self, refusal: str) -> bool:
         """Whether the job was refused because its runtime is not there yet."""
         return self.runtime is not None and f'{self.runtime["metadata"]["name"]}" not found' in refusal
 
@@ -46,7 +46,7 @@ def output_id(request: Request) -> str:
     return digest(locate(request.settings.output).uri)[:12]
 
 
-def build(request: Request, attempt: int = 1, schema: Object | None = None) -> Built:
+def build(request: Request, attempt: int = 1, schema: Object | None = None) -> JobObjects:
     """Each attempt has a name of its own, so that a pod stuck on a lost node does not block its successor."""
     launch, stage, kind = request.launch, request.settings.stage, KINDS[request.launch.launcher]
     labels = dict([APP_LABEL]) | {"kfp-rlhf/stage": stage, OUTPUT_LABEL: output_id(request)}
@@ -55,11 +55,11 @@ def build(request: Request, attempt: int = 1, schema: Object | None = None) -> B
     metadata = {
         "name": f"rlhf-{stage}-{output_id(request)}-{attempt}",
         "namespace": launch.namespace,
-        "labels": _given(labels | {ATTEMPT_LABEL: str(attempt), _QUEUE_LABEL: launch.queue}),
+        "labels": _without_empty(labels | {ATTEMPT_LABEL: str(attempt), _QUEUE_LABEL: launch.queue}),
     }
-    job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": _given(metadata)}
+    job = {"apiVersion": kind.resource.api_version, "kind": kind.name, "metadata": _without_empty(metadata)}
     spec, runtime = kind.parts(template, launch, schema)
-    return Built(merged(job | {"spec": spec}, launch.patch), runtime, template)
+    return JobObjects(merged(job | {"spec": spec}, launch.patch), runtime, template)
 
 
 def secret_variable(name: str, secret: str, key: str) -> Object:
@@ -83,7 +83,7 @@ def _template(request: Request, kind: JobKind, labels: dict[str, str]) -> Object
         "securityContext": _RESTRICTED,
     }
     spec = {
-        "containers": [_given(container)],
+        "containers": [_without_empty(container)],
         "volumes": [{key: each[key] for key in each if key not in MOUNT_KEYS} for each in volumes],
         "imagePullSecrets": [{"name": name} for name in launch.image_pull_secrets],
         "serviceAccountName": launch.service_account,
@@ -94,7 +94,7 @@ def _template(request: Request, kind: JobKind, labels: dict[str, str]) -> Object
     }
     # A sidecar would keep the pod running for ever. Istio reads the label, and its older releases the annotation.
     no_sidecar = {"sidecar.istio.io/inject": "false"}
-    return {"metadata": {"labels": labels | no_sidecar, "annotations": no_sidecar}, "spec": _given(spec)}
+    return {"metadata": {"labels": labels | no_sidecar, "annotations": no_sidecar}, "spec": _without_empty(spec)}
 
 
 def _arguments(request: Request) -> list[str]:
@@ -114,25 +114,21 @@ def _environment(launch: LaunchSettings) -> list[Object]:
     if launch.gpus:
         plain[GPUS_VARIABLE] = str(launch.gpus)
     if launch.cpu:  # torch would start a thread for each of the node's cores.
-        cores = float(launch.cpu[:-1]) / 1000 if launch.cpu.endswith("m") else float(launch.cpu)
-        plain["OMP_NUM_THREADS"] = str(max(1, int(cores / launch.nproc)))
-    values = {
-        name: {"name": name, "value": text.replace("$", "$$")} for name, text in (plain | launch.variables()).items()
-    }
+        from kubernetes.utils import parse_quantity  # The package is slow to import.
+
+        plain["OMP_NUM_THREADS"] = str(max(1, int(parse_quantity(launch.cpu) / launch.nproc)))
+    plain |= launch.variables()
+    values = {name: {"name": name, "value": text.replace("$", "$$")} for name, text in plain.items()}
     for secret, keys in launch.secrets().items():
         values |= {name: secret_variable(name, secret, key) for name, key in keys.items()}
     return list(values.values())
 
 
 def _resources(launch: LaunchSettings) -> Object:
-    """A limit on the CPU would only throttle, and one on the disk would evict."""
-    limits = _given({"memory": launch.memory, launch.gpu_resource: launch.gpus and str(launch.gpus)})
-    return _given(
-        {
-            "requests": _given({"cpu": launch.cpu, "ephemeral-storage": launch.ephemeral_storage}) | limits,
-            "limits": limits,
-        }
-    )
+    """The CPU and the disk get no limit: the one would only throttle the pod, and the other would evict it."""
+    limits = _without_empty({"memory": launch.memory, launch.gpu_resource: launch.gpus and str(launch.gpus)})
+    requests = _without_empty({"cpu": launch.cpu, "ephemeral-storage": launch.ephemeral_storage}) | limits
+    return _without_empty({"requests": requests, "limits": limits})
 
 
 def _require_container(template: Object, kind: JobKind) -> None:
@@ -146,5 +142,5 @@ def _require_container(template: Object, kind: JobKind) -> None:
     )
 
 
-def _given(values: Object) -> Object:
+def _without_empty(values: Object) -> Object:
     return {key: value for key, value in values.items() if value}

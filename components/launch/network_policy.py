@@ -4,13 +4,11 @@ A policy is created before its job, so that no pod starts without one. The job t
 deletes the two together. A launcher that dies in between leaves a policy that is unbound, for the next one to clear.
 """
 
-import contextlib
 import secrets
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
-from kfp_rlhf.components.launch.api import PODS, POLICIES, Api, Refused
-from kfp_rlhf.components.launch.manifest import APP_LABEL, KINDS, OUTPUT_LABEL, Built
+from kfp_rlhf.components.launch.api import PODS, POLICIES, Api, ignoring
+from kfp_rlhf.components.launch.manifest import APP_LABEL, KINDS, OUTPUT_LABEL, JobObjects
 from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.owner import OWNER_ANNOTATION, Owner
 from kfp_rlhf.components.launch.settings import Request
@@ -20,8 +18,8 @@ from kfp_rlhf.trainer.log import log
 ABANDONED_AFTER = timedelta(hours=1)  # Longer than a living launcher takes to create its job, outages included.
 
 
-def policy_for(request: Request, built: Built) -> Object | None:
-    """The policy to create before a job. It says so if that leaves the pods open."""
+def policy_for(request: Request, built: JobObjects) -> Object | None:
+    """The policy to create before a job. Logs a note if the pods will stay open to others."""
     if request.settings.uses_outside_ray_cluster():
         log.info(
             "The job gets no NetworkPolicy, since the workers at ray_address must reach its pod. Only Ray listens "
@@ -29,9 +27,7 @@ def policy_for(request: Request, built: Built) -> Object | None:
         )
         return None
     if request.launch.nodes > 1 and _sets_host_network([built.job, built.runtime]):
-        log.info(
-            "Warning: no NetworkPolicy applies with hostNetwork. Whoever reaches the nodes can reach the rendezvous."
-        )
+        log.info("Warning: no NetworkPolicy applies with hostNetwork. Whoever reaches a node can reach the rendezvous.")
     return _policy(built.job)
 
 
@@ -41,10 +37,10 @@ class Policies:
         self._unbound: list[str] = []  # The names of those that this launcher has created.
 
     def create(self, policy: Object) -> None:
-        """Under a new name, since the policy of an earlier job of the same name may be about to be collected."""
+        """Create it under a new name, since an earlier job's policy of the same name may be about to be collected."""
         name = f"{policy['metadata']['name']}-{secrets.token_hex(3)}"
         self._unbound.append(name)
-        with _ignoring(409):  # The answer to our own request was lost.
+        with ignoring(409):  # The answer to our own request was lost.
             self.api.create(POLICIES, self.owner.claim(merged(policy, {"metadata": {"name": name}})))
 
     def bind(self, job: Object) -> None:
@@ -59,7 +55,7 @@ class Policies:
             self.create(policy)
         for each in (each["metadata"] for each in _ours(self.api) if not _is_bound(each)):
             if each["labels"][OUTPUT_LABEL] == output:
-                with _ignoring(404):
+                with ignoring(404):
                     change = {"op": "add", "path": "/metadata/ownerReferences", "value": owners}
                     self.api.patch(POLICIES, each["name"], [change])
             elif self._is_abandoned(each):
@@ -67,9 +63,9 @@ class Policies:
         self._unbound.clear()
 
     def withdraw(self) -> None:
-        """Delete those that this launcher created for a job that is not to be."""
+        """Delete the policies that this launcher created and has not bound to a job."""
         while self._unbound:
-            with _ignoring(403):  # Then it could not create one either.
+            with ignoring(403):  # Then it could not create one either.
                 self.api.delete(POLICIES, self._unbound.pop())
 
     def _is_abandoned(self, metadata: Object) -> bool:
@@ -79,15 +75,15 @@ class Policies:
 
 
 def delete_unbound(api: Api, owner: Owner) -> None:
-    """Those of a Workflow's, once its jobs are deleted."""
-    with _ignoring(403):
+    """Delete a Workflow's policies that no job owns."""
+    with ignoring(403):
         for policy in _ours(api):
             if owner.owns(policy) and not _is_bound(policy):
                 api.delete(POLICIES, policy["metadata"]["name"])
 
 
 def _policy(job: Object) -> Object:
-    """It selects by the label that the operator gives the pods, which a patch cannot take from them."""
+    """The policy selects pods by the label that the operator gives them, which a patch cannot remove."""
     [label] = [kind.job_label for kind in KINDS.values() if kind.name == job["kind"]]
     metadata = {key: job["metadata"][key] for key in ("name", "namespace") if key in job["metadata"]}
     labels = dict([APP_LABEL]) | {OUTPUT_LABEL: job["metadata"]["labels"][OUTPUT_LABEL]}
@@ -107,7 +103,7 @@ def _sets_host_network(part: object) -> bool:
 
 
 def _ours(api: Api) -> list[Object]:
-    """Only a launcher sets the annotation. A policy that a user copied from --dry-run has just the labels."""
+    """The policies that launchers made. One that a user copied from --dry-run has the labels but no annotation."""
     found = api.find(POLICIES, labelSelector=f"{'='.join(APP_LABEL)},{OUTPUT_LABEL}")
     return [policy for policy in found if OWNER_ANNOTATION in policy["metadata"].get("annotations", {})]
 
@@ -115,13 +111,3 @@ def _ours(api: Api) -> list[Object]:
 def _is_bound(policy: Object) -> bool:
     kinds = {kind.name for kind in KINDS.values()}
     return any(owner["kind"] in kinds for owner in policy["metadata"].get("ownerReferences", []))
-
-
-@contextlib.contextmanager
-def _ignoring(status: int) -> Iterator[None]:
-    """Suppresses a refusal with this status."""
-    try:
-        yield
-    except Refused as error:
-        if error.status != status:
-            raise

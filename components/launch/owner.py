@@ -1,4 +1,4 @@
-"""Whose a job is: the Argo Workflow that this step belongs to, under KFP or not, or else a person's command.
+"""A job's owner: the Argo Workflow that this step belongs to, under KFP or not, or else a person's command.
 
 Cancelling a run and losing the step's pod both arrive as SIGTERM. Only the Workflow can tell them apart.
 """
@@ -19,7 +19,7 @@ OWNER_ANNOTATION = "kfp-rlhf/owner"
 @dataclass(frozen=True)
 class Owner:
     api: Api
-    workflow: Object | None  # A reference to it.
+    workflow: Object | None  # An owner reference to it.
 
     @classmethod
     def find(cls, api: Api) -> Self:
@@ -34,9 +34,8 @@ class Owner:
     def claim(self, job: Object) -> Object:
         # The garbage collector deletes at once a job whose owner is in another namespace.
         references = [self.workflow] if self.workflow and self.api.namespace == self.api.home else None
-        return dict(
-            merged(job, {"metadata": {"annotations": {OWNER_ANNOTATION: self._id}, "ownerReferences": references}})
-        )
+        metadata = {"annotations": {OWNER_ANNOTATION: self._id}, "ownerReferences": references}
+        return dict(merged(job, {"metadata": metadata}))
 
     def owns(self, job: Object) -> bool:
         return bool(job["metadata"].get("annotations", {}).get(OWNER_ANNOTATION) == self._id)

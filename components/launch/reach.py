@@ -1,4 +1,4 @@
-"""Whether a job's pods can be told where its inputs and its output are."""
+"""Checks that a job's pods can reach its inputs and its output."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.errors import InputError
 
 
 def for_pods(request: Request) -> Request:
-    """The request with its paths made absolute, since the pods start in another folder. It holds no secret."""
+    """The request with its paths made absolute, since the pods start in another folder. It refuses credentials."""
     for settings in (request.settings, request.launch):
         require_no_credentials(settings.model_dump(exclude_unset=True), "the job")
     values: dict[str, Any] = {}

@@ -41,7 +41,7 @@ _CREDENTIALS = {
 
 
 class PlacementSettings(Settings):
-    """What every stage takes."""
+    """The launch settings that every stage takes."""
 
     launcher: Launcher = "local"
     """What runs the stage: this machine, a PyTorchJob, a TrainJob, or (auto) whichever of them the cluster has."""
@@ -127,7 +127,7 @@ class PlacementSettings(Settings):
 
 
 class LaunchSettings(PlacementSettings):
-    """What the stages that run a model take."""
+    """The launch settings of a stage that runs a model."""
 
     nodes: int = Field(1, ge=1)
     """Pods in the job."""

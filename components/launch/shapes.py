@@ -33,7 +33,7 @@ class _Described(AfterValidator):
 
 
 def matching(pattern: str, advice: str) -> AfterValidator:
-    """For a text, a list of texts or None. On a type inside a list or a union, the flag parser would run it first."""
+    """Validates a text, a list of texts or None. Inside a list or a union, the flag parser would run it too early."""
 
     def validate(value: Any) -> Any:
         texts = [value] if isinstance(value, str) else value or []
@@ -45,7 +45,7 @@ def matching(pattern: str, advice: str) -> AfterValidator:
 
 
 def _structured(shape: Any, example: str) -> AfterValidator:
-    """For a field of type Any, which the command line hands over as the text that was typed."""
+    """Validates a field of type Any, which the command line hands over as the text that was typed."""
 
     def validate(value: Any) -> Any:
         try:

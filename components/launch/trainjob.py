@@ -29,7 +29,7 @@ _TRAINER_FIELDS = {
 
 
 class _Fields(NamedTuple):
-    """Those that a release takes. The defaults are those of 2.3."""
+    """The fields that a release of Trainer accepts. The defaults are those of 2.3."""
 
     job: Collection[str] = ("runtimePatches", "activeDeadlineSeconds")
     pod: Collection[str] = (
@@ -87,7 +87,7 @@ def _take_out(fields: Object, but: Collection[str]) -> Object:
 
 
 def _runtime(pod: Object, container: Object) -> Object:
-    """It is named by its content and holds nothing of one job's, so jobs share it, and it stays."""
+    """A TrainingRuntime with these fields. It is named by its content, so jobs share it and none deletes it."""
     job = {
         "metadata": {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}},
         "spec": {"template": {"spec": pod | {"containers": [{"name": _NODE} | container]}}},

@@ -1,4 +1,4 @@
-"""The cron that people type, in the dialects of KFP and Argo.
+"""Checks a cron expression, and translates it for KFP and Argo.
 
 Both servers use robfig/cron, KFP its version 1 and Argo its version 3. Neither knows 7 for Sunday, KFP wants the
 seconds first, and the two disagree on a step in a day field.
@@ -36,7 +36,7 @@ _TERM = re.compile(rf"(\*|{_VALUE}(-{_VALUE})?)(/\d+)?")  # Leaves out L, W and 
 
 @dataclass(frozen=True)
 class Cron:
-    fields: str  # Five, which mean the same to a system's cron, to Argo and, after the seconds, to KFP.
+    fields: str  # Five fields that mean the same to cron, to Argo and, after the seconds, to KFP.
 
     @classmethod
     def parse(cls, text: str) -> Self:

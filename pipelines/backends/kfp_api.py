@@ -1,29 +1,24 @@
-"""The connection to a Kubeflow Pipelines server: credentials, requests, and failures in words.
+"""A client for the REST API of Kubeflow Pipelines: credentials, requests, and a message for each failure.
 
-Requests go through the services that `kfp.Client` exposes. Its shortcuts print, have no time limit, and take a login
-page for an empty answer.
+It does not use `kfp.Client`, which prints, has no time limit, takes a login page for an empty answer, and sends the
+credentials in ~/.config/kfp to any host.
 """
 
 import json
 import os
 import ssl
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import kfp
-import urllib3
-from kfp.client import TokenCredentialsBase
-from kfp_server_api import ApiException
+import requests
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.log import log
 
-_SECONDS_TO_CONNECT_AND_READ = (10, 30)
+_TIMEOUTS = (10, 30)  # Seconds to connect, and to read.
 _PAGE_SIZE = 200  # The most that the server gives.
 _SIGN_IN = "Give a current token (--token-file or RLHF_KFP_TOKEN) or cookies (--cookies-file or RLHF_KFP_COOKIES)."
 
@@ -35,7 +30,7 @@ class UnavailableError(RlhfError):
 
 
 class NotFoundError(InputError):
-    pass
+    """The server has no such resource."""
 
 
 class ConflictError(RlhfError):
@@ -52,47 +47,49 @@ class KfpServer:
         ca_file: Path | None = None,
     ) -> None:
         self.host = _checked_host(host)
-        token = _Credential(token_file, "RLHF_KFP_TOKEN")
-        with warnings.catch_warnings(action="ignore"):
-            self.client = _Client(
-                host=self.host,
-                credentials=_Token(token) if token.read() else None,
-                cookies=_Credential(cookies_file, "RLHF_KFP_COOKIES").read(),
-                ssl_ca_cert=ca_file and _checked_authority(ca_file),
-            )
-        self.namespace = self._usable(namespace)
+        self._token_file, self._session = token_file, requests.Session()
+        self._session.trust_env = False  # A password in ~/.netrc would replace the token.
+        self._session.verify = _checked_authority(ca_file) if ca_file else True
+        self._session.mount(self.host, requests.adapters.HTTPAdapter(max_retries=3))
+        if cookies := _read_credential(cookies_file, "RLHF_KFP_COOKIES"):
+            self._session.headers["Cookie"] = cookies
+        self.namespace = self._checked_namespace(namespace)
 
     def link(self, page: str) -> str:
         return f"{os.environ.get('KF_PIPELINES_UI_ENDPOINT', '').rstrip('/') or self.host}/#/{page}"
 
-    def call(self, method: Callable[..., Any], *arguments: Any, **query: Any) -> KfpObject:
-        """Make one request with a method of one of the client's services."""
+    def call(self, method: str, path: str, **options: Any) -> KfpObject:
+        """Make one request. The options are those of `requests`."""
+        # The token is read each time: Kubernetes replaces a projected token within hours, and a wait can last days.
+        token = _read_credential(self._token_file, "RLHF_KFP_TOKEN").removeprefix("Bearer ")
+        url, headers = f"{self.host}/apis/v2beta1/{path}", {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            body = method(
-                *arguments, **query, _preload_content=False, _request_timeout=_SECONDS_TO_CONNECT_AND_READ
-            ).data
-        except ApiException as error:
-            raise self._refusal(error.status, error.body) from None
-        except urllib3.exceptions.HTTPError as error:
-            raise self._no_answer(getattr(error, "reason", None) or error) from None
-        if (answer := _record(body)) is None:
+            response = self._session.request(method, url, headers=headers, timeout=_TIMEOUTS, **options)
+        except requests.TooManyRedirects:
+            raise self._web_page() from None
+        except requests.RequestException as error:
+            raise self._no_answer(getattr(error.args[0], "reason", None) or error) from None
+        answer = _json_object(response.content)
+        if response.status_code >= HTTPStatus.MULTIPLE_CHOICES:
+            raise self._refusal(response.status_code, answer or {})
+        if answer is None:
             raise self._web_page()
         return answer
 
-    def find(self, method: Callable[..., Any], key: str, where: dict[str, str], **query: Any) -> Iterator[KfpObject]:
-        """Everything that a list method gives under `key`, page after page, whose fields equal those of `where`."""
+    def find(self, path: str, key: str, where: dict[str, str], **query: Any) -> Iterator[KfpObject]:
+        """Yield each item whose fields equal those of `where`, page after page. A page has its items under `key`."""
         predicates = [{"key": name, "operation": "EQUALS", "string_value": value} for name, value in where.items()]
         query |= {"filter": json.dumps({"predicates": predicates})} if predicates else {}
         while True:
-            page = self.call(method, page_size=_PAGE_SIZE, **query)
+            page = self.call("GET", path, params=query | {"page_size": _PAGE_SIZE})
             yield from page.get(key, [])
             if not page.get("next_page_token"):
                 return
             query["page_token"] = page["next_page_token"]
 
-    def _usable(self, namespace: str | None) -> str | None:
+    def _checked_namespace(self, namespace: str | None) -> str | None:
         try:
-            multi_user = self.call(self.client.healthzs.healthz_service_get_healthz).get("multi_user")
+            multi_user = self.call("GET", "healthz").get("multi_user")
         except NotFoundError:
             raise InputError(
                 f"There is no Kubeflow Pipelines 2 API at {self.host}. Check --host: in a full Kubeflow, it ends with "
@@ -106,10 +103,9 @@ class KfpServer:
             )
         return namespace if multi_user else None
 
-    def _refusal(self, status: int, body: str) -> RlhfError:
-        answer = _record(body)
+    def _refusal(self, status: int, answer: KfpObject) -> RlhfError:
         # The upload endpoints word their errors differently from the rest.
-        words = answer and (answer.get("message") or answer.get("error_message"))
+        words = answer.get("message") or answer.get("error_message")
         said = f"HTTP {status}: {' '.join(str(words).split()).rstrip('.')}" if words else f"HTTP {status}"
         if status == HTTPStatus.UNAUTHORIZED:
             return InputError(f"{self.host} does not know who you are (HTTP {status}). {_SIGN_IN}")
@@ -123,8 +119,6 @@ class KfpServer:
         return kinds.get(status, InputError)(f"{self.host} refused the request ({said}).")
 
     def _no_answer(self, cause: Exception) -> RlhfError:
-        if isinstance(cause, urllib3.exceptions.ResponseError):  # Redirected without end.
-            return self._web_page()
         if cause.args and isinstance(cause.args[0], ssl.SSLCertVerificationError):
             reason = cause.args[0].verify_message.rstrip(".")
             return InputError(
@@ -136,38 +130,15 @@ class KfpServer:
         return InputError(f"{self.host} answers with a web page, probably for logging in. Check --host. {_SIGN_IN}")
 
 
-class _Client(kfp.Client):  # type: ignore[misc]
-    def _load_context_setting_or_default(self) -> None:
-        # The SDK would send the cookies in ~/.config/kfp to any host. With no namespace, it would write a pod's there.
-        self._context_setting = {"namespace": "unused"}
-
-
-@dataclass(frozen=True)
-class _Credential:
-    file: Path | None
-    variable: str
-
-    def read(self) -> str | None:
-        try:
-            value = (self.file.read_text("latin-1") if self.file else os.environ.get(self.variable, "")).strip()
-        except OSError as error:
-            raise InputError(f"Cannot read {self.file}: {error.strerror}.") from None
-        # The HTTP library's own complaint would quote the value.
-        if (self.file and not value) or not (value.isascii() and value.isprintable()):
-            raise InputError(f"{self.file or self.variable} must hold the credential alone, as one line of ASCII.")
-        return value or None
-
-
-@dataclass
-class _Token(TokenCredentialsBase):  # type: ignore[misc]
-    source: _Credential
-
-    def refresh_api_key_hook(self, config: Any) -> None:
-        """Called for each request. Kubernetes replaces a projected token within hours, and a wait can last days."""
-        config.api_key["authorization"] = self.get_token()
-
-    def get_token(self) -> str:
-        return (self.source.read() or "").removeprefix("Bearer ")
+def _read_credential(file: Path | None, variable: str) -> str:
+    try:
+        value = (file.read_text("latin-1") if file else os.environ.get(variable, "")).strip()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    # The HTTP library's own error would quote the value.
+    if (file and not value) or not (value.isascii() and value.isprintable()):
+        raise InputError(f"{file or variable} must hold the credential alone, as one line of ASCII.")
+    return value
 
 
 def _checked_host(host: str | None) -> str:
@@ -192,7 +163,7 @@ def _checked_authority(path: Path) -> str:
     return str(path)
 
 
-def _record(body: str | bytes) -> KfpObject | None:
+def _json_object(body: bytes) -> KfpObject | None:
     try:
         answer = json.loads(body)
     except ValueError:

@@ -16,6 +16,8 @@ from kfp_rlhf.trainer.log import log
 _MARK = "Managed by `rlhf schedule`."
 _DEFINING = ("experiment_id", "pipeline_version_reference", "service_account", "trigger")
 
+Change = Literal["created", "updated", "unchanged"]
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -30,25 +32,22 @@ class Schedule:
         return Cron.from_kfp(self.definition["trigger"]["cron_schedule"]["cron"])
 
     def is_defined_by(self, definition: KfpObject) -> bool:
-        """The server fills in its own account where none was named."""
+        """Compares the definitions, allowing for the account that the server fills in where none was named."""
         return self.definition in (definition, *({"service_account": own} | definition for own in KFP_ACCOUNTS))
 
 
 class Schedules:
     def __init__(self, server: KfpServer) -> None:
         self.server = server
-        self.api = server.client.recurring_runs
 
     def all(self, name: str | None = None) -> list[Schedule]:
-        """Oldest first."""
-        method, where = self.api.recurring_run_service_list_recurring_runs, {"display_name": name} if name else {}
-        records = self.server.find(method, "recurringRuns", where, namespace=self.server.namespace)
+        """The schedules that this command made, oldest first."""
+        where = {"display_name": name} if name else {}
+        records = self.server.find("recurringruns", "recurringRuns", where, namespace=self.server.namespace)
         ours = [_schedule(record) for record in records if record.get("description") == _MARK]
         return sorted(ours, key=lambda schedule: (schedule.created_at, schedule.id))
 
-    def apply(
-        self, name: str, cron: Cron, fields: KfpObject
-    ) -> tuple[Schedule, Literal["created", "updated", "unchanged"]]:
+    def apply(self, name: str, cron: Cron, fields: KfpObject) -> tuple[Schedule, Change]:
         definition = fields | {"trigger": {"cron_schedule": {"cron": cron.for_kfp()}}}
         old = self.all(name)
         enabled = not old or any(schedule.enabled for schedule in old)
@@ -89,7 +88,7 @@ class Schedules:
     def _replace(self, name: str, old: Sequence[Schedule], definition: KfpObject, enabled: bool) -> Schedule:
         policy = {"mode": "DISABLE", "max_concurrency": "1", "no_catchup": True, "runtime_config": {}}
         record = definition | policy | {"display_name": name, "description": _MARK}
-        new = _schedule(self.server.call(self.api.recurring_run_service_create_recurring_run, record))
+        new = _schedule(self.server.call("POST", "recurringruns", json=record))
         if enabled:
             self._switch([schedule for schedule in old if schedule.enabled], new)
         self._remove(old, successor=new if enabled else None)
@@ -99,7 +98,7 @@ class Schedules:
         return rivals[-1] if rivals else new
 
     def _switch(self, old: Sequence[Schedule], new: Schedule) -> None:
-        """Never has two enabled. On a failure, it goes back to the old one."""
+        """Disable the old schedules before enabling the new one. After a failure, restore the old one."""
         try:
             for schedule in old:
                 with contextlib.suppress(NotFoundError):
@@ -124,22 +123,19 @@ class Schedules:
             self._delete(schedule)
 
     def _in_progress(self, schedule: Schedule) -> list[KfpObject]:
-        method, where = self.server.client.runs.run_service_list_runs, {"recurring_run_id": schedule.id}
-        runs = self.server.find(method, "runs", where, namespace=self.server.namespace)
+        runs = self.server.find("runs", "runs", {"recurring_run_id": schedule.id}, namespace=self.server.namespace)
         return [run for run in runs if run.get("state") not in FINAL_STATES]
 
     def _enable(self, schedule: Schedule) -> None:
-        self.server.call(self.api.recurring_run_service_enable_recurring_run, schedule.id)
+        self.server.call("POST", f"recurringruns/{schedule.id}:enable")
 
     def _disable(self, schedule: Schedule) -> None:
-        self.server.call(self.api.recurring_run_service_disable_recurring_run, schedule.id)
+        self.server.call("POST", f"recurringruns/{schedule.id}:disable")
 
     def _delete(self, schedule: Schedule) -> None:
         # A recurring run owns its Workflows, so by default Kubernetes would delete a training in progress with it.
         with contextlib.suppress(NotFoundError):
-            self.server.call(
-                self.api.recurring_run_service_delete_recurring_run, schedule.id, propagation_policy="ORPHAN"
-            )
+            self.server.call("DELETE", f"recurringruns/{schedule.id}", params={"propagation_policy": "ORPHAN"})
 
 
 def _schedule(record: KfpObject) -> Schedule:

@@ -1,11 +1,13 @@
-"""`rlhf upload` and `rlhf submit`. The KFP SDK is imported only once it is needed."""
+"""`rlhf upload` and `rlhf submit`."""
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from kfp_rlhf.pipelines.backends import kubeflow
+from kfp_rlhf.pipelines.backends.kfp_api import KfpServer
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
 from kfp_rlhf.pipelines.cli.results import print_json
@@ -13,9 +15,6 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.location import locate
-
-if TYPE_CHECKING:
-    from kfp_rlhf.pipelines.backends.kfp_api import KfpObject, KfpServer
 
 _ROOT = "Where the stages keep their outputs, as the cluster sees it: an s3:// prefix."
 Root = Annotated[str, Parameter(help=_ROOT)]
@@ -37,9 +36,7 @@ class Connection:
     ca_file: Path | None = None
     """The certificate of the authority that signed the server's, as PEM."""
 
-    def open(self) -> "KfpServer":
-        from kfp_rlhf.pipelines.backends.kfp_api import KfpServer
-
+    def open(self) -> KfpServer:
         return KfpServer(**asdict(self))
 
 
@@ -60,8 +57,6 @@ def upload(
     as_json: Json = False,
 ) -> None:
     loaded = load_for_cluster(recipe, overrides, root)
-    from kfp_rlhf.pipelines.backends import kubeflow
-
     version = kubeflow.upload(connection.open(), loaded, root and locate(root).uri)
     if as_json:
         print_json(asdict(version))
@@ -87,8 +82,6 @@ def submit(
     if timeout and not wait:
         raise InputError("--timeout limits the waiting, and not the run. Add --wait, or leave it out.")
     loaded = load_for_cluster(recipe, overrides, root)
-    from kfp_rlhf.pipelines.backends import kubeflow
-
     server = connection.open()
     version = kubeflow.upload(server, loaded, locate(root).uri)
     run = kubeflow.start(server, loaded.name, kubeflow.run_fields(server, version, experiment, service_account))
@@ -105,12 +98,13 @@ def submit(
         raise RlhfError(f"{error} The run may still be going on: {url}") from None
     finally:
         if as_json:
-            print_json({"run_id": run["run_id"], "state": _state(run), "url": url, "version": version.version})
-    if wait and _state(run) not in kubeflow.FINAL_STATES:
+            state = run.get("state", "PENDING")
+            print_json({"run_id": run["run_id"], "state": state, "url": url, "version": version.version})
+    if wait and run.get("state") not in kubeflow.FINAL_STATES:
         raise RlhfError(f"The run has not ended after {timeout:g} s. It goes on: {url}")
-    if wait and _state(run) != "SUCCEEDED":
+    if wait and run["state"] != "SUCCEEDED":
         reason = run.get("error", {}).get("message")
-        raise RlhfError(f"The run ended as {_state(run)}{f' ({reason})' if reason else ''}: {url}")
+        raise RlhfError(f"The run ended as {run['state']}{f' ({reason})' if reason else ''}: {url}")
     if wait and kubeflow.last_step_failed(run):
         raise RlhfError(f"The run's last step, finish, failed. It may have no result, report or notice: {url}")
 
@@ -119,7 +113,3 @@ def load_for_cluster(recipe: str, overrides: list[str] | None, root: str | None)
     loaded = Recipe.load(recipe, overrides or ())
     loaded.require_remote(root)
     return loaded
-
-
-def _state(run: "KfpObject") -> str:
-    return str(run.get("state", "PENDING"))

@@ -1,20 +1,19 @@
-"""`rlhf schedule` and its subcommands. The KFP SDK is imported only once it is needed."""
+"""`rlhf schedule` and its subcommands."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
+from kfp_rlhf.pipelines.backends import kubeflow
 from kfp_rlhf.pipelines.backends.cron import Cron
+from kfp_rlhf.pipelines.backends.schedules import Schedule, Schedules
 from kfp_rlhf.pipelines.cli import results
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.kubeflow import NO_FLAGS, Connection, Experiment, Root, ServiceAccount, load_for_cluster
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.location import locate
-
-if TYPE_CHECKING:
-    from kfp_rlhf.pipelines.backends.schedules import Schedule, Schedules
 
 schedule = App(name="schedule")
 
@@ -57,9 +56,7 @@ def apply(
         result = {"name": loaded.name, "cron": when.fields, "next": _times(when), "output": str(output)}
         _print(result, f"Wrote {output}", as_json)
     else:
-        from kfp_rlhf.pipelines.backends import kubeflow
-
-        schedules = _schedules(connection)
+        schedules = Schedules(connection.open())
         version = kubeflow.upload(schedules.server, loaded, locate(root).uri)
         fields = kubeflow.run_fields(schedules.server, version, experiment, service_account)
         applied, change = schedules.apply(loaded.name, when, fields)
@@ -70,7 +67,7 @@ def apply(
 @schedule.command(name="list")
 def list_(*, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """List the schedules that this command made."""
-    schedules = _schedules(connection)
+    schedules = Schedules(connection.open())
     rows = [_described(schedules, found) for found in sorted(schedules.all(), key=lambda each: each.name)]
     if as_json:
         results.print_json(rows)
@@ -85,7 +82,7 @@ def list_(*, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
 @schedule.command
 def pause(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """Start no more runs until the schedule is resumed. A run in progress goes on."""
-    schedules = _schedules(connection)
+    schedules = Schedules(connection.open())
     result = _described(schedules, schedules.pause(name))
     _print(result, f"Schedule {name}: {result['url']}", as_json)
 
@@ -93,7 +90,7 @@ def pause(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = F
 @schedule.command
 def resume(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """Let a paused schedule start runs again, from its next time on."""
-    schedules = _schedules(connection)
+    schedules = Schedules(connection.open())
     result = _described(schedules, schedules.resume(name))
     _print(result, f"Schedule {name} resumed: {result['url']}", as_json)
 
@@ -101,17 +98,11 @@ def resume(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = 
 @schedule.command
 def delete(name: Name, /, *, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """Delete a schedule. Its pipeline and its runs stay."""
-    _schedules(connection).delete(name)
+    Schedules(connection.open()).delete(name)
     _print({"name": name, "change": "deleted"}, f"Schedule {name} deleted.", as_json)
 
 
-def _schedules(connection: Connection) -> "Schedules":
-    from kfp_rlhf.pipelines.backends.schedules import Schedules
-
-    return Schedules(connection.open())
-
-
-def _described(schedules: "Schedules", schedule: "Schedule") -> dict[str, Any]:
+def _described(schedules: Schedules, schedule: Schedule) -> dict[str, Any]:
     return {
         "name": schedule.name,
         "id": schedule.id,

@@ -1,4 +1,4 @@
-"""When Kubernetes takes a step's pod away, the step starts again and finds its job. If it cannot, the job goes too."""
+"""Has Argo retry a step whose pod Kubernetes took away, and deletes the jobs of steps that did not come back."""
 
 import os
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
 
-# After any end but a step's own verdict. To Argo a pod that is gone is an error, and an evicted one a mere failure.
-_VERDICTS = f'["{RlhfError.exit_code}", "{InputError.exit_code}"]'
+# Retry unless the step chose its exit code. To Argo a pod that is gone is an error, but an evicted one is a failure.
+_OWN_EXIT_CODES = f'["{RlhfError.exit_code}", "{InputError.exit_code}"]'
 RETRY_STRATEGY = {
     "limit": 2,
     "retryPolicy": "Always",
-    "expression": f'lastRetry.status == "Error" || lastRetry.exitCode not in {_VERDICTS}',
+    "expression": f'lastRetry.status == "Error" || lastRetry.exitCode not in {_OWN_EXIT_CODES}',
 }
 
 
@@ -23,7 +23,7 @@ def is_under_kfp() -> bool:
 
 
 def have_kfp_retry() -> None:
-    """KFP retries only errors, and a pipeline cannot say otherwise to KFP 2.17. So a run tells its own Workflow."""
+    """Patch our retry strategy into this run's Workflow. KFP 2.17 retries only errors, whatever a pipeline says."""
     try:
         api = Api()
         reference = Owner.find(api).workflow
@@ -45,7 +45,7 @@ def have_kfp_retry() -> None:
 
 
 def delete_jobs(namespaces: Sequence[str]) -> None:
-    """This run's, in the step's namespace and in those given."""
+    """Delete this run's jobs, in the step's namespace and in those given."""
     for namespace in (None, *namespaces):
         try:
             api = Api(namespace)

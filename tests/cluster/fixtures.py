@@ -129,7 +129,7 @@ def _repeating(*steps):
     stop, errors = threading.Event(), []
 
     def repeat():
-        while not stop.wait(0.1):
+        while not stop.wait(0.05):
             for step in steps:
                 try:
                     step()

@@ -20,11 +20,13 @@ from urllib.parse import parse_qsl, urlsplit
 from tests.cluster.client import ApiError
 from tests.s3_server import free_ports
 
-# Of the tests' environment, a pod gets only what keeps it away from clouds and from the user's own settings.
+# Of the tests' environment, a pod gets only what keeps it away from clouds and from the user's own settings,
 _GUARDS = (
     *("AWS_EC2_METADATA_DISABLED", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_DEFAULT_REGION"),
-    *("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"),
+    *("GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"),
 )
+# and what the fork server must share with it. A pod that sets one of these itself starts a new Python.
+_SHARED_WITH_FORK_SERVER = ("HF_", "PYTHON", "LANG", "LC_", "CUDA_", "XDG_", "HOME")
 
 
 def now():
@@ -124,12 +126,17 @@ class Pod:
             "PET_MASTER_ADDR": "127.0.0.1",
             "PET_MASTER_PORT": self.kubelet.port_of(variables["PET_MASTER_ADDR"]),
         }
-        image = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}", "HOME": str(self.folder)}
-        guards = {name: os.environ[name] for name in _GUARDS if name in os.environ}
+        image = {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}",
+            "RLHF_CACHE": str(self.folder / "cache"),
+        }
+        inherited = {
+            name: text for name, text in os.environ.items() if name.startswith(_GUARDS + _SHARED_WITH_FORK_SERVER)
+        }
         self.start()
         self.process = subprocess.Popen(
-            command,
-            env=image | guards | variables,
+            [sys.executable, *command[1:]] if command[0] == "python" else command,
+            env=image | inherited | variables,
             cwd=self.folder,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

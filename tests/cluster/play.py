@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -9,17 +10,16 @@ from concurrent.futures import Future
 
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.runtime.console import log_to_console
 from kfp_rlhf.trainer.runtime.job import Job
 from tests.cluster.client import eventually
 
 SFT = {"model": "builtin://tiny-llama", "data": "builtin://smoke/instructions.jsonl"}
-# Python started in the background of a shell ignores SIGINT, which one in a terminal does not.
-_COMMAND = """
-import json, signal, sys
-from kfp_rlhf.components.launch import Request, launch
-signal.signal(signal.SIGINT, signal.default_int_handler)
-launch(Request.parse("sft", json.loads(sys.argv[1]), "test"))
-"""
+
+
+def launch_stage(stage, values):
+    request = Request.parse(stage, values, "test")
+    return launch(Job.plan(request.settings), request.launch)
 
 
 def failure(exit_code, message):
@@ -37,11 +37,11 @@ class Play:
 
     def launch(self, **values):
         """A future of what `launch` gives."""
-        request, future = Request.parse("sft", self.values | values, "test"), Future()
+        future = Future()
 
         def work():
             try:
-                future.set_result(launch(request))
+                future.set_result(launch_stage("sft", self.values | values))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -50,7 +50,7 @@ class Play:
         return future
 
     def launch_process(self, environment=(), **values):
-        command = [sys.executable, "-c", _COMMAND, json.dumps(self.values | values)]
+        command = [sys.executable, "-m", "tests.cluster.play", json.dumps(self.values | values)]
         process = subprocess.Popen(command, env=os.environ | dict(environment), stderr=subprocess.PIPE, text=True)
         self._processes.append(process)
         return process
@@ -91,3 +91,10 @@ class Play:
         for job in self.cluster.live_jobs() if not all(future.done() for future in self._futures) else []:
             self.cluster.admin.delete(job["kind"], job["metadata"]["name"])
         return all(future.done() for future in self._futures)
+
+
+if __name__ == "__main__":
+    # Python started in the background of a shell ignores SIGINT, which one in a terminal does not.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    log_to_console()
+    launch_stage("sft", json.loads(sys.argv[1]))

@@ -73,13 +73,12 @@ def test_the_loser_of_a_race_uses_what_the_winner_made(kfp, rlhf, recipe):
     assert kfp.runs[0]["pipeline_version_reference"] == kfp.runs[1]["pipeline_version_reference"]
 
 
-def test_submit_starts_the_uploaded_version_and_prints_only_its_link(kfp, rlhf, recipe, recwarn, monkeypatch):
+def test_submit_starts_the_uploaded_version_and_prints_only_its_link(kfp, rlhf, recipe, monkeypatch):
     monkeypatch.delenv("KF_PIPELINES_ENDPOINT")
     output = rlhf("submit", *recipe(), "--host", f"{kfp.url}/")
     (run,) = kfp.runs
     assert output.out == f"{kfp.url}/#/runs/details/{run['run_id']}\n"
     assert len(output.err.splitlines()) == 1
-    assert not [warning for warning in recwarn if warning.category is FutureWarning]
     assert run["pipeline_version_reference"]["pipeline_version_id"] == kfp.versions[0]["pipeline_version_id"]
     assert (run["service_account"], kfp.experiments[0]["display_name"]) == ("pipeline-runner", "support")
 
@@ -182,7 +181,7 @@ def test_a_web_page_is_not_taken_for_an_answer(kfp, rlhf, recipe, status, words)
 
 def test_with_no_host_nothing_is_guessed(kfp, rlhf, recipe, monkeypatch):
     monkeypatch.delenv("KF_PIPELINES_ENDPOINT")
-    monkeypatch.setattr("kfp.Client.__init__", lambda *_, **__: pytest.fail("the SDK would look for a cluster"))
+    monkeypatch.setattr("requests.Session.send", lambda *_, **__: pytest.fail("It made a request."))
     assert "--host URL" in rlhf("upload", *recipe(), code=2).err
 
 
@@ -195,10 +194,13 @@ def test_an_unreachable_server_exits_with_1(kfp, rlhf, recipe):
     assert "refused" in line
 
 
-def test_cookies_come_from_the_user_and_never_from_the_sdks_file(kfp, rlhf, tmp_path, monkeypatch):
-    (tmp_path / "context.json").write_text('{"namespace": "", "client_authentication_cookie": "other=host"}')
+def test_credentials_come_from_the_user_and_never_from_other_programs_files(kfp, rlhf, tmp_path, monkeypatch):
+    (tmp_path / ".config" / "kfp").mkdir(parents=True)
+    (tmp_path / ".config" / "kfp" / "context.json").write_text('{"client_authentication_cookie": "other=host"}')
+    (tmp_path / ".netrc").write_text("default login ann password hunter2")
+    monkeypatch.setenv("HOME", str(tmp_path))
     rlhf("schedule", "list")
-    assert {headers["Cookie"] for headers in kfp.headers} == {None}
+    assert {(headers["Cookie"], headers["Authorization"]) for headers in kfp.headers} == {(None, None)}
     monkeypatch.setenv("RLHF_KFP_COOKIES", "session=abc")
     rlhf("schedule", "list")
     assert kfp.headers[-1]["Cookie"] == "session=abc"

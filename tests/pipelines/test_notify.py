@@ -9,10 +9,9 @@ import subprocess
 import threading
 
 import pytest
-from kfp import dsl
 
-from kfp_rlhf.pipelines.run import finish as run_finish
 from kfp_rlhf.pipelines.run import notify
+from kfp_rlhf.pipelines.run.components import finish_step
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StepRecord
 
@@ -28,7 +27,7 @@ class Hook(http.server.BaseHTTPRequestHandler):
                 while not server.ended.wait(0.02):
                     self.wfile.write(b"a")
             return
-        status, location = server.moves.get(self.path, (200, None))
+        status, location = server.moves.get(self.path, (server.statuses.pop(0) if server.statuses else 200, None))
         self.send_response(status)
         if location:
             self.send_header("Location", location)
@@ -47,13 +46,14 @@ class Hook(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def serve(monkeypatch):
-    monkeypatch.setattr(notify, "_PAUSES", (0,))
+    monkeypatch.setattr(notify, "_PAUSES", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     with contextlib.ExitStack() as stack:
 
         def start(tls=None):
             server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hook))
             server.posted, server.logins, server.moves, server.ended = [], [], {}, threading.Event()
+            server.statuses = []  # The answers to the next notices. Later ones get 200.
             server.url = f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}"
             if tls:
                 server.socket = tls.wrap_socket(server.socket, server_side=True)
@@ -76,7 +76,8 @@ def test_a_redirect_on_the_same_server_is_followed_with_the_notice(serve, capfd,
 
 def test_a_redirect_goes_from_http_to_https_and_never_back(serve, tmp_path, monkeypatch, capfd):
     certificate, key = tmp_path / "crt", tmp_path / "key"
-    request = "openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=hook -addext subjectAltName=IP:127.0.0.1"
+    request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=hook"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -99,12 +100,22 @@ def test_a_redirect_to_another_server_or_to_itself_is_reported_as_not_delivered(
     assert "The webhook was not told the outcome: it redirects" in said
 
 
+@pytest.mark.parametrize(
+    ("statuses", "tries", "problem"), [([503, 429], 3, ""), ([503] * 4, 3, "HTTP 503."), ([404], 1, "HTTP 404.")]
+)
+def test_a_busy_webhook_gets_three_tries_and_one_that_refuses_gets_one(serve, capfd, statuses, tries, problem):
+    hook = serve()
+    hook.statuses += statuses
+    notify.notify(RESULT, hook.url)
+    assert (len(hook.posted), capfd.readouterr().err.partition("outcome: ")[2].strip()) == (tries, problem)
+
+
 def test_an_answer_that_trickles_in_is_given_up(serve, monkeypatch, capfd):
-    monkeypatch.setattr(notify, "_SECONDS_A_TRY", 0.5)
+    monkeypatch.setattr(notify, "_SECONDS_A_TRY", 0.15)
     telling = threading.Thread(target=notify.notify, args=[RESULT, f"{serve().url}/trickle"], daemon=True)
     telling.start()
     telling.join(30)
-    assert "it gave no answer in 0.5 s" in capfd.readouterr().err
+    assert "it gave no answer in 0.15 s" in capfd.readouterr().err
 
 
 def test_only_the_addresss_own_password_is_sent_and_a_secrets_newline_is_not(serve, tmp_path, monkeypatch):
@@ -124,15 +135,13 @@ def test_no_errors_text_reaches_the_webhook(serve, tmp_path, monkeypatch, failin
         raise InputError("Cannot write jane@example.com.jsonl.")
 
     hook, run = serve(), Run.of(str(tmp_path), "1")
-    run.begin(Plan(steps=[], key="key"))
+    run.begin(Plan(steps=[]))
     run.record("start", StepRecord(done=True) if failing == "finish" else StepRecord(error="Row 3 ('I am jane')."))
     if failing != "step":
         monkeypatch.setattr(Run, "end", refuse)
-    shown = dsl.Markdown(uri=str(tmp_path / "shown"))
-    with contextlib.suppress(SystemExit):
-        run_finish.finish_step(str(tmp_path), "1", "desk", json.dumps({"webhook": hook.url}), shown, shown)
+    shown = finish_step(str(tmp_path), "1", "desk", json.dumps({"webhook": hook.url})).pages["summary"]
     [notice] = hook.posted
-    assert "jane" in (tmp_path / "shown").read_text()
+    assert "jane" in shown
     assert "jane" not in json.dumps(notice)
     assert notice["outcome"] == "failed"
     assert ("step start" in notice["text"], "step finish" in notice["text"]) == (failing != "finish", failing != "step")

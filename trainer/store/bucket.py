@@ -1,6 +1,7 @@
 """A location in an S3 bucket."""
 
 import contextlib
+import functools
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,7 +33,7 @@ _UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on
 
 
 class ObjectVersion(NamedTuple):
-    """Tells one content of a key from another."""
+    """Identifies what a key holds now."""
 
     size: int
     modified: float
@@ -69,21 +70,10 @@ class Bucket(Location):
             after["ContinuationToken"] = page["NextContinuationToken"]
 
     def read(self, name: str) -> bytes | None:
-        return self._ask(
-            "read", name, lambda client, key: client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
-        )
+        return self._get(name)[0]
 
     def read_range(self, name: str, span: range) -> bytes | None:
-        def get(client: "S3Client", key: str) -> bytes:
-            try:
-                answer = client.get_object(Bucket=self.bucket, Key=key, Range=f"bytes={span.start}-{span[-1]}")
-            except ClientError as error:
-                if s3.code_of(error) != "InvalidRange":  # The file ends before the range starts.
-                    raise
-                return b""
-            return answer["Body"].read()
-
-        return self._ask("read", name, get)
+        return self._get(name, Range=f"bytes={span.start}-{span[-1]}")[0]
 
     def write(self, name: str, content: bytes) -> None:
         self._ask("write", name, lambda client, key: client.put_object(Bucket=self.bucket, Key=key, Body=content))
@@ -91,7 +81,7 @@ class Bucket(Location):
     def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
         if expected is None:
             return self._put_if(name, content, IfNoneMatch="*")
-        for etag in _spellings(self._etag(name, expected)):
+        for etag in self._etags(name, expected):
             if self._put_if(name, content, IfMatch=etag):
                 return True
             # After a lost race there is no second try: a server that wants the quotes may ignore an ETag without them.
@@ -103,7 +93,7 @@ class Bucket(Location):
         probe = f"probe-{uuid.uuid4().hex}"
         try:
             self._require_condition(probe, "If-None-Match", ["*"], b"created")
-            self._require_condition(probe, "If-Match", _spellings(self._etag(probe, b"created")), b"replaced")
+            self._require_condition(probe, "If-Match", self._etags(probe, b"created"), b"replaced")
         except BaseException:
             with contextlib.suppress(RlhfError):  # The store may be what failed, and the first error says how.
                 self.delete([probe])
@@ -157,10 +147,8 @@ class Bucket(Location):
             answer = client.get_object(Bucket=self.bucket, Key=key)
             with contextlib.closing(answer["Body"]) as body, replacing(path) as draft, draft.open("wb") as file:
                 # Each part is asked for with If-Match, which fails if the file changes or the server dislikes quotes.
-                is_large = answer["ContentLength"] > _ONE_PART
-                if not (
-                    is_large and s3.succeeds(lambda: client.download_fileobj(self.bucket, key, file, Config=_ONCE))
-                ):
+                in_parts = functools.partial(client.download_fileobj, self.bucket, key, file, Config=_ONCE)
+                if answer["ContentLength"] <= _ONE_PART or not s3.succeeds(in_parts):
                     file.seek(0)
                     file.truncate()
                     shutil.copyfileobj(body, file)
@@ -169,7 +157,7 @@ class Bucket(Location):
         return bool(self._ask("read", name, get))
 
     def version(self, name: str) -> ObjectVersion | None:
-        def look(client: "S3Client", key: str) -> ObjectVersion:
+        def head(client: "S3Client", key: str) -> ObjectVersion:
             try:
                 answer = client.head_object(Bucket=self.bucket, Key=key)
             except ClientError:
@@ -177,14 +165,14 @@ class Bucket(Location):
                 answer = client.head_object(Bucket=self.bucket, Key=key)
             return ObjectVersion(answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
 
-        return self._ask("read", name, look)
+        return self._ask("read", name, head)
 
     def delete(self, names: list[str]) -> None:
         for name in names:
             self._ask("delete", name, lambda client, key: client.delete_object(Bucket=self.bucket, Key=key))
 
     def _require_condition(self, name: str, header: str, values: list[str], first: bytes) -> None:
-        """Of two writes on a condition that holds, only the first may take effect, for one of the header's values."""
+        """Write twice on one condition, and require that only the first write takes effect. Tries each value."""
         for value in values:
             for content in (first, b"too late"):
                 self._put_if(name, content, **{header.replace("-", ""): value})
@@ -197,17 +185,27 @@ class Bucket(Location):
                 )
         raise InputError(f"The server of {self.uri} refuses every {header}, so promotion cannot work. {_UPGRADE}")
 
-    def _etag(self, name: str, content: bytes) -> str | None:
-        """A file's ETag, if it holds this content."""
+    def _get(self, name: str, **options: Any) -> tuple[bytes | None, str]:
+        """A file's bytes, or None if it is absent, and its ETag."""
 
-        def get(client: "S3Client", key: str) -> str | None:
-            answer = client.get_object(Bucket=self.bucket, Key=key)
-            return answer["ETag"] if answer["Body"].read() == content else None
+        def get(client: "S3Client", key: str) -> tuple[bytes, str]:
+            try:
+                answer = client.get_object(Bucket=self.bucket, Key=key, **options)
+            except ClientError as error:
+                if s3.code_of(error) != "InvalidRange":  # The file ends before the range starts.
+                    raise
+                return b"", ""
+            return answer["Body"].read(), answer.get("ETag", "")
 
-        return self._ask("read", name, get)
+        return self._ask("read", name, get) or (None, "")
+
+    def _etags(self, name: str, content: bytes) -> list[str]:
+        """The ETag of a file that holds this content: as given, then without quotes, which Ceph may refuse."""
+        found, etag = self._get(name)
+        return [etag, etag.strip('"')] if etag and found == content else []
 
     def _put_if(self, name: str, content: bytes, **condition: Any) -> bool:
-        """False if the condition is not met, which it may not be when a write is repeated after a lost answer."""
+        """Returns False if the condition is not met. A write that is repeated after a lost answer can give that too."""
 
         def put(client: "S3Client", key: str) -> object:
             return client.put_object(Bucket=self.bucket, Key=key, Body=content, **condition)
@@ -239,8 +237,3 @@ def bucket_and_key(uri: str) -> tuple[Bucket, str]:
     """The whole bucket, and the key as it is written. To S3, `a//b` and `a/b` are different keys."""
     key = uri[len("s3://") :].partition("/")[2]
     return Bucket(f"s3://{Bucket(uri).bucket}"), key
-
-
-def _spellings(etag: str | None) -> list[str]:
-    """For If-Match: as the server gave it, then without the quotes that some releases of Ceph's gateway refuse."""
-    return [etag, etag.strip('"')] if etag else []

@@ -1,4 +1,4 @@
-"""Downloads that a machine's processes share. Each file comes down once, and those unused for longest make room."""
+"""A download cache that a machine's processes share. It evicts the files that were least recently used."""
 
 import contextlib
 import fcntl
@@ -30,7 +30,7 @@ _asked_for: dict[Path, set[str]] = {}  # The files of each entry that this proce
 def filled(
     key: str,
     sizes: Mapping[str, int],
-    is_sound: Callable[[str, Path], bool],
+    is_intact: Callable[[str, Path], bool],
     download: Callable[[str, Path], None],
 ) -> Path:
     """A folder with the files named in `sizes`. `key`, a SHA-256, and a name together say what a file holds."""
@@ -39,7 +39,7 @@ def filled(
 
     def lacks(name: str) -> bool:
         try:
-            return not is_sound(name, folder / name)
+            return not is_intact(name, folder / name)
         except FileNotFoundError:
             return True
 
@@ -61,7 +61,7 @@ def filled(
 
 
 def _hold(entry: Path, names: Iterable[str]) -> Path:
-    with _sweeping(entry.parent):
+    with _cache_lock(entry.parent):
         _asked_for.setdefault(entry, set()).update(f"files/{name}" for name in names)
         entry.mkdir(exist_ok=True)
         (entry / _IN_USE).touch()  # Its time is that of the last use.
@@ -73,7 +73,7 @@ def _hold(entry: Path, names: Iterable[str]) -> Path:
 
 def _make_room(downloads: Path, needed: int) -> None:
     """Remove what no process uses, until `needed` bytes fit both the limit and the disk."""
-    with _sweeping(downloads):
+    with _cache_lock(downloads):
         entries = {entry: Folder(entry).files() for entry in downloads.iterdir() if _is_ours(entry)}
         sizes = {entry: sum(file.size for file in files.values()) for entry, files in entries.items()}
         excess = needed + max(sum(sizes.values()) - _limit(), -shutil.disk_usage(downloads).free)
@@ -81,7 +81,7 @@ def _make_room(downloads: Path, needed: int) -> None:
             if excess <= 0:
                 break
             if entry in _held:
-                excess -= _thin(entry, entries[entry], excess)
+                excess -= _evict_files(entry, entries[entry], excess)
                 continue
             with contextlib.suppress(BlockingIOError, PermissionError), (entry / _IN_USE).open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -89,8 +89,8 @@ def _make_room(downloads: Path, needed: int) -> None:
                 excess -= sizes[entry]
 
 
-def _thin(entry: Path, files: Mapping[str, FileInfo], excess: float) -> int:
-    """Free bytes in an entry that only this process holds, or one that every run holds would grow for ever."""
+def _evict_files(entry: Path, files: Mapping[str, FileInfo], excess: float) -> int:
+    """Evict files from an entry that only this process holds. Otherwise one that every run uses would grow for ever."""
     unused = [name for name in files if name.startswith("files/") and name not in _asked_for[entry]]
     freed = 0
     with contextlib.suppress(BlockingIOError, PermissionError):
@@ -105,7 +105,7 @@ def _thin(entry: Path, files: Mapping[str, FileInfo], excess: float) -> int:
 
 
 def _is_ours(entry: Path) -> bool:
-    """The cache may be a disk with downloads of its own. Ours are named by a key, and hold our lock and parts only."""
+    """Whether we made this folder, since the disk may hold others. Ours has a key as its name, and only our parts."""
     try:
         return bool(_KEY.fullmatch(entry.name)) and {_IN_USE} <= {part.name for part in entry.iterdir()} <= _PARTS
     except OSError:
@@ -113,7 +113,7 @@ def _is_ours(entry: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _sweeping(downloads: Path) -> Iterator[None]:
+def _cache_lock(downloads: Path) -> Iterator[None]:
     try:
         with FileLock(downloads / "kfp-rlhf.lock"):  # Locking empties the file, so its name must be ours alone.
             yield

@@ -64,7 +64,7 @@ class Folder(Location):
             return unchanged
 
     def require_atomic_swap(self) -> None:
-        """One machine cannot tell whether its file locks hold on another."""
+        """Checks nothing, since one machine cannot tell whether its file locks hold on another."""
 
     def upload(self, name: str, path: Path) -> None:
         with replacing(self.path / name) as draft:
@@ -85,7 +85,7 @@ class Folder(Location):
             self._prune(name)
 
     def _prune(self, name: str) -> None:
-        """As in a bucket, a folder exists only while it holds something."""
+        """Remove the file's empty parents. As in a bucket, a folder exists only while it holds something."""
         with contextlib.suppress(OSError):
             for parent in Path(name).parents[: -1 if self.is_users else None]:
                 (self.path / parent).rmdir()
@@ -93,7 +93,7 @@ class Folder(Location):
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """A draft that takes the file's place once it is whole and on disk."""
+    """Yield a draft file, which replaces the target once it is whole and on disk."""
     draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{DRAFT}")
     try:
         with _explained(target):
@@ -127,7 +127,7 @@ def _explained(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno is None:  # Not the disk's, but a network library's.
+        if error.errno is None:  # A network library raised it, and not the disk.
             raise
         remedy = MAKE_ROOM if error.errno in NO_ROOM else "Mend that, or choose another place."
         raise InputError(f"Cannot write {target}: {error.strerror}. {remedy}") from None

@@ -1,4 +1,4 @@
-"""What may be removed from a root, and removing it so that a half-removed artifact is never taken for a whole one."""
+"""Finds what `rlhf gc` may remove from a root, and removes it so that no half-removed artifact looks whole."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
 from kfp_rlhf.trainer.store.output import CHECKPOINTS, is_ours, remove_checkpoints, remove_output
 from kfp_rlhf.trainer.store.publishing import STARTED, decided
-from kfp_rlhf.trainer.store.registry import LENT, PRODUCTION, HistoryEntry, Registry
+from kfp_rlhf.trainer.store.registry import PRODUCTION, SERVED_ELSEWHERE, HistoryEntry, Registry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
 Files = dict[str, FileInfo]
@@ -50,10 +50,12 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
 
     wanted = [*alive, *_outputs(running), *(uri for run in running if (plan := run.plan()) for uri in plan.reads)]
     wanted += [uri for entry in islice(_history(root), keep) for uri in (entry.artifact, entry.evaluation)]
-    wanted += [f"{root.uri}/{name}" for name in (root / LENT).names()]
+    wanted += [f"{root.uri}/{name}" for name in (root / SERVED_ELSEWHERE).names()]
     wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
-    kept = _with_ancestors(root, wanted) | {_copy(content) for run in running for content in _frozen(run)}
-    copies = _copies_made(runs)
+    kept = _with_ancestors(root, wanted) | {
+        _snapshot_path(content) for run in running for content in _snapshots_of(run)
+    }
+    copies = _listed_snapshots(runs)
     found = {path: list(_garbage(path, files, path in kept, path in alive)) for path, files in sorted(items.items())}
     ours = (path for path in found if found[path] and (path in copies or _is_output(root, path, items[path])))
     return [each for path in ours for each in found[path]]
@@ -78,12 +80,12 @@ def _history(root: Location) -> Iterator[HistoryEntry]:
     return registry.history()
 
 
-def _copies_made(runs: Iterable[Run]) -> set[str]:
+def _listed_snapshots(runs: Iterable[Run]) -> set[str]:
     """The snapshots' copies that a run lists. Any other file there is someone else's."""
     copies: set[str] = set()
     for run in runs:
         with contextlib.suppress(Damaged):
-            copies.update(map(_copy, _frozen(run)))
+            copies.update(map(_snapshot_path, _snapshots_of(run)))
     return copies
 
 
@@ -95,17 +97,17 @@ def _is_output(root: Location, path: str, files: Files) -> bool:
         return False
     if manifest is None or path != f"{manifest.stage}/{manifest.fingerprint}":
         return False
-    if strangers := [name for name in files if not is_ours(name, manifest)]:
-        log.info(f"{root.uri}/{path} stays, because it holds files that no stage wrote, such as {strangers[0]}.")
-    return not strangers
+    if foreign := [name for name in files if not is_ours(name, manifest)]:
+        log.info(f"{root.uri}/{path} stays, because it holds files that no stage wrote, such as {foreign[0]}.")
+    return not foreign
 
 
 def _path(uri: str) -> str:
-    """`<stage>/<fingerprint>`. What comes before says nothing, as a root has many names: links, mounts, copies."""
+    """The `<stage>/<fingerprint>` of an address. The rest is ignored, as links, mounts and copies rename a root."""
     return "/".join(uri.removesuffix("/model").split("/")[-2:])
 
 
-def _copy(content: str) -> str:
+def _snapshot_path(content: str) -> str:
     return f"{SNAPSHOTS}/{content.removeprefix('sha256:').partition(' ')[0]}"
 
 
@@ -119,13 +121,13 @@ def _with_ancestors(root: Location, uris: Iterable[str]) -> set[str]:
         kept.add(path)
         for manifest in _manifests(root, uri):
             for setting, entries in manifest.inputs.items():
-                kept |= {_copy(entry.content) for entry in entries}
+                kept |= {_snapshot_path(entry.content) for entry in entries}
                 waiting += [entry.uri for entry in entries if setting in STAGES[manifest.stage].inputs()]
     return kept
 
 
 def _manifests(root: Location, uri: str) -> list[Manifest]:
-    """Of the output in this root, finished or not, or else of an artifact elsewhere, which may descend from ours."""
+    """The manifests of an output in this root, finished or not, or else of one elsewhere that may descend from ours."""
     is_in_root = _path(uri).partition("/")[0] in STAGES
     found = [each for name in (MANIFEST, STARTED) if is_in_root and (each := Manifest.read(root / _path(uri), name))]
     if is_in_root and not found and METRICS in (root / _path(uri)).names():
@@ -140,13 +142,13 @@ def _outputs(runs: Iterable[Run]) -> list[str]:
 
 
 def _last_write(run: Run, items: dict[str, Files]) -> float:
-    """To its records, or to an output that it began. Other runs write to those that it reused."""
+    """When a run last wrote to its records or to an output that it began. Other runs write to those that it reused."""
     begun = [record.uri for record in run.records().values() if record.uri and not record.done]
     folders = [run.location.files(), *(items.get(_path(uri), {}) for uri in begun)]
     return max((file.modified for files in folders for file in files.values()), default=0)
 
 
-def _frozen(run: Run) -> Iterator[str]:
+def _snapshots_of(run: Run) -> Iterator[str]:
     for name in run.location.names():
         if name.endswith(SNAPSHOT_SUFFIX):
             try:

@@ -1,22 +1,13 @@
 """JSON and JSON Lines, as artifacts hold them."""
 
 import json
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """Strict JSON, in which a figure that is not finite is null."""
-
-    def finite(item: object) -> object:
-        if isinstance(item, Mapping):
-            return {key: finite(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [finite(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(finite(value), indent=indent)
+    """Strict JSON, in which a number that is not finite is null."""
+    return json.dumps(json.loads(json.dumps(value, default=dict), parse_constant=lambda _: None), indent=indent)
 
 
 def to_json_lines(rows: Iterable[object]) -> bytes:

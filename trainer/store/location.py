@@ -1,11 +1,10 @@
 """A place that holds named files: the one interface in front of folders and buckets."""
 
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.errors import InputError
@@ -22,56 +21,45 @@ class FileInfo(NamedTuple):
     modified: float  # Seconds since 1970.
 
 
-class Location(ABC):
+class Location(Protocol):
     """Names are relative and use `/`. A reader sees a file whole or not at all."""
 
     uri: str
 
-    @abstractmethod
     def __truediv__(self, name: str) -> "Location": ...
 
-    @abstractmethod
     def files(self) -> dict[str, FileInfo]:
         """Every file at any depth."""
 
     def names(self) -> list[str]:
         return sorted(self.files())
 
-    @abstractmethod
     def read(self, name: str) -> bytes | None:
         """A small file's bytes, or None when it is not there."""
 
-    @abstractmethod
     def read_range(self, name: str, span: range) -> bytes | None:
-        """Those of these bytes that a file has, or None when it is not there. `span` must not be empty."""
+        """The bytes of `span` that the file has, or None when it is not there. `span` must not be empty."""
 
-    @abstractmethod
     def write(self, name: str, content: bytes) -> None: ...
 
-    @abstractmethod
     def swap(self, name: str, expected: bytes | None, content: bytes) -> bool:
         """Write a file only if it still holds `expected`, or for None is still absent. Of racing writers, one does.
 
         True if the write is known to have been made. After a lost answer, one that was made can give False.
         """
 
-    @abstractmethod
     def require_atomic_swap(self) -> None:
         """Refuse a store on which racing writers could all win `swap`, or none could. Leaves no file behind."""
 
-    @abstractmethod
     def upload(self, name: str, path: Path) -> None:
         """Store a local file, which may be moved away in the process."""
 
-    @abstractmethod
     def move(self, source: str, name: str) -> None:
         """Give a file another name, if the file is there. It may keep the old one as well."""
 
-    @abstractmethod
     def local(self, names: Sequence[str]) -> Path:
         """A folder on this machine that holds those of the files that exist, as they are now. It is for reading."""
 
-    @abstractmethod
     def delete(self, names: list[str]) -> None: ...
 
 

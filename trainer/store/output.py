@@ -1,4 +1,4 @@
-"""An artifact in the making: who may write to it, and its checkpoints."""
+"""The place where a stage writes its artifact: who may write there, and the checkpoints."""
 
 import contextlib
 import re
@@ -38,12 +38,12 @@ def is_ours(name: str, manifest: Manifest) -> bool:
 
 
 def supersede(evaluation: Artifact) -> Location:
-    """Open an evaluation's place for another. It stays there, as an artifact in the folder that is returned."""
+    """Move an evaluation into a subfolder, which is returned, so that a new one can take its place."""
     kept = evaluation.location / SUPERSEDED / evaluation.content(SAMPLES)[:16]
     for name in evaluation.manifest.files:
         kept.write(name, evaluation.read(name))
     kept.write(MANIFEST, evaluation.manifest.encode())
-    # With the mark of an unfinished output, what is left does not look like a stranger's.
+    # With the mark of an unfinished output, what is left is known to be ours.
     evaluation.location.write(STARTED, evaluation.manifest.encode())
     evaluation.location.delete([MANIFEST, *evaluation.manifest.files])
     return kept
@@ -64,14 +64,14 @@ def remove_checkpoints(location: Location) -> None:
 
 @dataclass(frozen=True)
 class Output:
-    """Another run may be writing here too, and cannot be told from a dead one. So leftovers stay until the end."""
+    """A stage's output. Leftovers stay until it is finished, since a live run's cannot be told from a dead one's."""
 
     location: Location
     manifest: Manifest
 
     def finished(self) -> Artifact | None:
         """The artifact, if this work is done already. Refuses a place that holds anything else worth keeping."""
-        # In this order, a run that ends meanwhile does not make its files look like a stranger's.
+        # In this order, a run that ends meanwhile does not make its files look like someone else's.
         names = self.location.names()
         started = Manifest.read(self.location, STARTED)
         if artifact := Artifact.find(self.location):
@@ -84,16 +84,16 @@ class Output:
             self._require_same_work(started, "an unfinished")
         names = [name for name in names if not name.startswith(STARTED)]
         known = started and (publishing.decided(self.location) or started)
-        if strangers := [name for name in names if not (known and is_ours(name, known))]:
+        if foreign := [name for name in names if not (known and is_ours(name, known))]:
             raise InputError(
-                f"The output {self.location.uri} holds files that this stage did not write, such as {strangers[0]}. "
+                f"The output {self.location.uri} holds files that this stage did not write, such as {foreign[0]}. "
                 "Choose an empty or a new place."
             )
         return None
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Take the place, which also proves that it can be written. Bad input that is found early leaves nothing."""
+        """Mark the output as started, which proves it writable. Bad input that is found early leaves nothing."""
         if (left := Manifest.read(self.location, STARTED)) and left.files and not publishing.decided(self.location):
             self.location.delete(list(left.files))
         self.location.write(STARTED, self.manifest.encode())
@@ -111,7 +111,7 @@ class Output:
             raise
 
     def show(self, name: str, content: bytes) -> None:
-        """Write a file that grows while the stage runs. It must differ from the finished file, which it then spares."""
+        """Update a file while the stage runs. The finished file is never overwritten, provided that it differs."""
         before = self.location.read(name)
         if self._is_open():
             self.location.swap(name, before, content)

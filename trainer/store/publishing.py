@@ -1,6 +1,6 @@
-"""From a run's local files to an artifact, in a way that any number of runs may take at once, or die in.
+"""Publishes a run's local files as an artifact. Any number of runs may do so at once, and any may die meanwhile.
 
-Each run uploads to a folder of its own, and one conditional write chooses among them. Whoever comes by then moves the
+Each run uploads to a folder of its own, and one conditional write chooses among them. Any run may then move the
 chosen files into place. All write the same bytes there, so not even a run that was paused for an hour can tear them.
 """
 
@@ -12,15 +12,15 @@ from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.location import Location, in_parallel
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, Manifest, digest
 
-# The manifest to be. It marks an unfinished output as ours, and lists files only if they are to be removed.
+# The future manifest. It marks an unfinished output as ours, and lists files only if they are to be removed.
 STARTED = "started.json"
 STAGED = "staged"
-CHOSEN = "chosen.json"  # The manifest to be. It goes only once the manifest is there.
+CHOSEN = "chosen.json"  # The future manifest, with its files. It is deleted once the manifest is there.
 
 
 def decided(location: Location) -> Manifest | None:
     """The artifact's manifest, from the moment that its files are chosen."""
-    chosen = Manifest.read(location, CHOSEN)  # First, or it could come and go between the two looks.
+    chosen = Manifest.read(location, CHOSEN)  # Read it first, or it could come and go between the two reads.
     return Manifest.read(location, MANIFEST) or chosen
 
 

@@ -1,4 +1,4 @@
-"""Which model is in production, and which were before.
+"""Records which model is in production, and which were before.
 
 `registry/production.json` is the one file that changes, and only by a conditional write. It is a copy of the newest
 entry in `registry/history/`, and each entry names the one before it, so the history changes in the same instant.
@@ -21,7 +21,7 @@ from kfp_rlhf.trainer.store.manifest import Versioned
 from kfp_rlhf.trainer.store.runs import Run
 
 PRODUCTION = "production.json"
-LENT = "served-elsewhere"
+SERVED_ELSEWHERE = "served-elsewhere"
 
 
 class HistoryEntry(Versioned):
@@ -46,7 +46,7 @@ class Registry:
         self.reload()
 
     def reload(self) -> None:
-        """What this object says, and what `_advance` builds on, is the state as of this call."""
+        """Read production again. This object, and so `_advance`, works from the state as of this call."""
         self._seen = self.location.read(PRODUCTION)
         where = f"{self.location.uri}/{PRODUCTION}"
         self.production = None if self._seen is None else HistoryEntry.parse(self._seen, where)
@@ -57,16 +57,14 @@ class Registry:
         return self.production
 
     def history(self) -> Iterator[HistoryEntry]:
-        """Newest first."""
+        """The entries, newest first."""
         entry = self.production
         while entry:
             yield entry
+            if not entry.previous:
+                return
             name = f"history/{entry.previous}.json"
-            entry = (
-                HistoryEntry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}")
-                if entry.previous
-                else None
-            )
+            entry = HistoryEntry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}")
 
     def recipe(self, entry: HistoryEntry | None = None) -> str | None:
         """The name of the recipe that an entry's model belongs to, by default of the one in production."""
@@ -107,7 +105,7 @@ class Registry:
         self.location.require_atomic_swap()
         candidate = evaluation.input("model")
         name = self._next_name()
-        self._lend(candidate.uri)
+        self._protect_from_gc(candidate.uri)
         self.location.write(f"cards/{name}.md", card(self._next_version()).encode())
         entry = self._advance(
             name,
@@ -152,13 +150,15 @@ class Registry:
             raise RlhfError("Production changed during the rollback, which did nothing. Look at `rlhf history`.")
         return entry
 
-    def _lend(self, model: str) -> None:
+    def _protect_from_gc(self, model: str) -> None:
         """Tell the root that holds a model, if that is another, so that its `gc` leaves the model alone."""
         if artifact := Artifact.at(model):
             home = artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
             if home not in (artifact.uri, self.root.uri):
                 note = f"{artifact.uri} was promoted in {self.root.uri}. Delete this file to let it go.\n"
-                (locate(home) / LENT / artifact.manifest.stage).write(artifact.manifest.fingerprint, note.encode())
+                (locate(home) / SERVED_ELSEWHERE / artifact.manifest.stage).write(
+                    artifact.manifest.fingerprint, note.encode()
+                )
 
     def _recipe_of(self, run: str) -> str | None:
         return Run(self.root / "runs" / run.rpartition("/")[2]).recipe()

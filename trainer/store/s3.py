@@ -43,8 +43,8 @@ _REFUSALS = {
     "XMinioStorageFull": _FULL,
 }
 # NoSuchUpload: the answer to the last request of a multipart upload was lost. BadDigest: bytes changed on the way.
-_PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "NoSuchUpload", "ConditionalRequestConflict", "BadDigest")
-_PASSING_AT_STS = ("Throttling", "IDPCommunicationError")
+_TRANSIENT = ("RequestTimeout", "IncompleteBody", "SlowDown", "NoSuchUpload", "ConditionalRequestConflict", "BadDigest")
+_TRANSIENT_AT_STS = ("Throttling", "IDPCommunicationError")
 _METADATA_TRIES = 3
 _BROKEN = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError, RetriesExceededError)
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # Amazon's, and their access points. They take no Content-MD5.
@@ -53,23 +53,23 @@ _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # Amazon's, and their access points.
 class S3Server:
     def __init__(self) -> None:
         self.retrier = Retrier("Check the server and AWS_ENDPOINT_URL.")
-        self._made: S3Client | None = None
-        self._making = threading.Lock()
+        self._client: S3Client | None = None
+        self._lock = threading.Lock()
 
     @property
     def client(self) -> "S3Client":
-        """Made within the first request, because fetching the keys can meet an outage too."""
-        with self._making:
+        """The client is made within the first request, because fetching the keys can meet an outage too."""
+        with self._lock:
             try:
-                self._made = self._made or _client()
+                self._client = self._client or _new_client()
             except (exceptions.CredentialRetrievalError, exceptions.NoCredentialsError):
                 raise
             except (ValueError, exceptions.BotoCoreError) as error:
                 raise InputError(f"Cannot reach S3: {first_line(error)}. Check the AWS_* variables.") from None
-            return self._made
+            return self._client
 
     def ask(self, request: Callable[["S3Client"], T], bucket: str, failed: str) -> T:
-        """Wait out an outage, and explain a refusal. `failed` starts either message."""
+        """Make a request, retry it through an outage, and explain a refusal. `failed` starts either message."""
 
         def attempt() -> T:
             try:
@@ -81,7 +81,7 @@ class S3Server:
 
 
 def _session() -> botocore.session.Session:
-    """One that has credentials. The SDK gives an instance's metadata service a second, and then does without."""
+    """A session with credentials. It tries again, as the SDK waits only a second for an instance's metadata service."""
     for _ in range(_METADATA_TRIES if _asks_instance_metadata() else 1):
         session = botocore.session.get_session()
         # These hold for STS too, from which the SDK may fetch the keys.
@@ -98,7 +98,7 @@ def _asks_instance_metadata() -> bool:
     return os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
 
 
-def _client() -> "S3Client":
+def _new_client() -> "S3Client":
     session = _session()
 
     def users_choice(setting: str) -> Any:
@@ -143,7 +143,7 @@ def server() -> S3Server:
 
 @functools.lru_cache(maxsize=1)
 def _server(environment: object) -> S3Server:
-    """A client takes a tenth of a second to make, and keeps its connections."""
+    """Caches the server for one environment: a client takes a tenth of a second to make, and keeps its connections."""
     return S3Server()
 
 
@@ -151,7 +151,7 @@ os.register_at_fork(after_in_child=_server.cache_clear)  # Two processes on one 
 
 
 def succeeds(transfer: Callable[[], object]) -> bool:
-    """Run a managed transfer for which there is a plainer way. Raises only an outage, or a fault of the local disk."""
+    """Run a managed transfer that has a fallback. Raises only for an outage or a fault of the local disk."""
     try:
         transfer()
     except Exception as error:  # A server that lacks a feature causes anything from a 501 to a KeyError in the SDK.
@@ -176,7 +176,7 @@ def _explained(error: Exception, bucket: str, failed: str) -> Exception:
             return InputError(f"{failed}: {_NO_CHECKSUM}")
         if status in (401, 403):
             return InputError(f"{failed}: the server refused ({code}). {_KEYS}")
-        if is_outage(status) or code in (*_PASSING, *_PASSING_AT_STS):
+        if is_outage(status) or code in (*_TRANSIENT, *_TRANSIENT_AT_STS):
             return Outage(f"{failed}: the server answered {status} ({code})")
     if isinstance(error, exceptions.CredentialRetrievalError | exceptions.MetadataRetrievalError):
         return Outage(f"{failed}: the credentials service gave no keys ({first_line(error)})")

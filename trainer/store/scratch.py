@@ -1,4 +1,4 @@
-"""Room on the local disk, for downloads and for files on their way to a store."""
+"""Folders on the local disk, for downloads and for files on their way to a store."""
 
 import atexit
 import functools
@@ -15,7 +15,7 @@ _PREFIX, _ALIVE = "kfp-rlhf-", "alive.lock"
 
 
 def cache_folder() -> Path:
-    """Shared by a machine's processes. What we put in it may be deleted while no stage runs."""
+    """The folder that a machine's processes share. What we put in it may be deleted while no stage runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "kfp-rlhf"
     folder = Path(os.environ.get("RLHF_CACHE") or default).absolute()
     try:

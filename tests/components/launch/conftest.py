@@ -1,7 +1,9 @@
+import logging
+
 import pytest
 
 from kfp_rlhf.components.launch import follow
-from kfp_rlhf.trainer.runtime import console
+from kfp_rlhf.trainer.log import log
 from tests.cluster.client import eventually
 from tests.cluster.fixtures import api_server, cluster  # noqa: F401
 from tests.cluster.play import Play
@@ -9,7 +11,7 @@ from tests.cluster.play import Play
 
 @pytest.fixture(autouse=True)
 def _brisk(monkeypatch):
-    monkeypatch.setattr(follow, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(follow, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(follow, "SETTLE_SECONDS", 1.0)
 
 
@@ -25,8 +27,10 @@ class Said(list):
 
 
 @pytest.fixture
-def said(monkeypatch):
-    """The lines that launchers in this process have shown."""
-    lines = Said()
-    monkeypatch.setattr(console, "show", lambda event: lines.append(event.get("text", "")))
-    return lines
+def said():
+    """The lines that launchers in this process have logged."""
+    lines, handler = Said(), logging.Handler(logging.INFO)
+    handler.emit = lambda record: lines.append(record.getMessage())
+    log.addHandler(handler)
+    yield lines
+    log.removeHandler(handler)

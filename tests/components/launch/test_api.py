@@ -65,6 +65,21 @@ def test_a_long_outage_fails_the_launcher_and_leaves_the_job_to_be_found_again(l
     assert len(cluster.live_jobs()) == 1
 
 
+def test_a_refusal_is_retried_only_just_after_an_outage(cluster, monkeypatch):
+    client, denied = api.Api(), api.Refused(403, "the roles are not read yet")
+    answers = [ConnectionError("down"), denied, b'{"items": []}', denied]
+
+    def send(*_):
+        if isinstance(answer := answers.pop(0), Exception):
+            raise answer
+        return answer
+
+    monkeypatch.setattr(client, "_send", send)
+    assert client.find(api.PODS) == []
+    with pytest.raises(api.Refused):
+        client.find(api.PODS)
+
+
 def test_a_missing_permission_is_the_users_to_mend(play, cluster, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(cluster.kubeconfig_of("default")))
     with pytest.raises(InputError, match=r"cannot list resource \"pytorchjobs\".*Apply images/manifests"):

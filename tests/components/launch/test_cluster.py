@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.trainer.data.sources import BUILTIN
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.location import locate
 from tests.cluster.client import eventually
-from tests.cluster.play import SFT
+from tests.cluster.play import SFT, launch_stage
 
 pytestmark = pytest.mark.slow
 AWKWARD = """$(HOME) $$ ${local_rank} {{x}} "it's" python3.11 é"""
@@ -22,9 +21,9 @@ AWKWARD = """$(HOME) $$ ${local_rank} {{x}} "it's" python3.11 é"""
 
 def test_a_preempted_worker_restarts_two_nodes_from_the_checkpoint_in_s3_and_no_secret_shows(cluster, s3, said):
     values = SFT | {"output": s3, "max_steps": 60, "batch_size": 4, "save_interval": 5, **cluster.s3_secret()}
-    request = Request.parse("sft", values | {"launcher": "pytorchjob", "nodes": 2, "max_restarts": 1}, "test")
+    values |= {"launcher": "pytorchjob", "nodes": 2, "max_restarts": 1}
     with ThreadPoolExecutor() as pool:
-        run = pool.submit(launch, request)
+        run = pool.submit(launch_stage, "sft", values)
         checkpoints = locate(s3) / "checkpoints"
         eventually(lambda: run.done() or any("manifest" in name for name in checkpoints.names()), "a checkpoint", 180)
         next(pod for pod in cluster.pods if pod.name.endswith("worker-1")).preempt()
@@ -45,9 +44,9 @@ def test_a_trainjob_runs_prepare_on_a_volume_and_awkward_text_reaches_it_unchang
     shutil.copy(BUILTIN / "smoke" / "instructions.jsonl", source)
     volume = {"mountPath": str(tmp_path), "persistentVolumeClaim": {"claimName": "work"}}
     values = {"instructions": str(source), "output": str(output), "volumes": [volume]}
-    environment = {"HOME": str(tmp_path / "home"), "NOTE": AWKWARD}
+    environment = {"HOME": str(tmp_path / "home"), "NOTE": AWKWARD}  # With its own HOME, the pod is a new Python.
 
-    artifact = launch(Request.parse("prepare", values | {"launcher": "trainjob", "env": environment}, "test")).artifact
+    artifact = launch_stage("prepare", values | {"launcher": "trainjob", "env": environment}).artifact
 
     assert artifact.manifest.settings["instructions"] == [str(source)]
     assert artifact.metrics["instructions"]["read"] == 200
@@ -55,22 +54,16 @@ def test_a_trainjob_runs_prepare_on_a_volume_and_awkward_text_reaches_it_unchang
 
 
 def test_a_job_that_asked_for_a_gpu_does_not_train_on_the_cpu(cluster, s3):
-    values = SFT | {
-        "output": s3,
-        "launcher": "auto",
-        "gpus": 1,
-        "max_restarts": 0,
-        "env": {"CUDA_VISIBLE_DEVICES": "-1"},
-    }
+    values = SFT | {"output": s3, "launcher": "auto", "gpus": 1, "max_restarts": 0}
     with pytest.raises(RlhfError, match="gpus is 1, but CUDA does not start"):
-        launch(Request.parse("sft", values | cluster.s3_secret(), "test"))
+        launch_stage("sft", values | cluster.s3_secret())
     assert list(locate(s3).names()) == []
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_nor_does_a_local_stage(tmp_path, gpus):
     with pytest.raises(RlhfError, match=f"gpus is {gpus}, but CUDA does not start"):
-        launch(Request.parse("sft", SFT | {"output": str(tmp_path / "out"), "gpus": gpus}, "test"))
+        launch_stage("sft", SFT | {"output": str(tmp_path / "out"), "gpus": gpus})
 
 
 def test_a_job_requests_the_disk_that_its_model_takes(play, s3, tiny_model):
@@ -95,6 +88,6 @@ def test_a_mistake_in_the_data_comes_back_through_torchrun_as_bad_input_and_is_n
     locate(s3).write("rows.jsonl", b'{"colour": "red"}\n')
     values = {"instructions": f"{s3}/rows.jsonl", "output": f"{s3}/out", "launcher": "pytorchjob"}
     with pytest.raises(InputError, match=r"(?s)rows\.jsonl.*\(In pod rlhf-prepare-\w+-1-worker-0\.\)"):
-        launch(Request.parse("prepare", values | cluster.s3_secret(), "test"))
+        launch_stage("prepare", values | cluster.s3_secret())
     assert len(cluster.jobs) == 1
     assert cluster.live_jobs() == []

@@ -1,16 +1,15 @@
 """The termination message, from the trainer's side."""
 
-import os
+import functools
 import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.runtime.failure import FAILURE_FILE_VARIABLE, read_failure, record_failure
-from tests.cluster.client import eventually
+from kfp_rlhf.trainer.runtime.handoff import hand_over
 
 
 @pytest.fixture
@@ -40,12 +39,7 @@ def test_a_death_noticed_late_replaces_its_consequence_but_not_bad_input(file, e
 
 @pytest.mark.slow
 def test_torchrun_speaks_for_a_worker_that_was_killed(file):
-    command = [sys.executable, "-m", "kfp_rlhf.trainer.torchrun", "sft", "{}"]
-    with subprocess.Popen(command) as torchrun:
-
-        def workers():
-            return [child for child in psutil.Process(torchrun.pid).children() if "-u" in child.cmdline()]
-
-        os.kill(eventually(workers, "a worker")[0].pid, signal.SIGKILL)
+    work = hand_over(functools.partial(signal.raise_signal, signal.SIGKILL))
+    torchrun = subprocess.run([sys.executable, "-m", "kfp_rlhf.trainer.torchrun", "sft", work], timeout=120)
     assert torchrun.returncode == 1
     assert "was killed, perhaps for lack of memory" in str(read_failure(file.read_text()))

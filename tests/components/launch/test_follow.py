@@ -1,13 +1,12 @@
 """What the launcher makes of each fate of a job's pods."""
 
-import json
+import re
 import time
 
 import pytest
 
 from kfp_rlhf.components.launch import follow
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.runtime import console
 from tests.cluster.client import eventually
 from tests.cluster.kubelet import now
 from tests.cluster.play import failure
@@ -39,12 +38,12 @@ def test_the_leaders_log_is_shown_as_it_grows_each_line_once(play, cluster, said
     assert cluster.live_jobs() == []
 
 
-def test_a_step_relays_the_log_as_events(play):
-    process = play.launch_process({console.RELAY_VARIABLE: "1"})
+def test_a_command_shows_the_log_on_standard_error_with_one_time_on_each_line(play):
+    process = play.launch_process()
     (leader,) = play.running()
-    leader.print("a line")
+    leader.print("12:00:00 a line")
     play.succeed([leader])
-    assert console.RELAY_PREFIX + json.dumps({"event": "say", "text": "a line"}) in process.communicate(timeout=60)[1]
+    assert re.search(r"^\d\d:\d\d:\d\d a line$", process.communicate(timeout=60)[1], re.MULTILINE)
     assert process.returncode == 0
 
 

@@ -1,5 +1,6 @@
 """What can be held of the images and manifests without a container engine. `make check-images` runs the images."""
 
+import json
 import runpy
 import subprocess
 import sys
@@ -25,9 +26,9 @@ def test_a_step_plans_and_follows_a_job_without_the_packages_that_the_launcher_i
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({sorted(LOCK["TRAINER_ONLY"])}))
-import kfp.dsl.executor_main, kfp_rlhf.components.step, kfp_rlhf.pipelines.cli
-from kfp_rlhf.components.launch import Request, launch
-launch(Request.parse("sft", {play.values}, "test"), under_root=True)
+import kfp.dsl.executor_main, kfp_rlhf.pipelines.cli, kfp_rlhf.pipelines.run.components
+from kfp_rlhf.components.container import run_step
+run_step("sft", {play.values["output"]!r}, {json.dumps(play.values)!r})
 """
     with subprocess.Popen([sys.executable, "-c", code]) as step:
         try:

@@ -15,15 +15,15 @@ pytestmark = pytest.mark.slow
 
 _STEP = """
 import sys
-from kfp import dsl
-from kfp_rlhf.components.step import run_step
-from kfp_rlhf.pipelines.run.finish import finish_step
+from types import SimpleNamespace
+from kfp_rlhf.components.container import call_from_kfp, run_step
 name, root, settings = sys.argv[1:]
-shown = dsl.Markdown(uri="/dev/null")
 if name == "finish":
-    finish_step(root, "run", "recipe", "{}", shown, shown)
+    pages = dict.fromkeys(["summary", "report"], SimpleNamespace(path="/dev/null"))
+    inputs = {"root": root, "run_id": "run", "name": "recipe", "settings": "{}"}
+    call_from_kfp("kfp_rlhf.pipelines.run.components:finish_step", inputs | pages)
 else:
-    run_step("sft", root, settings, ("", ""), dsl.Metrics(), shown)
+    run_step("sft", root, settings)
 """
 
 

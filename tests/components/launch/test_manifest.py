@@ -94,6 +94,11 @@ def test_a_queue_a_priority_and_a_namespace_are_set():
     assert job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"]["spec"]["priorityClassName"] == "low"
 
 
+@pytest.mark.parametrize(("cpu", "threads"), [("8", "4"), ("4500m", "2"), (6.5, "3"), ("500m", "1")])
+def test_the_processes_share_the_cores_that_the_pod_requests(cpu, threads):
+    assert {"name": "OMP_NUM_THREADS", "value": threads} in container(cpu=cpu, nproc=2)["env"]
+
+
 def test_the_name_follows_the_output_alone():
     def name(**values):
         return manifest(**values)["metadata"]["name"]

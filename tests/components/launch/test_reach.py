@@ -1,9 +1,9 @@
 import pytest
 
-from kfp_rlhf.components.launch import Request, describe, launch
+from kfp_rlhf.components.launch import Request, describe
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
 from kfp_rlhf.trainer.errors import InputError
-from tests.cluster.play import SFT
+from tests.cluster.play import SFT, launch_stage
 
 CLAIM = {"mountPath": "/data", "persistentVolumeClaim": {"claimName": "data"}}
 
@@ -29,7 +29,7 @@ def test_a_path_needs_a_volume_that_outlives_the_pod():
 def test_a_launch_refuses_before_it_looks_for_a_cluster_and_a_dry_run_warns(tmp_path, monkeypatch, said):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
     with pytest.raises(InputError, match="which a job's pods cannot see"):
-        launch(request(output=str(tmp_path / "out")))
+        launch_stage("sft", SFT | {"output": str(tmp_path / "out"), "launcher": "pytorchjob"})
     assert "kind: PyTorchJob" in describe(request(output=str(tmp_path / "out")))
     assert said[-1].startswith("Warning: sft: output is the local path")
 

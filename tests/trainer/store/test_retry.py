@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.store import retry as retrier
+from kfp_rlhf.trainer.store import retry
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
@@ -35,8 +35,9 @@ def clock(proxy, monkeypatch):
 
     monkeypatch.delenv("RLHF_OUTAGE_SECONDS")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr(retrier, "time", Clock())
-    return retrier.time
+    monkeypatch.setattr(retry, "time", Clock())
+    monkeypatch.setattr("tenacity.nap.time", retry.time)
+    return retry.time
 
 
 def each_fails_once(fault):
