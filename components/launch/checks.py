@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from kfp_rlhf.components.launch import discovery, manifest
 from kfp_rlhf.components.launch.api import EVENTS, PODS, POLICIES, WORKFLOWS, Api, Refused, Resource, if_permitted
 from kfp_rlhf.components.launch.kind import JobKind
+from kfp_rlhf.components.launch.manifest import JobObjects
 from kfp_rlhf.components.launch.network_policy import policy_for
 from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS, STEP_ACCOUNT, STEP_ACCOUNTS, LaunchSettings, Request
 from kfp_rlhf.components.launch.shapes import Object
@@ -36,7 +37,7 @@ def check_cluster(request: Request, step_volumes: Sequence[Object] = ()) -> list
         return [str(error)]
 
 
-def _dry_runs(api: Api, kind: JobKind, built: manifest.JobObjects, policy: Object | None) -> Iterator[str]:
+def _dry_runs(api: Api, kind: JobKind, built: JobObjects, policy: Object | None) -> Iterator[str]:
     """Dry-run the job against its schema and its operator's webhook, and one of its pods against admission control."""
     # The job gets another name, so that one that is running is not in the way.
     fresh = {"metadata": built.job["metadata"] | {"name": f"{built.job['metadata']['name']}-check"}}
@@ -56,7 +57,7 @@ def _dry_runs(api: Api, kind: JobKind, built: manifest.JobObjects, policy: Objec
                 return
 
 
-def _permissions(api: Api, kind: JobKind, built: manifest.JobObjects, policy: Object | None) -> Iterator[str]:
+def _permissions(api: Api, kind: JobKind, built: JobObjects, policy: Object | None) -> Iterator[str]:
     """Check the rights of each account in the namespace that a pipeline's steps may run as."""
     needed = {kind.resource: ["create", "list", "delete"], PODS: ["get", "list"], _LOGS: ["get"], EVENTS: ["list"]}
     needed |= {WORKFLOWS: ["get"]} | ({RUNTIMES: ["create"]} if built.runtime else {})
@@ -85,9 +86,7 @@ def _is_allowed(api: Api, verb: str, resource: Resource, account: str) -> bool:
     return bool(api.create(_REVIEW, review)["status"]["allowed"])
 
 
-def _objects(
-    api: Api, launch: LaunchSettings, built: manifest.JobObjects, step_volumes: Sequence[Object]
-) -> Iterator[str]:
+def _objects(api: Api, launch: LaunchSettings, built: JobObjects, step_volumes: Sequence[Object]) -> Iterator[str]:
     keys: dict[str, dict[str, str]] = {name: {} for name in launch.image_pull_secrets}
     keys |= launch.secrets()
     accounts = [(_ACCOUNTS, launch.service_account)] if launch.service_account else []

@@ -81,7 +81,7 @@ def _run_to_end(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
             return
         if not is_own:
             if not jobs.await_removal(job):
-                raise RlhfError(f"{error} The job is another run's, so it was not deleted.")
+                raise RlhfError(f"{error or ''} The job is another run's, so it was not deleted.")
         elif error is None:
             raise RlhfError(
                 f"The job succeeded, but there is no artifact at {output.location.uri}. "

@@ -63,6 +63,7 @@ class Jobs:
         return all(map(self._has_ended, self.api.find(self.kind.resource, fieldSelector=selector)))
 
     def _is_settled(self) -> bool:
+        """Whether there is a job to follow, or else no pod is left of earlier ones."""
         return bool(self._current()) or not self.api.find(PODS, labelSelector=self._selector)
 
     def _current(self) -> Object | None:

@@ -10,13 +10,10 @@ def merged(base: Any, patch: Any) -> Any:
         changed = base | {key: merged(base.get(key), value) for key, value in patch.items()}
         return {key: value for key, value in changed.items() if value is not None}
     if _is_named(base) and _is_named(patch):
-        return list(merged(_by_name(base), _by_name(patch)).values())
+        by_name = [{item["name"]: item for item in items} for items in (base, patch)]
+        return list(merged(*by_name).values())
     return patch
 
 
 def _is_named(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(isinstance(each, dict) and "name" in each for each in value)
-
-
-def _by_name(items: list[dict[str, Any]]) -> dict[str, Any]:
-    return {item["name"]: item for item in items}

@@ -29,13 +29,9 @@ def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> J
     workers = {"replicas": launch.nodes, "restartPolicy": "Never", "template": merged({"spec": pod}, template)}
     # The launcher deletes its job. These two clear up when no launcher is left.
     policy = {"cleanPodPolicy": "Running", "ttlSecondsAfterFinished": _A_DAY}
-    return JobParts(
-        {
-            "nprocPerNode": str(launch.nproc),
-            "runPolicy": policy | ({"activeDeadlineSeconds": launch.deadline} if launch.deadline else {}),
-            "pytorchReplicaSpecs": {"Worker": workers},
-        }
-    )
+    policy |= {"activeDeadlineSeconds": launch.deadline} if launch.deadline else {}
+    spec = {"nprocPerNode": str(launch.nproc), "runPolicy": policy, "pytorchReplicaSpecs": {"Worker": workers}}
+    return JobParts(spec)
 
 
 PYTORCHJOB = JobKind(

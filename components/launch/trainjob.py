@@ -18,14 +18,7 @@ _API = "trainer.kubeflow.org/v1alpha1"
 RUNTIMES = Resource(_API, "trainingruntimes")
 _NODE = "node"  # The name of both the replicated job and its container.
 _GRACE, _USUAL_GRACE = "terminationGracePeriodSeconds", 30
-# The container's fields that go in `spec.trainer`, and their names there.
-_TRAINER_FIELDS = {
-    "image": "image",
-    "command": "command",
-    "args": "args",
-    "env": "env",
-    "resources": "resourcesPerNode",
-}
+_TRAINER_FIELDS = ("image", "command", "args", "env")  # The container's fields that go in `spec.trainer` as they are.
 
 
 class _Fields(NamedTuple):
@@ -56,7 +49,9 @@ def _below(schema: Object, path: str) -> Object:
 def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> JobParts:
     takes, template = _Fields.of(schema), copy.deepcopy(template)
     pod, container = template["spec"], template["spec"]["containers"][0]
-    trainer = {there: container.pop(here) for here, there in _TRAINER_FIELDS.items() if here in container}
+    trainer = {name: container.pop(name) for name in _TRAINER_FIELDS if name in container}
+    if "resources" in container:
+        trainer["resourcesPerNode"] = container.pop("resources")
     if _GRACE not in takes.pod and pod.get(_GRACE) == _USUAL_GRACE:
         del pod[_GRACE]
 

@@ -39,9 +39,8 @@ def have_kfp_retry() -> None:
         ]
         api.patch(WORKFLOWS, workflow["metadata"]["name"], changes)
     except RlhfError as error:
-        log.info(
-            f"An evicted step will fail this run, which cannot patch its Workflow: {getattr(error, 'reason', error)}"
-        )
+        reason = getattr(error, "reason", error)
+        log.info(f"An evicted step will fail this run, which cannot patch its Workflow: {reason}")
 
 
 def delete_jobs(namespaces: Sequence[str]) -> None:

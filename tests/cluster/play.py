@@ -69,12 +69,14 @@ class Play:
     def running(self, job=1, count=1):
         return [pod.start() for pod in self.pods(job, count)]
 
-    def succeed(self, pods):
+    def succeed(self, pods, **metrics):
         """Publish an artifact where the leader's command says, and end every pod well."""
         *_, stage, settings = pods[0].command
         folder = pods[0].folder / "artifact"
         folder.mkdir()
-        Job.plan(STAGES[stage].parse(json.loads(settings), "pod")).output.publish(folder, {"by": pods[0].name})
+        Job.plan(STAGES[stage].parse(json.loads(settings), "pod")).output.publish(
+            folder, {"by": pods[0].name} | metrics
+        )
         for pod in reversed(pods):
             pod.exit(0)
 

@@ -28,7 +28,6 @@ _ONE_PART = 8 * 2**20  # boto3 moves a larger file in parts of this size, ten at
 _COPYING = TransferConfig(multipart_chunksize=8 * _ONE_PART)  # The server does it, so parts can be large.
 _ONCE = TransferConfig(num_download_attempts=1)  # Its own retries would multiply the wait for a silent server.
 _ABSENT = ("NoSuchKey", "404")
-_UNMET = "PreconditionFailed"
 _UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on another store."
 
 
@@ -192,7 +191,9 @@ class Bucket(Location):
             try:
                 answer = client.get_object(Bucket=self.bucket, Key=key, **options)
             except ClientError as error:
-                if s3.code_of(error) != "InvalidRange":  # The file ends before the range starts.
+                if (
+                    error.response.get("Error", {}).get("Code") != "InvalidRange"
+                ):  # The file ends before the range starts.
                     raise
                 return b"", ""
             return answer["Body"].read(), answer.get("ETag", "")
@@ -210,7 +211,7 @@ class Bucket(Location):
         def put(client: "S3Client", key: str) -> object:
             return client.put_object(Bucket=self.bucket, Key=key, Body=content, **condition)
 
-        return self._ask("write", name, put, also=_UNMET) is not None
+        return self._ask("write", name, put, "PreconditionFailed") is not None
 
     def _cached(self, content: object, sizes: Mapping[str, int], download: Callable[[str, Path], None]) -> Path:
         key = digest([s3.server().client.meta.endpoint_url, self.uri, content])
@@ -219,18 +220,10 @@ class Bucket(Location):
     def _changed(self, name: str) -> RlhfError:
         return RlhfError(f"{self.uri}/{name} changed while it was read. Run again once it is written.")
 
-    def _ask(self, action: str, name: str, request: Callable[["S3Client", str], T], also: str = "") -> T | None:
-        """The result of a request about a key, or None if the key is absent or the server answers with `also`."""
-
-        def attempt(client: "S3Client") -> T | None:
-            try:
-                return request(client, self.prefix + name)
-            except ClientError as error:
-                if s3.code_of(error) in filter(None, (*_ABSENT, also)):
-                    return None
-                raise
-
-        return s3.server().ask(attempt, self.bucket, f"Cannot {action} {self.uri}/{name}")
+    def _ask(self, action: str, name: str, request: Callable[["S3Client", str], T], *also: str) -> T | None:
+        """The result of a request about a key, or None if the key is absent or the error's code is in `also`."""
+        key, failed = self.prefix + name, f"Cannot {action} {self.uri}/{name}"
+        return s3.server().ask(lambda client: request(client, key), self.bucket, failed, (*_ABSENT, *also))
 
 
 def bucket_and_key(uri: str) -> tuple[Bucket, str]:

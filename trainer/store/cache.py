@@ -37,14 +37,9 @@ def filled(
     entry = _hold(cache_folder() / "downloads" / key, sizes)
     folder = entry / "files"
 
-    def lacks(name: str) -> bool:
-        try:
-            return not is_intact(name, folder / name)
-        except FileNotFoundError:
-            return True
-
     def lacking(names: list[str]) -> list[str]:
-        return [name for name, lacked in zip(names, in_parallel(lacks, names), strict=True) if lacked]
+        intact = in_parallel(lambda name: (folder / name).exists() and is_intact(name, folder / name), names)
+        return [name for name, is_there in zip(names, intact, strict=True) if not is_there]
 
     def bring(name: str) -> None:
         download(name, entry / "arriving" / name)

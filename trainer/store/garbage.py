@@ -52,9 +52,7 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
     wanted += [uri for entry in islice(_history(root), keep) for uri in (entry.artifact, entry.evaluation)]
     wanted += [f"{root.uri}/{name}" for name in (root / SERVED_ELSEWHERE).names()]
     wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
-    kept = _with_ancestors(root, wanted) | {
-        _snapshot_path(content) for run in running for content in _snapshots_of(run)
-    }
+    kept = _with_ancestors(root, wanted) | {path for run in running for path in _snapshots_of(run)}
     copies = _listed_snapshots(runs)
     found = {path: list(_garbage(path, files, path in kept, path in alive)) for path, files in sorted(items.items())}
     ours = (path for path in found if found[path] and (path in copies or _is_output(root, path, items[path])))
@@ -85,7 +83,7 @@ def _listed_snapshots(runs: Iterable[Run]) -> set[str]:
     copies: set[str] = set()
     for run in runs:
         with contextlib.suppress(Damaged):
-            copies.update(map(_snapshot_path, _snapshots_of(run)))
+            copies.update(_snapshots_of(run))
     return copies
 
 
@@ -152,7 +150,7 @@ def _snapshots_of(run: Run) -> Iterator[str]:
     for name in run.location.names():
         if name.endswith(SNAPSHOT_SUFFIX):
             try:
-                yield from (entry["content"] for entry in json.loads(run.location.read(name) or b""))
+                yield from (_snapshot_path(entry["content"]) for entry in json.loads(run.location.read(name) or b""))
             except (ValueError, LookupError, TypeError):
                 raise Damaged(f"{run.location.uri}/{name} is damaged, so what the run reads is not known.") from None
 

@@ -6,7 +6,7 @@ import hashlib
 import io
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import boto3
@@ -68,13 +68,18 @@ class S3Server:
                 raise InputError(f"Cannot reach S3: {first_line(error)}. Check the AWS_* variables.") from None
             return self._client
 
-    def ask(self, request: Callable[["S3Client"], T], bucket: str, failed: str) -> T:
-        """Make a request, retry it through an outage, and explain a refusal. `failed` starts either message."""
+    def ask(self, request: Callable[["S3Client"], T], bucket: str, failed: str, expected: Collection[str]) -> T | None:
+        """Make a request, and retry it through an outage. `failed` starts an error's message.
 
-        def attempt() -> T:
+        Returns None if the server answers with one of the `expected` error codes.
+        """
+
+        def attempt() -> T | None:
             try:
                 return request(self.client)
             except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
+                if isinstance(error, exceptions.ClientError) and _code(error) in expected:
+                    return None
                 raise _explained(error, bucket, failed) from None
 
         return self.retrier.retry(attempt)
@@ -161,7 +166,7 @@ def succeeds(transfer: Callable[[], object]) -> bool:
     return True
 
 
-def code_of(error: exceptions.ClientError) -> str:
+def _code(error: exceptions.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
 
@@ -169,7 +174,7 @@ def _explained(error: Exception, bucket: str, failed: str) -> Exception:
     # Managed transfers wrap the server's answer in an error of their own.
     answer = error.__context__ if isinstance(error, Boto3Error) else error
     if isinstance(answer, exceptions.ClientError):
-        code, status = code_of(answer), answer.response["ResponseMetadata"]["HTTPStatusCode"]
+        code, status = _code(answer), answer.response["ResponseMetadata"]["HTTPStatusCode"]
         if code in _REFUSALS:
             return InputError(f"{failed}: {_REFUSALS[code].format(bucket=bucket)}")
         if code == "InvalidRequest" and "Content-MD5" in str(answer):

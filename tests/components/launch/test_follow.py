@@ -98,7 +98,7 @@ def test_a_deleted_worker_is_blamed_and_not_the_leader_that_the_operator_then_de
     run = play.launch(nodes=2, max_restarts=0)
     leader, worker = play.running(count=2)
     leader.lingers = worker.lingers = True
-    monkeypatch.setattr(follow, "POLL_SECONDS", 3)  # The real operator has done it all between two looks.
+    monkeypatch.setattr(follow, "POLL_SECONDS", 2)  # The real operator has done it all between two looks.
     said.wait_for("is running")
     time.sleep(0.5)
     cluster.admin.delete("Pod", worker.name)

@@ -32,7 +32,7 @@ run_step("sft", {play.values["output"]!r}, {json.dumps(play.values)!r})
 """
     with subprocess.Popen([sys.executable, "-c", code]) as step:
         try:
-            play.succeed(play.running())
+            play.succeed(play.running(), heldout_loss=None, steps=1, seconds=1)
             assert step.wait(60) == 0
         finally:
             step.kill()
