@@ -30,6 +30,7 @@ _PRELOADED = [
     *(f"kfp_rlhf.trainer.stages.{stage}" for stage in ("prepare", "sft", "reward", "ppo", "moe", "evaluate")),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral", "gpt2")),
     *("kfp_rlhf.trainer.store.bucket", "torch.distributed.run", "torch.distributed.fsdp", "torch._dynamo", "peft"),
+    *("kfp_rlhf.components.launch.cluster", "kfp_rlhf.pipelines.run.components", "pyarrow.parquet"),
 ]
 _SET_CHILD_SUBREAPER = 36
 _ordinary_start = subprocess.Popen._execute_child

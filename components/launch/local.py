@@ -57,7 +57,7 @@ def run_in_processes(name: str, work: Work, launch: LaunchSettings) -> None:
     environment |= {FAILURE_FILE_VARIABLE: str(failure_file), PARENT_VARIABLE: str(os.getpid())}
     command = _command(name, hand_over(work), launch)
     # In a session of its own, torchrun gets each signal once, from us. A repeat would cut its workers' time short.
-    if code := _wait(subprocess.Popen(command, env=environment, stdout=_STDERR, start_new_session=True)):
+    if code := _wait(subprocess.Popen(command, env=environment, stdout=_STDERR, start_new_session=launch.nproc > 1)):
         raise read_failure(failure_file.read_text()) or _unexplained(name, code)
 
 
@@ -73,6 +73,8 @@ def _unexplained(stage: str, code: int) -> RlhfError:
             f"{stage} got SIGTERM, and saved nothing: it was not in its steps, or grace_period was too short. "
             "The same command resumes."
         )
+    if code > 0:
+        return RlhfError(f"A process of {stage} exited with {code}. The same command resumes.")
     return RlhfError(f"A process of {stage} was killed, perhaps for lack of memory. The same command resumes.")
 
 

@@ -1,5 +1,6 @@
 """The file that makes a folder an artifact, or a checkpoint complete."""
 
+import functools
 import hashlib
 import json
 import os
@@ -23,6 +24,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
     return {name: found.version for name in _LIBRARIES for found in metadata.distributions(name=name)}
 

@@ -63,6 +63,6 @@ def _sample(name: str, path: Path) -> bytes:
                 sample += b"".join(line for line in io.BytesIO(chunk) if not line.isascii())
             chunk = file.read(_CHUNK)
     # One stray byte in UTF-8 would have all of it read as a code page. Left out here, it is an error at its line.
-    lines = sample.splitlines()
+    lines = [line for line in sample.splitlines() if not line.isascii()]
     valid = [line for line in lines if line.decode(errors="ignore").encode() == line]
     return sample and (b"\n".join(valid) if 10 * len(valid) >= len(lines) else sample) + _CONTEXT
