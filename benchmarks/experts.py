@@ -31,7 +31,7 @@ from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.tiny import build_tiny_llama
 from kfp_rlhf.trainer.parallel import World, strategy_for
-from kfp_rlhf.trainer.parallel.experts.learner import ExpertLearner
+from kfp_rlhf.trainer.parallel.experts.engine import ExpertLearner
 from kfp_rlhf.trainer.stages.moe import moe_loss
 
 SHAPE = MixtralConfig(

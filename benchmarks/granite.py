@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.stages.sft import open_policy
+from kfp_rlhf.trainer.stages.supervised import open_model
 from kfp_rlhf.trainer.store.artifact import Artifact
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -46,7 +46,7 @@ def rlhf(stage: str, **values: object) -> int:
 def plain_first_loss(settings: MoeSettings) -> float:
     """Of the first step's samples, one at a time, with a loop over the experts."""
     job = Job.plan(settings)
-    renderer = open_policy(job).renderer
+    renderer = open_model(job).renderer
     data = Dataset("rows", job.data.records("instructions", "train"), lambda row: renderer.example(row["messages"]))
     examples = data.batch(1, settings.batch_size, settings.seed)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, experts_implementation="eager")

@@ -92,7 +92,7 @@ def measure(folder: Path, name: str, role: str) -> dict[str, float]:
         learner.backward(cross_entropy(examples, strategy.device), examples)
     return {
         "measured": max(strategy.world.gather(settled() - before)),
-        "estimated": sum(state_memory(parameters, strategy.layout, strategy.world.size, half=True)),
+        "estimated": sum(state_memory(parameters, strategy.spec, strategy.world.size, half=True)),
         "load": max(strategy.world.gather(max(loading) - loading[0])),
     }
 

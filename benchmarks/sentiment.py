@@ -17,7 +17,7 @@ from typing import Any
 
 from transformers import pipeline
 
-from kfp_rlhf.components.launch import Request, launch
+from kfp_rlhf.components.launch import launch
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.data.records import Metrics
@@ -26,7 +26,8 @@ from kfp_rlhf.trainer.evaluation.statistics import wilson_interval
 from kfp_rlhf.trainer.loop import Training, train
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.kl import KlController
-from kfp_rlhf.trainer.rl.roles import PpoModels, Roles
+from kfp_rlhf.trainer.rl.ppo_models import PpoModels
+from kfp_rlhf.trainer.rl.roles import Roles
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import tune_host_memory
 from kfp_rlhf.trainer.stages.ppo import iterate, read_data
@@ -41,16 +42,16 @@ Point = tuple[float, float]  # The KL in nats a reply, and the positive share.
 
 class Experiment:
     def __init__(self, job: Job[PpoSettings]) -> None:
-        settings, self.job, self.cast = job.settings, job, PpoModels.open(job)
+        settings, self.job, self.models = job.settings, job, PpoModels.open(job)
         self.classify = pipeline("text-classification", CLASSIFIER, batch_size=32)
-        self.roles = Roles.together(self.cast, settings, strategy_for(settings))
-        records, renderer = self.job.data.records("prompts", "heldout"), self.cast.policy.renderer
+        self.roles = Roles.colocated(self.models.role_specs(settings), settings, strategy_for(settings))
+        records, renderer = self.job.data.records("prompts", "heldout"), self.models.policy.renderer
         self.heldout: list[Prompt] = [renderer.prompt(row["prompt"], settings.max_new_tokens) for row in records]
 
     def ppo(self, points: int) -> Iterator[Point]:
         """The stage's own steps, with a look at the held-out prompts now and then."""
         settings = self.job.settings
-        prompts, mix = read_data(self.job, self.cast.policy.renderer)
+        prompts, mix = read_data(self.job, self.models.policy.renderer)
         kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
         update = functools.partial(iterate, self.roles, kl, mix, settings)
         training = Training(
@@ -87,7 +88,7 @@ def plan(recipe: Recipe, root: Path, seed: int) -> Job[Any]:
         settings = request.settings.model_copy(update=inputs)
         if name == "ppo":
             break
-        made[name] = launch(Request(settings, request.launch), under_root=True).artifact.uri
+        made[name] = launch(Job.plan(settings, under_root=True), request.launch).artifact.uri
     return Job.plan(settings.model_copy(update={"seed": seed, "output": str(scratch_folder()), "save_interval": 0}))
 
 

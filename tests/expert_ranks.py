@@ -16,8 +16,8 @@ import torch.distributed as dist
 from kfp_rlhf.trainer import loop
 from kfp_rlhf.trainer.models import grouped
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.parallel.experts import transfer
-from kfp_rlhf.trainer.parallel.experts.learner import ExpertLearner
+from kfp_rlhf.trainer.parallel.experts import exchange
+from kfp_rlhf.trainer.parallel.experts.engine import ExpertLearner
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests.meddling import meddling
@@ -67,8 +67,8 @@ def watched(**meddled):
         before(ExpertLearner, "step", update),
         before(grouped, "_grouped_mm", multiply),
         before(dist, "all_to_all_single", send),
-        before(transfer._Wire, "start", lambda *_, **__: now["events"].append("start")),
-        before(transfer._Wire, "wait", lambda _: now["events"].append("wait")),
+        before(exchange._AllToAll, "start", lambda *_, **__: now["events"].append("start")),
+        before(exchange._AllToAll, "wait", lambda _: now["events"].append("wait")),
         meddling(**meddled),
     ):
         yield steps

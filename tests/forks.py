@@ -1,11 +1,15 @@
-"""Real trainer processes at a tenth of the cost: each is forked from one that has imported torch, and done no more."""
+"""Real trainer processes with faults planted in them: `python -m tests.forks FAULTS STAGE SETTINGS`.
+
+`fork_server` makes their start quick.
+"""
 
 import contextlib
-import multiprocessing
+import json
 import os
 import re
 import resource
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,36 +21,41 @@ from kfp_rlhf.trainer import loop
 from kfp_rlhf.trainer.runtime.checkpoints import Checkpoints
 from kfp_rlhf.trainer.runtime.rendezvous import host_store
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_STAGES = [f"kfp_rlhf.trainer.stages.{stage}" for stage in ("sft", "reward", "ppo", "moe")]
-_MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral")]
-_CONTEXT.set_forkserver_preload([__name__, "kfp_rlhf.trainer.store.bucket", *_STAGES, *_MODELS])
-
 
 class Trainer:
     """What torchrun starts. Each of `faults` is a function of this module and its arguments, called in the process."""
 
     def __init__(self, settings, *faults, **environment):
         self._log = Path(tempfile.mkdtemp(dir=os.environ["RLHF_CACHE"]), "log")
-        arguments = (settings.stage, settings.model_dump_json(exclude_unset=True))
-        self.process = _CONTEXT.Process(target=_main, args=(arguments, faults, os.environ | environment, self._log))
-        self.process.daemon = True
-        self.process.start()
+        planted = json.dumps([(fault.__name__, *values) for fault, *values in faults])
+        command = [
+            sys.executable,
+            "-m",
+            __name__,
+            planted,
+            settings.stage,
+            settings.model_dump_json(exclude_unset=True),
+        ]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, env=os.environ | environment, cwd=Path(__file__).parents[1], stderr=log
+            )
 
     @property
     def log(self):
-        return self._log.read_text() if self._log.exists() else ""
+        return self._log.read_text()
 
     def send(self, number):
         os.kill(self.process.pid, number)
 
     def wait(self, seconds=120):
         """The exit code, or None if the process had to be killed."""
-        self.process.join(seconds)
-        code = self.process.exitcode
-        self.process.kill()
-        self.process.join()
-        return code
+        try:
+            return self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            return None
 
 
 @contextlib.contextmanager
@@ -61,15 +70,6 @@ def nodes(settings, faults, **environment):
     finally:
         for rank in ranks:
             rank.wait(0)
-
-
-def _main(arguments, faults, environment, log):
-    os.environ.clear()
-    os.environ.update(environment)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    for fault, *values in faults:
-        fault(*values)
-    trainer.main(*arguments)
 
 
 def signal_in_step(number, signal_number):
@@ -107,3 +107,9 @@ def file_size_limit(size):
 def memory_limit(more):
     size = psutil.Process().memory_info().data + more
     resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+
+
+if __name__ == "__main__":
+    for name, *values in json.loads(sys.argv[1]):
+        globals()[name](*values)
+    trainer.main(*sys.argv[2:])

@@ -1,6 +1,6 @@
 """Runs many stages in one torchrun launch, since starting the processes takes longer than the training.
 
-torchrun --nproc-per-node N -m tests.ranks CASES.json [--real-chunks]
+torchrun --nproc-per-node N -m tests.ranks CASES.json [--real-chunks] [--vllm-stand-in]
 """
 
 import contextlib
@@ -17,12 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kfp_rlhf.trainer.generation import sampler
 from kfp_rlhf.trainer.models import language
 from kfp_rlhf.trainer.parallel import World
-from kfp_rlhf.trainer.rl import roles
+from kfp_rlhf.trainer.rl import ppo_losses
 from kfp_rlhf.trainer.rl.experience import Buffer
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests.meddling import meddling
-from tests.stages import settings_of
+from tests.stages import VLLM_STAND_IN, settings_of
 
 
 def launch(folder, processes, cases, program=__name__, flags=()):
@@ -55,12 +55,12 @@ def main(path, real_chunks):
     if not real_chunks:  # As with a real vocabulary, the ranks' logits then come in unequal numbers of chunks.
         language._LOGITS_AT_ONCE = 1000
     seen = {}
-    decode, joined, minibatches = sampler.Sampler._decode, roles._joined, Buffer.minibatches
+    decode, joined, minibatches = sampler.Sampler._decode, ppo_losses._joined, Buffer.minibatches
 
-    def spy_on_generation(self, decoder, prompts, drafts):
+    def spy_on_generation(self, decoder, prompts, *rest):
         seen[name]["generated"] += [prompts] if prompts else []
-        with counting_gathers() as gathers:
-            yield from decode(self, decoder, prompts, drafts)
+        with counting_gathers() if "uneven" in name else contextlib.nullcontext([]) as gathers:  # It is slow.
+            yield from decode(self, decoder, prompts, *rest)
         seen[name]["gathers_while_sampling"] += len(gathers)
 
     def spy_on_learning(episodes, field, device):
@@ -74,7 +74,11 @@ def main(path, real_chunks):
             seen[name]["experience"].append({"ids": episode.example.ids, "score": episode.score, **tensors})
         return minibatches(self, *arguments)
 
-    sampler.Sampler._decode, roles._joined, Buffer.minibatches = spy_on_generation, spy_on_learning, spy_on_experience
+    sampler.Sampler._decode, ppo_losses._joined, Buffer.minibatches = (
+        spy_on_generation,
+        spy_on_learning,
+        spy_on_experience,
+    )
     for name, (stage, values, *rest) in json.loads(path.read_text()).items():
         seen[name] = {"generated": [], "gathers_while_sampling": 0, "learned": [], "experience": []}
         with meddling(**rest[0] if rest else {}) as seen[name]["steps"]:
@@ -85,4 +89,6 @@ def main(path, real_chunks):
 
 
 if __name__ == "__main__":
+    if "--vllm-stand-in" in sys.argv:
+        sys.path.insert(0, str(VLLM_STAND_IN))
     main(Path(sys.argv[1]), "--real-chunks" in sys.argv)

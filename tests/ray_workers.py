@@ -31,10 +31,10 @@ def watch(monkeypatch, folder, stall_at=None):
     """Each worker describes itself in `folder`. The actor's `generate` never returns from its call `stall_at`."""
 
     class Watched(Worker):
-        def load(self, part, meeting):
-            super().load(part, meeting)
+        def load(self, assignment, rendezvous):
+            super().load(assignment, rendezvous)
             self.calls = {}
-            strategy = self.roles[part.role].strategy
+            strategy = self.roles[assignment.role].strategy
             seen = {
                 "pid": os.getpid(),
                 "niceness": os.nice(0),
@@ -45,7 +45,7 @@ def watch(monkeypatch, folder, stall_at=None):
                 "place": ray.get_runtime_context().get_placement_group_id(),
                 "gpu": str(torch.cuda.get_device_properties().uuid) if strategy.device.type == "cuda" else None,
             }
-            (folder / f"{part.role} {self.rank}.json").write_text(json.dumps(seen))
+            (folder / f"{assignment.role} {self.rank}.json").write_text(json.dumps(seen))
 
         def call(self, role, method, *arguments):
             number = self.calls[role, method] = self.calls.get((role, method), 0) + 1

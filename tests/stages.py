@@ -1,5 +1,7 @@
 """Running stages from tests."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,6 +15,8 @@ from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests import oracle
+
+VLLM_STAND_IN = Path(__file__).parent / "vllm_stand_in"
 
 
 def settings_of(stage, **values):

@@ -43,13 +43,13 @@ class Training(Generic[T]):
     samples_per_step: int
     update: Callable[[TrainStep[T]], Metrics]  # Returns at least `loss`, `grad_norm` and `tokens`.
     learners: Mapping[str, Trained]
-    measure: Callable[[], Metrics] = dict  # Held-out figures, taken every `measure_every` steps.
+    measure: Callable[[], Metrics] = dict  # Held-out metrics, taken every `measure_every` steps.
     measure_every: int = 0
     state: Mapping[str, Stateful] = field(default_factory=dict)
 
 
 def train(job: Job[TrainSettings], training: Training[T], world: World, folder: Path) -> list[Metrics]:
-    """Run the task's steps, from the last checkpoint if there is one. Returns each step's figures."""
+    """Runs the steps, from the last checkpoint if there is one. Returns each step's metrics."""
     settings = job.settings
     total = _total_steps(settings, training.data, training.samples_per_step)
     checkpoints = Checkpoints(job.output, world, training.learners, training.state)

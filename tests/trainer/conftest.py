@@ -1,9 +1,12 @@
 import functools
+import os
+import sys
+from unittest.mock import patch
 
 import pytest
 
 from tests import tiny
-from tests.stages import run
+from tests.stages import VLLM_STAND_IN, run
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +28,13 @@ def six_steps(tiny_model, reward_model, tmp_path_factory):
 def unbroken(six_steps, tmp_path_factory):
     """Gives the artifact of those six steps, where nothing went wrong."""
     return functools.cache(lambda stage: run(stage, tmp_path_factory.mktemp("unbroken") / "out", **six_steps(stage)))
+
+
+@pytest.fixture
+def vllm_stand_in(monkeypatch):
+    """Installs it as `vllm` in this process, not yet imported."""
+    monkeypatch.syspath_prepend(VLLM_STAND_IN)
+    with patch.dict(os.environ):
+        yield
+    for name in ("vllm", "vllm.platforms"):
+        sys.modules.pop(name, None)

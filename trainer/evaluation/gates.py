@@ -75,7 +75,7 @@ def promotion_gate(metrics: Metrics, limits: EvaluateSettings) -> list[str]:
 
 
 def _metric(metrics: Metrics, *path: str | int) -> float:
-    """A figure that is missing is NaN, and so is whatever is worked out from it."""
+    """A metric that is missing is NaN, and so is whatever is worked out from it."""
     try:
         found: Any = metrics
         for key in path:

@@ -1,4 +1,4 @@
-"""Held-out figures, with their uncertainty."""
+"""Held-out metrics, with their uncertainty."""
 
 import math
 from collections.abc import Sequence

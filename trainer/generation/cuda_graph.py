@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class Replayed:
+class CudaGraphStep:
     """A step that reads the same tensors each time, and is safe to repeat. Each call overwrites the last result.
 
     The first call runs the step, so that it compiles and allocates what it keeps. The second looks whether it ever

@@ -13,7 +13,7 @@ from torch import Tensor
 from kfp_rlhf.trainer.data.batch import pack, spread, to_device
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.generation.cpu_step import CpuStep
-from kfp_rlhf.trainer.generation.cuda_graph import Replayed
+from kfp_rlhf.trainer.generation.cuda_graph import CudaGraphStep
 from kfp_rlhf.trainer.generation.kv_cache import KvCache
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel.strategy import Decoding
@@ -25,16 +25,12 @@ class Decoder(ABC):
     """Up to `size` sequences of up to `capacity` tokens. The B that are being written are its first rows."""
 
     def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
-        self.model, self.run, self.size = model, decoding.run, size
+        self.model, self.run, self.size, self.capacity = model, decoding.run, size, capacity
         self.micro_batch_tokens = decoding.micro_batch_tokens
         self.prompts: list[list[int]] = []  # Each row's.
 
-    @staticmethod
-    def of(model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> "Decoder":
-        return (PackedDecoder if model.packed else PaddedDecoder)(model, decoding, size, capacity)
-
     @abstractmethod
-    def room(self, longest: int) -> int:
+    def free_rows(self, longest: int) -> int:
         """How many prompts of up to this length it should be given now."""
 
     @abstractmethod
@@ -64,12 +60,12 @@ class PackedDecoder(Decoder):
         if model.device.type == "cpu":
             self.runner = CpuStep(model)
         elif self.fixed_shapes and decoding.local:
-            self.runner = Replayed()
+            self.runner = CudaGraphStep()
         self.cache = KvCache(size, capacity, model.has_flash_attention)
         self.tokens, self.positions = torch.zeros(2, size, dtype=torch.long, device=model.device)
         self.first_logits = torch.empty(size, model.model.config.vocab_size, device=model.device)
 
-    def room(self, longest: int) -> int:
+    def free_rows(self, longest: int) -> int:
         """Reading prompts takes a pass of its own, which a few rows are not worth."""
         free = self.size - len(self.prompts)
         return free if 8 * free >= self.size else 0
@@ -113,7 +109,7 @@ class PackedDecoder(Decoder):
         return self.model.logits(output.last_hidden_state[0])
 
     def _columns(self) -> int:
-        return self.cache.capacity if self.fixed_shapes else int(self.positions.max()) + 1
+        return self.capacity if self.fixed_shapes else int(self.positions.max()) + 1
 
     def _passes(self, rows: list[int]) -> list[list[int]]:
         passes: list[list[int]] = []
@@ -132,7 +128,7 @@ class PackedDecoder(Decoder):
         batch = pack([Example.of(prompt, []) for prompt in prompts], self.model.device)
         tokens, positions, segments, origin = self.model.shared(batch)
         row_of_token = self._indices(np.repeat(rows, [len(prompt) for prompt in prompts]))
-        attend = self.cache.filling(self.model.within(segments), row_of_token, batch.positions, origin)
+        attend = self.cache.filling(self.model.packed_attention(segments), row_of_token, batch.positions, origin)
         states = self.model.body(tokens[None], positions[None], attend).last_hidden_state[0]
         return self.model.logits(spread(states, origin)[self._indices(batch.ends)])
 
@@ -143,13 +139,18 @@ class PackedDecoder(Decoder):
 class PaddedDecoder(Decoder):
     """The architecture's own cache, with the prompts padded on the left. Its rows must start together."""
 
-    def room(self, longest: int) -> int:
-        """All its prompts are read in one pass."""
-        return 0 if self.prompts else min(self.size, max(1, self.micro_batch_tokens // longest))
+    def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
+        super().__init__(model, decoding, size, capacity)
+        self.accepted = inspect.signature(model.model.forward).parameters
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self.accepted), "")
+
+    def free_rows(self, longest: int) -> int:
+        """One pass reads all the prompts. Without a cache, each later pass reads them again, with their replies."""
+        width = longest if self.cache_name else self.capacity
+        return 0 if self.prompts else min(self.size, max(1, self.micro_batch_tokens // width))
 
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
         self.prompts, self.cache = list(prompts), None
-        self.accepted = inspect.signature(self.model.model.forward).parameters
         width, device = max(map(len, prompts)), self.model.device
         self.tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         self.mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
@@ -171,8 +172,7 @@ class PaddedDecoder(Decoder):
         """Feeds the newest token, or all of them while there is no cache, which a few architectures never have."""
         model, first = self.model.model, self.cache is None
         optional = {"position_ids": (self.mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
-        cache_name = next((name for name in _CACHE_NAMES if name in self.accepted), _CACHE_NAMES[0])
-        optional[cache_name] = self.cache
+        optional[self.cache_name] = self.cache
         inputs = model.prepare_inputs_for_generation(
             self.tokens,
             next_sequence_length=None if first else 1,
@@ -182,7 +182,7 @@ class PaddedDecoder(Decoder):
             **{name: value for name, value in optional.items() if name in self.accepted},
         )
         output = model(**inputs)
-        self.cache = output.get(cache_name)
+        self.cache = output.get(self.cache_name)
         logits: Tensor = output.logits[:, -1]
         return logits.float()
 

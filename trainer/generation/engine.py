@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self
+from typing import Protocol
 
 from kfp_rlhf.trainer.config.rollout import RolloutSettings
-from kfp_rlhf.trainer.generation.sampler import Reply, Sampler
+from kfp_rlhf.trainer.generation.sampler import Advance, Prompts, Reply, Sampler
 from kfp_rlhf.trainer.generation.vllm_engine import VllmEngine, start_vllm
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
@@ -20,16 +20,13 @@ class RolloutEngine(Protocol):
         All ranks call it together before each `sample`, since an engine may free its copy between rollouts.
         """
 
-    def at(self, temperature: float) -> Self:
-        """The same engine and model, at this temperature in place of that of the settings."""
-
     def sample(
-        self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = ...
+        self, prompts: Prompts, seed: Sequence[int], temperature: float | None = None, advance: Advance = None
     ) -> list[Reply]:
-        """A reply to each prompt, drawn from softmax(logits / temperature).
+        """A reply to each prompt, drawn from softmax(logits / temperature), by default at that of the settings.
 
         All ranks pass the same prompts and get all the replies. A reply's random numbers come from `seed` and its
-        index. Its `logprobs` are the trainer's: an engine that computes its own returns an `ExternalReply`.
+        index. Its `logprobs` are the trainer's: an engine that computes its own puts those in `engine_logprobs`.
         """
 
 

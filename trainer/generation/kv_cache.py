@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer.data.batch import spread
-from kfp_rlhf.trainer.models.attention import Attend
-from kfp_rlhf.trainer.models.flash import Bounds, flash_attention
+from kfp_rlhf.trainer.models.attention import Attend, Bounds, flash_attention
 
 
 class KvCache:

@@ -1,8 +1,8 @@
 """The gap between an external engine's log-probabilities and the trainer's: its size, its limit and its correction."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 
 import torch
@@ -17,23 +17,17 @@ from kfp_rlhf.trainer.generation.sampler import Reply
 _MAX_MEAN_GAP = 0.5
 
 
-@dataclass
-class ExternalReply(Reply):
-    """A reply that an engine with its own copy of the model wrote. `logprobs` come from the trainer's own pass."""
-
-    engine_logprobs: list[float] = field(default_factory=list)
-
-
 def importance_weights(reply: Reply, cap: float) -> Tensor:
     """The weight of each token's policy loss. It is 1 where the trainer's own model drew the token. -> [L]"""
-    if not isinstance(reply, ExternalReply):
+    if not reply.engine_logprobs:
         return torch.ones(len(reply.ids))
     return losses.truncated_importance_ratio(torch.tensor(reply.logprobs), torch.tensor(reply.engine_logprobs), cap)
 
 
 def gap_metrics(replies: Sequence[Reply], cap: float | None = None) -> Metrics:
     """The gap in nats a token, and the share of tokens whose ratio is above `cap`. The built-in sampler has neither."""
-    if not (log_ratios := _log_ratios(replies)):
+    pairs = (zip(reply.logprobs, reply.engine_logprobs, strict=True) for reply in replies if reply.engine_logprobs)
+    if not (log_ratios := [ours - theirs for ours, theirs in itertools.chain(*pairs)]):
         return {}
     metrics = {"engine_gap": fmean(map(abs, log_ratios)), "engine_gap_max": max(map(abs, log_ratios))}
     if cap is not None:
@@ -51,12 +45,3 @@ def require_same_model(replies: Sequence[Reply], temperature: float) -> None:
             f"The rollout engine's log-probabilities are {gap:.3g} nats a token from the trainer's, which is too far "
             "for rounding: it does not compute this model as transformers does. Leave rollout_engine out."
         )
-
-
-def _log_ratios(replies: Sequence[Reply]) -> list[float]:
-    return [
-        ours - theirs
-        for reply in replies
-        if isinstance(reply, ExternalReply)
-        for ours, theirs in zip(reply.logprobs, reply.engine_logprobs, strict=True)
-    ]

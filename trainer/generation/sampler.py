@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +13,16 @@ from torch import Tensor
 from kfp_rlhf.trainer.config.common import SamplingSettings
 from kfp_rlhf.trainer.data.batch import to_device
 from kfp_rlhf.trainer.errors import NotFinite
-from kfp_rlhf.trainer.generation.decoding import Decoder
+from kfp_rlhf.trainer.generation.decoding import Decoder, PackedDecoder, PaddedDecoder
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.weights import Weights
 from kfp_rlhf.trainer.parallel import Strategy
 
 # Reading tokens makes the host wait for a GPU. A CPU gains more by dropping finished rows at once.
 _STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 16}
+
+Prompts = Sequence[list[int]]
+Advance = Callable[[int], None] | None  # It is told how many more replies are finished.
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     stopped: bool = False
+    engine_logprobs: list[float] = field(default_factory=list)  # From an engine with its own copy of the model.
 
     def extend(self, ids: list[int], logprobs: list[float], entropies: list[float], stop_ids: Collection[int]) -> None:
         for token, logprob, entropy in zip(ids, logprobs, entropies, strict=True):
@@ -56,43 +60,42 @@ class Sampler:
     strategy: Strategy
 
     def update_weights(self, weights: Weights) -> None:
-        """It runs the very model that is trained, so it reads none of them."""
-
-    def at(self, temperature: float) -> Self:
-        return replace(self, settings=self.settings.model_copy(update={"temperature": temperature}))
+        """Does nothing, because the sampler runs the model that is being trained."""
 
     def sample(
-        self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = lambda count: None
+        self, prompts: Prompts, seed: Sequence[int], temperature: float | None = None, advance: Advance = None
     ) -> list[Reply]:
         """A reply to each prompt. Its random stream comes from `seed` and its index, not from its rank or batch."""
         world, most = self.strategy.world, self.settings.max_new_tokens
+        temperature = temperature or self.settings.temperature
         mine = world.share([len(prompt) + most for prompt in prompts])
         size = min(self.settings.sampler_batch_size, len(mine))
         capacity = most + max((len(prompts[index]) for index in mine), default=0)
         with self.strategy.decoding(self.model, size * capacity) as decoding, self.model.autocast():
             drafts = [_Draft(Reply(), np.random.default_rng([*seed, index])) for index in mine]
-            decoder = Decoder.of(self.model, decoding, size, capacity)
-            for finished in self._decode(decoder, [prompts[index] for index in mine], drafts):
-                advance(finished * world.size)
+            decoder = (PackedDecoder if self.model.packed else PaddedDecoder)(self.model, decoding, size, capacity)
+            for finished in self._decode(decoder, [prompts[index] for index in mine], drafts, temperature):
+                if advance:
+                    advance(finished * world.size)
         return world.collect({index: draft.reply for index, draft in zip(mine, drafts, strict=True)})
 
-    def _decode(self, decoder: Decoder, prompts: list[list[int]], drafts: list[_Draft]) -> Iterator[int]:
+    def _decode(self, decoder: Decoder, prompts: Prompts, drafts: list[_Draft], temperature: float) -> Iterator[int]:
         """Write each draft. A finished one gives its row to a waiting prompt. Yields how many have just finished."""
         most, stop_ids = self.settings.max_new_tokens, frozenset(self.stop_ids)
         live: list[_Draft] = []
         started, tokens = 0, torch.empty(0)
         while live or started < len(drafts):
             logits = [decoder.advance(tokens)] if live else []
-            room = decoder.room(len(prompts[started])) if started < len(drafts) else 0  # The longest come first.
+            room = decoder.free_rows(len(prompts[started])) if started < len(drafts) else 0  # The longest come first.
             if admitted := drafts[started : started + room]:
                 logits.append(decoder.admit(prompts[started : started + len(admitted)]))
                 live, started = live + admitted, started + len(admitted)
 
             streams = [draft.stream for draft in live]
-            steps = [self._choose(torch.cat(logits) if len(logits) > 1 else logits[0], streams)]
+            steps = [_choose(torch.cat(logits) if len(logits) > 1 else logits[0], temperature, streams)]
             burst = min(_STEPS_BETWEEN_READS[self.model.device.type], *(most - len(each.reply.ids) for each in live))
             while len(steps) < burst:
-                steps.append(self._choose(decoder.advance(steps[-1][0]), streams))
+                steps.append(_choose(decoder.advance(steps[-1][0]), temperature, streams))
             columns = (torch.stack(column, dim=1).tolist() for column in zip(*steps, strict=True))
             for draft, *written in zip(live, *columns, strict=True):
                 draft.reply.extend(*written, stop_ids=stop_ids)
@@ -103,21 +106,22 @@ class Sampler:
                 decoder.keep(rows)
                 live, tokens = [live[row] for row in rows], tokens[rows]
 
-    def _choose(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's next token, its log-probability, and the entropy of the choice. [B, V] -> [B], [B], [B]"""
-        logprobs = (logits / self.settings.temperature).log_softmax(-1)
-        probabilities = logprobs.exp()
-        tokens = draw(probabilities, streams)
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        return tokens, chosen, -probabilities.mul_(logprobs.clamp_(min=-1e4)).sum(-1)
+
+def _choose(logits: Tensor, temperature: float, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's next token, its log-probability, and the entropy of the choice. [B, V] -> [B], [B], [B]"""
+    logprobs = (logits / temperature).log_softmax(-1)
+    probabilities = logprobs.exp()
+    tokens = draw(probabilities, streams)
+    chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+    return tokens, chosen, -probabilities.mul_(logprobs.clamp_(min=-1e4)).sum(-1)
 
 
 def draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     """One token a row, each from its own stream. [B, V] -> [B]
 
     An exponential race (the Gumbel-max trick) picks a block of the vocabulary, and another a token in it. That is exact
-    and takes 2 sqrt(V) random numbers. Unlike inverting a cumulative sum, it is all but deaf to rounding, so a reply is
-    the same in any batch.
+    and takes 2 sqrt(V) random numbers. Rounding almost never changes its result, as it would that of a cumulative sum,
+    so a reply is the same in any batch.
     """
     size, vocabulary = probabilities.shape
     side = math.isqrt(vocabulary - 1) + 1

@@ -8,9 +8,9 @@ import contextlib
 import copy
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from kfp_rlhf.trainer.config.extras import require_vllm
 from kfp_rlhf.trainer.config.rollout import RolloutSettings
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.generation.mismatch import ExternalReply, require_same_model
-from kfp_rlhf.trainer.generation.sampler import Reply
+from kfp_rlhf.trainer.generation.mismatch import require_same_model
+from kfp_rlhf.trainer.generation.sampler import Advance, Prompts, Reply
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.weights import Weights
@@ -41,17 +41,14 @@ class VllmEngine:
     model: LanguageModel
     stop_ids: Sequence[int]
 
-    def at(self, temperature: float) -> Self:
-        return replace(self, settings=self.settings.model_copy(update={"temperature": temperature}))
-
     def sample(
-        self, prompts: Sequence[list[int]], seed: Sequence[int], advance: Callable[[int], None] = lambda count: None
+        self, prompts: Prompts, seed: Sequence[int], temperature: float | None = None, advance: Advance = None
     ) -> list[Reply]:
-        world, temperature = self.strategy.world, self.settings.temperature
+        world, temperature = self.strategy.world, temperature or self.settings.temperature
         mine = world.share([len(prompt) + self.settings.max_new_tokens for prompt in prompts])
         outputs = self.llm.generate(
             [{"prompt_token_ids": prompts[index]} for index in mine],
-            [self._sampling_params([*seed, index]) for index in mine],
+            [self._sampling_params([*seed, index], temperature) for index in mine],
             use_tqdm=False,
         )
         self.llm.sleep(level=_DISCARD_WEIGHTS)  # This also empties the prefix cache, which the old weights filled.
@@ -61,8 +58,9 @@ class VllmEngine:
         for reply, own in zip(replies, scoring.logprobs(self.model, examples, self.strategy, temperature), strict=True):
             reply.logprobs = own.tolist()
         require_same_model(replies, temperature)
-        advance(len(prompts))
-        return list(replies)
+        if advance:
+            advance(len(prompts))
+        return replies
 
     @torch.no_grad()
     def update_weights(self, weights: Weights) -> None:
@@ -81,11 +79,11 @@ class VllmEngine:
         for _, siblings in itertools.groupby(weights, key=lambda pair: pair[0].rsplit(".", 2)[0]):
             yield from revert_weight_conversion(self.model.model, dict(siblings)).items()
 
-    def _sampling_params(self, seed: Sequence[int]) -> Any:
+    def _sampling_params(self, seed: Sequence[int], temperature: float) -> Any:
         from vllm import SamplingParams
 
         return SamplingParams(
-            temperature=self.settings.temperature,
+            temperature=temperature,
             max_tokens=self.settings.max_new_tokens,
             stop_token_ids=list(self.stop_ids),
             ignore_eos=True,  # Only `stop_token_ids` end a reply.
@@ -94,7 +92,7 @@ class VllmEngine:
             detokenize=False,
         )
 
-    def _reply(self, output: Any) -> ExternalReply:
+    def _reply(self, output: Any) -> Reply:
         [completion] = output.outputs
         if completion.finish_reason not in ("stop", "length"):
             raise RlhfError(f"vLLM gave up on a reply, with the reason '{completion.finish_reason}'.")
@@ -102,7 +100,7 @@ class VllmEngine:
         logprobs = [table[token].logprob for token, table in zip(ids, completion.logprobs, strict=True)]
         # vLLM gives no entropy. The surprise of a sampled token is an unbiased estimate of it.
         entropies = [-logprob for logprob in logprobs]
-        return ExternalReply(ids=ids, entropies=entropies, stopped=ids[-1] in self.stop_ids, engine_logprobs=logprobs)
+        return Reply(ids=ids, entropies=entropies, stopped=ids[-1] in self.stop_ids, engine_logprobs=logprobs)
 
 
 def start_vllm(pretrained: Pretrained, settings: RolloutSettings, strategy: Strategy) -> Any:

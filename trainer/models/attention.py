@@ -1,19 +1,22 @@
 """Attention that stays inside a segment, plugged into transformers' own models through their attention interface."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, PreTrainedConfig
 
 from kfp_rlhf.trainer.data.batch import Segment, to_device
-from kfp_rlhf.trainer.models.flash import Bounds, flash_attention
 
+# The kernel takes fewer key heads than query heads in every release. The later ones must be told of them.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 PACKED = "kfp_rlhf_packed"
 
 # Architectures that mix tokens only in causal attention, take positions from `position_ids`, and whose logits are
@@ -34,11 +37,39 @@ def attention_options(config: PreTrainedConfig) -> dict[str, str]:
     return {"attn_implementation": PACKED} if packs else {}
 
 
-class OneByOne:
+class Bounds(NamedTuple):
+    """Where S sequences lie among the queries and among the keys."""
+
+    queries: Tensor  # [S + 1], int32
+    keys: Tensor  # [S + 1], int32
+    most_queries: int
+    most_keys: int
+
+
+def has_flash_attention(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
+    """Torch has FlashAttention's variable-length kernel for half precision on Ampere and later GPUs."""
+    takes_it = device.type == "cuda" and dtype.itemsize == 2 and head_width % 8 == 0 and head_width <= 256
+    return takes_it and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, scale: float | None, reach: tuple[int, int]
+) -> Tensor:
+    """[Tq, H, D], [Tk, Hkv, D], [Tk, Hkv, D] -> [Tq, H, D]
+
+    `reach` is how many keys a query sees before and after its own, where -1 is all. A sequence's last query is aligned
+    with its last key.
+    """
+    options: dict[str, Any] = {"scale": scale, "window_size": reach, **_GROUPED}
+    output: Tensor = varlen_attn(query, key, value, *bounds, **options)  # type: ignore[assignment]
+    return output
+
+
+class SegmentAttention:
     """Causal attention for a packed batch. A segment sees itself and those that it continues, and nothing else."""
 
     def __init__(self, segments: Sequence[Segment]) -> None:
-        self.lengths, self.lines = [segment.length for segment in segments], _lines(segments)
+        self.lengths, self.contexts = [segment.length for segment in segments], _visible_segments(segments)
         self.mask = functools.cache(_mask)  # All layers share a mask, and so does what they keep for the backward pass.
 
     def __call__(
@@ -48,28 +79,28 @@ class OneByOne:
             key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
         queries, keys, values = (tensor.split(self.lengths, dim=2) for tensor in (query, key, value))
         outputs = []
-        for line, q, k, v in zip(self.lines, queries, keys, values, strict=True):
-            if len(line) > 1:
-                k, v = (torch.cat([parts[index] for index in line], dim=2) for parts in (keys, values))
-            is_causal = len(line) == 1 and (window is None or window >= k.shape[2])
+        for context, q, k, v in zip(self.contexts, queries, keys, values, strict=True):
+            if len(context) > 1:
+                k, v = (torch.cat([parts[index] for index in context], dim=2) for parts in (keys, values))
+            is_causal = len(context) == 1 and (window is None or window >= k.shape[2])
             visible = None if is_causal else self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device)
             output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
 
 
-class AllAtOnce:
+class VarlenAttention:
     """The same in one call of FlashAttention. It holds only tensors and sizes, so the compiler can trace it."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        lines = [[segments[index] for index in line] for line in _lines(segments)]
-        sizes = [segment.length for segment in segments], [sum(part.length for part in line) for line in lines]
+        contexts = [[segments[index] for index in context] for context in _visible_segments(segments)]
+        sizes = [segment.length for segment in segments], [sum(part.length for part in context) for context in contexts]
         queries, keys = (to_device(np.array([0, *accumulate(each)], np.int32), device) for each in sizes)
         # The longest sequence only sizes the kernel's grid. The compiler would make a program of its own for a 1.
         self.bounds = Bounds(queries, keys, max(*sizes[0], 2), max(*sizes[1], 2))
         self.seen: Tensor | None = None  # [K], the keys of each segment in turn, where some segments share keys
         if sizes[0] != sizes[1]:
-            parts = [np.arange(part.start, part.start + part.length) for line in lines for part in line]
+            parts = [np.arange(part.start, part.start + part.length) for context in contexts for part in context]
             self.seen = to_device(np.concatenate(parts), device)
 
     def __call__(
@@ -82,12 +113,12 @@ class AllAtOnce:
         return flash_attention(q, k, v, self.bounds, scale, reach).transpose(0, 1)[None]
 
 
-def _lines(segments: Sequence[Segment]) -> list[list[int]]:
+def _visible_segments(segments: Sequence[Segment]) -> list[list[int]]:
     """For each segment, those that it sees, in order."""
-    lines: list[list[int]] = []
+    contexts: list[list[int]] = []
     for index, segment in enumerate(segments):
-        lines.append([*(() if segment.prefix is None else lines[segment.prefix]), index])
-    return lines
+        contexts.append([*(() if segment.prefix is None else contexts[segment.prefix]), index])
+    return contexts
 
 
 def _mask(queries: int, keys: int, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -111,7 +142,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """The caller of the model passes `attend`, and transformers hands it down to every layer."""
     window = sliding_window or getattr(layer, "sliding_window", None) or None  # Qwen2-MoE's layers do not pass theirs.
-    call = _call if isinstance(attend, AllAtOnce) else _call_outside_the_compiler
+    call = _call if isinstance(attend, VarlenAttention) else _call_outside_the_compiler
     return call(attend, layer, query, key, value, scaling, window), None
 
 

@@ -13,21 +13,22 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.models.network import Network
-from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.tensor_file import TensorHeader, bytes_of, head_for
 from kfp_rlhf.trainer.models.weights import Weights
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 SHARD_BYTES = 5 * 10**9
+_SHARDS = "model{suffix}.safetensors"
 
 
 class Export:
@@ -58,30 +59,11 @@ class Export:
         unsaved = self.skeleton._keys_to_ignore_on_save or ()
         shapes = {name: like for name, like in self.shapes.items() if name not in unsaved}
         stored = revert_weight_conversion(self.skeleton, dict(shapes))
-        shards = _shards(stored)
-        try:
-            _write_shards(shards, _as_stored(self.skeleton, shapes, stored, self.weights), folder)
-        except BaseException:
-            Folder(folder).delete(list(shards))
-            raise
-        if len(shards) > 1:
-            _write_index(shards, self.skeleton.num_parameters(), folder)
+        write_weights(stored, _as_stored(self.skeleton, shapes, stored, self.weights), self.skeleton, folder)
         # Saving removes the shards that it finds, so the configurations and any code of the model are saved elsewhere.
         self.skeleton.save_pretrained(small := scratch_folder(), state_dict={})
         shutil.copytree(small, folder, ignore=shutil.ignore_patterns(f"{SAFE_WEIGHTS_NAME}*"), dirs_exist_ok=True)
         tokenizer.save_pretrained(folder)
-
-
-def export_policy(network: Network, pretrained: Pretrained, folder: Path, weights: Weights | None) -> None:
-    """Transformers' `generate` will stop where training taught the model to."""
-    export = Export(network, weights)
-    model = export.skeleton
-    try:
-        model.generation_config.validate(strict=True)
-    except ValueError:  # Published models have contradictory sampling options, which transformers refuses to save.
-        model.generation_config = GenerationConfig.from_model_config(model.config)
-    model.generation_config.eos_token_id = list(pretrained.renderer.stop_ids)
-    export.write(pretrained.tokenizer, folder)
 
 
 def _skeleton(model: PreTrainedModel) -> PreTrainedModel:
@@ -123,19 +105,21 @@ def _as_stored(
         del values  # Or it would stay while the next one is gathered.
 
 
-def _shards(stored: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """The tensors of each file. One that is larger than a shard gets a file of its own."""
-    shards: list[dict[str, Tensor]] = []
-    room = 0
-    for name, like in stored.items():
-        if not shards or like.nbytes > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = like
-        room -= like.nbytes
-    if len(shards) == 1:
-        return {SAFE_WEIGHTS_NAME: shards[0]}
-    return {f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard for number, shard in enumerate(shards, 1)}
+def write_weights(shapes: Mapping[str, Tensor], weights: Weights, model: PreTrainedModel, folder: Path) -> None:
+    """Writes tensors that have the shapes and types of `shapes`, in shards and with an index if they are large."""
+    split = split_state_dict_into_shards_factory(
+        dict(shapes), get_storage_size=lambda like: like.nbytes, filename_pattern=_SHARDS, max_shard_size=SHARD_BYTES
+    )
+    shards = {file: {name: shapes[name] for name in names} for file, names in split.filename_to_tensors.items()}
+    try:
+        _write_shards(shards, weights, folder)
+    except BaseException:
+        Folder(folder).delete(list(shards))
+        raise
+    if split.is_sharded:
+        metadata = {"total_parameters": model.num_parameters(), **split.metadata}
+        index = {"metadata": metadata, "weight_map": split.tensor_to_filename}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def _write_shards(shards: Mapping[str, Mapping[str, Tensor]], weights: Weights, folder: Path) -> None:
@@ -154,12 +138,3 @@ def _write_shards(shards: Mapping[str, Mapping[str, Tensor]], weights: Weights, 
         del values
     if unwritten:
         raise RuntimeError(f"The export got no values for {min(unwritten)}.")
-
-
-def _write_index(shards: Mapping[str, Mapping[str, Tensor]], parameters: int, folder: Path) -> None:
-    size = sum(like.nbytes for shard in shards.values() for like in shard.values())
-    index = {
-        "metadata": {"total_parameters": parameters, "total_size": size},
-        "weight_map": {name: file for file, shard in shards.items() for name in shard},
-    }
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

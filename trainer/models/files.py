@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
+
+from wcmatch import glob
 
 from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.store.manifest import MANIFEST
@@ -47,15 +48,11 @@ class ModelFiles:
             raise InputError(f"Its {name} is not a JSON object.")
         return values
 
-    def matching(self, patterns: Iterable[str]) -> list[str]:
-        depths = [(pattern, pattern.count("/")) for pattern in patterns]
-        return [name for name in self.names if any(fnmatchcase(name, p) and name.count("/") == n for p, n in depths)]
-
     def small(self) -> list[str]:
         """The configuration, the tokenizer and the chat templates."""
         versions = self.parsed(CONFIG).get("configuration_files") or []
         versions = [*versions, *(self.parsed(TOKENIZER_CONFIG).get("fast_tokenizer_files") or [])]
-        return self.matching(SMALL_FILES) + self._present(versions)
+        return [*glob.globfilter(self.names, SMALL_FILES, flags=glob.CASE | glob.DOTGLOB), *self._present(versions)]
 
     def weights(self) -> list[str]:
         """The one checkpoint that loads, of the several that a model may have."""

@@ -23,7 +23,8 @@ _FLOPS_TO_REPAY = {"cuda": 1e17, "cpu": 2e14}
 
 
 def require_compiler(device: torch.device) -> None:
-    if not shutil.which(compiler := _compiler(device)):
+    compiler = os.environ.get("CXX", "g++") if device.type == "cpu" else os.environ.get("CC", "gcc")
+    if not shutil.which(compiler):
         raise InputError(f"use_kernels needs a compiler, and there is no {compiler}. Install it, or leave that off.")
 
 
@@ -64,7 +65,3 @@ def _can_compile(device: torch.device) -> bool:
         log.info(f"This run would gain from fused kernels, but goes on without them: {first_line(error)}")
         return False
     return True
-
-
-def _compiler(device: torch.device) -> str:
-    return os.environ.get("CXX", "g++") if device.type == "cpu" else os.environ.get("CC", "gcc")

@@ -9,11 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.export import export_policy
+from kfp_rlhf.trainer.models.export import Export
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
@@ -74,7 +80,15 @@ class LanguageModel(Network):
         return self._scaled(self.model.get_output_embeddings()(states))
 
     def export(self, pretrained: Pretrained, folder: Path, weights: Weights | None = None) -> None:
-        export_policy(self, pretrained, folder, weights)
+        """Transformers' `generate` will stop where training taught the model to."""
+        export = Export(self, weights)
+        model = export.skeleton
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError:  # Transformers refuses to save the contradictory sampling options of published models.
+            model.generation_config = GenerationConfig.from_model_config(model.config)
+        model.generation_config.eos_token_id = list(pretrained.renderer.stop_ids)
+        export.write(pretrained.tokenizer, folder)
 
     @property
     def _logits_scaling(self) -> float:

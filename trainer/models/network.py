@@ -17,8 +17,7 @@ from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.batch import Batch, Segment, Shared, pack, spread
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.attention import PACKED, AllAtOnce, Attend, OneByOne
-from kfp_rlhf.trainer.models.flash import has_flash_attention
+from kfp_rlhf.trainer.models.attention import PACKED, Attend, SegmentAttention, VarlenAttention, has_flash_attention
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.lora import Adapter
 from kfp_rlhf.trainer.models.weights import Weights, plain_tensors, tensor_at
@@ -59,7 +58,7 @@ class Network(nn.Module):
         """The last hidden state of every token, whether the architecture runs packed or padded."""
         if self.packed:
             tokens, positions, segments, origin = self.shared(batch)
-            output = self.body(tokens[None], positions[None], self.within(segments), **options)
+            output = self.body(tokens[None], positions[None], self.packed_attention(segments), **options)
             return Hidden(spread(output.last_hidden_state[0], origin), router_logits(output, origin))
         rows = batch.padded()
         output = self.model.base_model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
@@ -77,9 +76,9 @@ class Network(nn.Module):
     def has_flash_attention(self) -> bool:
         return has_flash_attention(self.device, self.compute_dtype, self.head_width)
 
-    def within(self, segments: Sequence[Segment]) -> Attend:
+    def packed_attention(self, segments: Sequence[Segment]) -> Attend:
         """Causal attention for a packed batch, in the fastest way that the device has."""
-        return AllAtOnce(segments, self.device) if self.has_flash_attention else OneByOne(segments)
+        return VarlenAttention(segments, self.device) if self.has_flash_attention else SegmentAttention(segments)
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
         """A packed architecture's output for tokens [B, T], with the caller's attention."""
@@ -129,18 +128,16 @@ class Network(nn.Module):
         """Use other values for some modules' weights, in passes without gradients."""
         with contextlib.ExitStack() as stack:
             for (module, name), substitute in values.items():
-                stack.callback(module._parameters.update, {name: module._parameters[name]})
-                module._parameters[name] = nn.Parameter(substitute, requires_grad=False)
+                stack.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, nn.Parameter(substitute, requires_grad=False))
             yield
 
     def slots(self) -> dict[tuple[nn.Module, str], Tensor]:
         """Each weight by its module and its name there. A tied one has several such places."""
         return {(module, name): w for module in self.modules() for name, w in module.named_parameters(recurse=False)}
 
-    @contextlib.contextmanager
-    def without_adapter(self) -> Iterator[None]:
-        with self.adapter.disabled() if self.adapter else contextlib.nullcontext():
-            yield
+    def without_adapter(self) -> contextlib.AbstractContextManager[None]:
+        return self.adapter.disabled() if self.adapter else contextlib.nullcontext()
 
     def whole_weights(self) -> Weights:
         """`Learner.whole_weights`, for a network that no engine has cut."""

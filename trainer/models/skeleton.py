@@ -24,7 +24,6 @@ def config_of(source: ModelSource) -> PreTrainedConfig:
 
 
 def skeleton(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
-    """The model, with weights that have shapes and no values."""
     try:
         with torch.device("meta"):
             model: PreTrainedModel = auto_class.from_config(config, **experts_options(config))

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from kfp_rlhf.trainer.parallel.learner import BETAS, EPSILON, MOMENTS, Learner
-from kfp_rlhf.trainer.parallel.pieces import Piece
 
 
 class AdamWLearner(Learner):
@@ -35,19 +34,10 @@ class AdamWLearner(Learner):
             divisor = self.loss_scale * max(1.0, (norm + 1e-6) / self.max_grad_norm)
             for decay in set(self.decays.values()):
                 if group := [piece for piece in pieces if self.decays[piece.name] == decay]:
-                    self._adamw(group, gradients, lr, decay, divisor)
+                    weights, grads = [piece.values for piece in group], [gradients[piece.name] for piece in group]
+                    moments = [self.moments[piece.name] for piece in group]
+                    fused_adamw(weights, grads, moments, self.counters.updates + 1, lr, decay, divisor)
         return norm
-
-    def _adamw(self, group: list[Piece], gradients: dict[str, Tensor], lr: float, decay: float, divisor: float) -> None:
-        fused_adamw(
-            [piece.values for piece in group],
-            [gradients[piece.name] for piece in group],
-            [self.moments[piece.name] for piece in group],
-            self.counters.updates + 1,
-            lr,
-            decay,
-            divisor,
-        )
 
 
 def fused_adamw(

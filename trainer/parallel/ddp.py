@@ -61,11 +61,11 @@ class ReplicatedLearner(AdamWLearner):
         super().__init__(strategy, network, settings)
         self.weights = {name: network.get_parameter(name) for name in self.decays}
         self._allocate_moments()
-        self.entry: nn.Module = PassModule(network)
+        self.wrapper: nn.Module = PassModule(network)
         if self.world.size > 1:
             # An architecture that we do not know may have parts that text never reaches, such as a vision tower.
-            self.entry = DistributedDataParallel(
-                self.entry,
+            self.wrapper = DistributedDataParallel(
+                self.wrapper,
                 init_sync=False,  # Every rank has loaded the same weights, and drawn new ones from the same seed.
                 find_unused_parameters=not network.packed,
                 gradient_as_bucket_view=True,
@@ -84,9 +84,9 @@ class ReplicatedLearner(AdamWLearner):
 
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
         with contextlib.ExitStack() as stack:
-            if isinstance(self.entry, DistributedDataParallel) and not last:
-                stack.enter_context(self.entry.no_sync())
-            metrics: dict[str, Tensor] = self.entry(compute)
+            if isinstance(self.wrapper, DistributedDataParallel) and not last:
+                stack.enter_context(self.wrapper.no_sync())
+            metrics: dict[str, Tensor] = self.wrapper(compute)
             (metrics["loss"] * factor * self.loss_scale).backward()
         return metrics
 

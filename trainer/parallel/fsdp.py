@@ -21,7 +21,7 @@ from kfp_rlhf.trainer.parallel.strategy import N, PassModule, RunPass, Strategy
 
 class FullySharded(Strategy):
     @functools.cached_property
-    def entries(self) -> dict[Network, Any]:
+    def wrappers(self) -> dict[Network, Any]:
         return {}
 
     def frozen(self, network: N) -> N:
@@ -33,45 +33,45 @@ class FullySharded(Strategy):
 
     @contextlib.contextmanager
     def passes(self, network: Network) -> Iterator[RunPass]:
-        with self.in_lockstep(network, self.entries[network]) as run:
+        with self.in_lockstep(network, self.wrappers[network]) as run:
             yield run
-        self.entries[network].reshard()  # The embeddings and the head stay whole until a backward pass, or this.
+        self.wrappers[network].reshard()  # The embeddings and the head stay whole until a backward pass, or this.
 
     @contextlib.contextmanager
     def whole(self, network: Network) -> Iterator[RunPass]:
-        entry = self.entries[network]
+        wrapper = self.wrappers[network]
         blocks: list[Any] = network.blocks()
         for block in blocks:
             block.set_reshard_after_forward(False)
         with torch.no_grad():
-            entry(network.idle)  # This gathers each block, which then stays.
-            yield entry
+            wrapper(network.idle)  # This gathers each block, which then stays.
+            yield wrapper
         for block in blocks:
             block.set_reshard_after_forward(True)
             block.reshard()
-        entry.reshard()
+        wrapper.reshard()
 
     def _shard(self, network: Network, offload: bool, may_round: bool) -> PassModule:
         mesh = DeviceMesh.from_group(self.world.group(), self.device.type)
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         place = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if offload else OffloadPolicy()
-        entry = self.entries[network] = PassModule(network)
+        wrapper = self.wrappers[network] = PassModule(network)
         # The weights are still a map of their file, so at most one block is ever whole in memory.
-        for part in (*network.blocks(), entry):
+        for part in (*network.blocks(), wrapper):
             self.cast(network, part, may_round)
             fully_shard(part, mesh=mesh, mp_policy=precision, offload_policy=place)
-        return entry
+        return wrapper
 
 
 class ShardedLearner(AdamWLearner):
-    def __init__(self, strategy: Strategy, network: Network, entry: PassModule, settings: TrainSettings) -> None:
+    def __init__(self, strategy: Strategy, network: Network, wrapper: PassModule, settings: TrainSettings) -> None:
         super().__init__(strategy, network, settings)
-        self.entry = entry
+        self.wrapper = wrapper
         self.shards: dict[str, Any] = dict(network.named_parameters())  # Each is a DTensor, cut by rows.
         self._allocate_moments()
 
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        metrics: dict[str, Tensor] = self.entry(compute)
+        metrics: dict[str, Tensor] = self.wrapper(compute)
         (metrics["loss"] * factor * self.loss_scale).backward()
         return metrics
 

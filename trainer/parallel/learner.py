@@ -2,13 +2,15 @@
 
 import functools
 import math
+import typing
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config.common import TrainSettings
@@ -20,7 +22,7 @@ from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import S, Strategy
 from kfp_rlhf.trainer.store.artifact import Artifact
 
-# (model, some of a step's samples) -> their terms of `loss` and of other figures. Terms add up over the step, so
+# (model, some of a step's samples) -> their terms of `loss` and of other metrics. Terms add up over the step, so
 # each is already divided by the whole step's count of tokens or samples.
 Loss = Callable[[nn.Module, list[S]], dict[str, Tensor]]
 # Makes the loss of a step from all of the step's samples, by whose count it divides, and from the device.
@@ -56,24 +58,24 @@ class Learner(ABC):
         return self.counters.loss_scale if self.strategy.dtype == torch.half else 1.0
 
     def backward(self, loss: Loss[S], samples: Sequence[S]) -> dict[str, Any]:
-        """Add the gradient of the loss on these samples. Returns the loss's figures, summed over all of them."""
+        """Add the gradient of the loss on these samples. Returns the loss's metrics, summed over all of them."""
         groups = self.strategy.micro_batches(self.network, samples)
         passes = [([samples[index] for index in group], 1.0) for group in groups]
         # Ranks exchange gradients in step, so one with fewer passes, or none, makes up with passes that weigh nothing.
         passes += [([min(samples, key=len)], 0.0)] * (max(self.world.gather(len(passes))) - len(passes))
-        own = [{name: figure.cpu() for name, figure in term.items()} for term in self._terms(loss, passes)]
+        own = [{name: value.cpu() for name, value in term.items()} for term in self._terms(loss, passes)]
         terms = [term for part in self.world.gather(own) for term in part]
         return {name: torch.stack([term[name] for term in terms]).sum(0).tolist() for name in terms[0]}
 
     def _terms(self, loss: Loss[S], passes: Sequence[tuple[list[S], float]]) -> list[dict[str, Tensor]]:
-        """Run this rank's passes. Returns the figures of those that have weight."""
+        """Run this rank's passes. Returns the metrics of those that have weight."""
         terms = []
         for number, (some, weight) in enumerate(passes, start=1):
             # Every engine averages over the ranks, and the loss is a sum.
             compute = functools.partial(loss, self.network, some)
             metrics = self._accumulate(compute, weight * self.world.size, last=number == len(passes))
             if weight:
-                terms.append({name: figure.detach() for name, figure in metrics.items()})
+                terms.append({name: value.detach() for name, value in metrics.items()})
         return terms
 
     def step(self, lr: float) -> float:
@@ -89,7 +91,7 @@ class Learner(ABC):
         return norm
 
     def snapshot(self) -> state_files.Writer:
-        """Copy this rank's share of the state to host memory. What is returned writes it, while training goes on."""
+        """Copy this rank's share of the state to host memory. Returns a function that writes it in the background."""
         return state_files.snapshot(self._state(), asdict(self.counters), self.world.rank)
 
     def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], None]:
@@ -106,7 +108,7 @@ class Learner(ABC):
                 piece.values.copy_(copies.pop().values)
             replicas.share()
             self.counters = Counters(**counters)
-            self._restored()
+            self._refresh_copies()
 
         return restore
 
@@ -122,20 +124,33 @@ class Learner(ABC):
 
         A tensor may be a view of the live weight. Do not write to it, and copy it if it must outlast the next step.
         """
-        plain, located = self.network.plain, [run for piece in self._weights() for run in self._located(piece)]
-        gatherer = pieces.Gatherer(located, self.world, torch.device(device))
+        # `filter` keeps no tensor while the next one is gathered.
+        return typing.cast(Weights, filter(lambda pair: pair[1] is not None, self._gathered(torch.device(device))))
+
+    def weights_on_every_rank(self) -> Weights:
+        """The same tensors for a rollout engine. Each reaches every rank's device before the next is gathered."""
+        world = self.world
+        for name, own in self._gathered(world.device):
+            like = self.network.plain[name].like
+            whole = torch.empty_like(like, device=world.device) if own is None else own.contiguous()
+            if world.size > 1:
+                dist.broadcast(whole, group=world.channel, group_src=0)
+            yield name, whole
+
+    def _gathered(self, device: torch.device) -> Iterator[tuple[str, Tensor | None]]:
+        """Yields each tensor on the leader, and None in its place on the other ranks."""
+        located = [run for piece in self._weights() for run in self._located(piece)]
+        gatherer = pieces.Gatherer(located, self.world, device)
 
         def whole(name: str) -> Tensor:
             if name in gatherer.names:
                 return gatherer.receive(name, self.shapes[name])
             return tensor_at(self.network, name).to(device)
 
-        for name, tensor in plain.items():
-            if self.world.is_leader:
-                yield name, tensor.merged(map(whole, tensor.parts))
-            else:
-                for part in tensor.parts:
-                    gatherer.send(part)
+        for name, tensor in self.network.plain.items():
+            for part in () if self.world.is_leader else tensor.parts:
+                gatherer.send(part)
+            yield name, tensor.merged(map(whole, tensor.parts)) if self.world.is_leader else None
 
     def export(self, write: Callable[[Weights], None]) -> None:
         """All ranks call this, and the leader writes the trained weights as they arrive."""
@@ -182,5 +197,5 @@ class Learner(ABC):
     def _moments(self, name: str) -> Sequence[Tensor]:
         """AdamW's two moments for this rank's piece of a weight. They may be padded at the end."""
 
-    def _restored(self) -> None:  # noqa: B027  # Only an engine that keeps copies has something to do.
-        """The pieces and the counters have changed."""
+    def _refresh_copies(self) -> None:  # noqa: B027  # Only an engine that keeps copies has something to do.
+        """Brings the engine's copies up to date, after the pieces and the counters have changed."""

@@ -43,7 +43,7 @@ def _at_targets(
     model: Network, compute: Callable[[Batch], Tensor], examples: Sequence[Example], strategy: Strategy
 ) -> list[Tensor]:
     def split(some: list[Example]) -> list[Tensor]:
-        metrics = compute(pack(some, strategy.device)).cpu()
-        return [part.clone() for part in metrics.split([example.targets for example in some])]
+        outputs = compute(pack(some, strategy.device)).cpu()
+        return [part.clone() for part in outputs.split([example.targets for example in some])]
 
     return strategy.map(model, split, examples)

@@ -66,7 +66,7 @@ class Strategy(ABC):
         # Each that it has placed, with the tokens of a pass once they are known.
         self.networks: WeakKeyDictionary[Network, int | None] = WeakKeyDictionary()
         self.micro_batch_samples: int | None = None
-        self.dealer = world  # The ranks that take different samples.
+        self.data_parallel = world  # The ranks that take different samples.
         execution = settings.execution()
         self.use_kernels, self.offload_frozen = execution.use_kernels, execution.offload_frozen
         if self.use_kernels:
@@ -103,7 +103,7 @@ class Strategy(ABC):
         """As `passes`, with all weights on this device in the type that is computed in, until it ends."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
 
-    def expect(self, tokens: float) -> bool:
+    def fuse_if_worthwhile(self, tokens: float) -> bool:
         """Fuse the networks if `use_kernels` is unset, and this many tokens repay that. Returns whether it did."""
         unfused = [network for network in self.networks if network.packed and not network.fused]
         repays = (
@@ -132,7 +132,7 @@ class Strategy(ABC):
         free, sharding = budget.free_bytes(self.device), self.spec.sharding
         if self.device.type != "cuda":  # A CPU's is an allowance for the pass alone.
             return free
-        gradients = sum(budget.gradient_bytes(each, sharding, self.dealer.size) for each in self.networks)
+        gradients = sum(budget.gradient_bytes(each, sharding, self.data_parallel.size) for each in self.networks)
         return free - gradients - budget.passing_bytes(network, sharding)
 
     def _fits_whole(self, network: Network, tokens: int) -> bool:
@@ -143,7 +143,7 @@ class Strategy(ABC):
 
     def micro_batches(self, network: Network, samples: Sequence[Sized]) -> list[list[int]]:
         """The indices of this rank's samples, in groups that each fit in memory."""
-        mine, tokens = self.dealer.share([len(sample) for sample in samples]), self.micro_batch_tokens(network)
+        mine, tokens = self.data_parallel.share([len(sample) for sample in samples]), self.micro_batch_tokens(network)
         group = packed_groups if network.packed else padded_groups
         return group({index: samples[index] for index in mine}, tokens, self.micro_batch_samples)
 
@@ -170,7 +170,7 @@ class Strategy(ABC):
             while self.world.any(False):
                 run(network.idle)
 
-    def adopt(self, network: Network) -> None:
+    def register(self, network: Network) -> None:
         network.device, network.compute_dtype = self.device, self.dtype
         self.networks[network] = None
         if self.use_kernels:
@@ -182,7 +182,7 @@ class Strategy(ABC):
         That is fp32, but for frozen projections: autocast would round those on every use, so they are kept rounded, at
         half the size. In a model that will be exported, that is done only where it loses nothing.
         """
-        self.adopt(network)
+        self.register(network)
         projections = network.projections()
         for weight in part.parameters():
             if type(weight) is not nn.Parameter:  # An engine has it already.

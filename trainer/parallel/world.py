@@ -8,7 +8,6 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
 from kfp_rlhf.trainer.errors import InputError
 
@@ -46,16 +45,17 @@ class World:
         return self.rank == 0
 
     def group(self) -> dist.ProcessGroup:
-        """For the engines, which need a process group even where there is one process."""
+        """The process group. Engines need one even where there is one process."""
         if not dist.is_initialized():
             _keep_collectives_on_loopback()
-            dist.init_process_group(_backend(self.device), store=HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(_backend(self.device), store=store, rank=0, world_size=1)
         group = self.channel or dist.group.WORLD
         assert group is not None
         return group
 
-    def aside(self) -> Self:
-        """The same ranks on a channel of their own, for another thread."""
+    def for_another_thread(self) -> Self:
+        """The same ranks, in a process group of their own."""
         return self if self.size == 1 else replace(self, channel=dist.new_group(backend="gloo"))
 
     def any(self, flag: bool) -> bool:

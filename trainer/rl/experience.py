@@ -1,27 +1,20 @@
-"""What PPO learns from, and the buffer that deals it out."""
+"""PPO's experience maker, which goes from prompts to advantages, and the buffer that cuts them into minibatches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from kfp_rlhf.trainer.data.records import Metrics, PromptRow
-from kfp_rlhf.trainer.data.samples import Example
-from kfp_rlhf.trainer.generation.mismatch import gap_metrics
+from kfp_rlhf.trainer import losses
+from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
+from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.generation.mismatch import gap_metrics, importance_weights
 from kfp_rlhf.trainer.generation.sampler import Reply
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """What the actor wrote, in each form that another role reads. Every list has one entry a prompt."""
-
-    prompts: list[PromptRow]
-    replies: list[Reply]
-    texts: list[str]
-    examples: list[Example]
-    temperature: float
+from kfp_rlhf.trainer.rl.roles import Roles
 
 
 @dataclass(frozen=True)
@@ -67,3 +60,30 @@ class Buffer:
             "tokens": sum(map(len, episodes)),
             **gap_metrics([episode.reply for episode in episodes], self.importance_cap),
         }
+
+
+def make_experience(
+    roles: Roles, prompts: Sequence[Prompt], kl_coef: float, settings: PpoSettings, seed: Sequence[int]
+) -> Buffer:
+    rollout = roles.actor.generate(prompts, seed, settings.temperature)
+    rollout, scores, reference_logprobs, all_values = roles.wait(
+        rollout, roles.reward_model.scores(rollout), roles.reference.logprobs(rollout), roles.critic.values(rollout)
+    )
+
+    episodes = []
+    for example, reply, score, reference, values in zip(
+        rollout.examples, rollout.replies, scores, reference_logprobs, all_values, strict=True
+    ):
+        score -= 0.0 if reply.stopped else settings.no_stop_penalty
+        logprobs = torch.tensor(reply.logprobs)  # The trainer's, whichever engine wrote the reply.
+        weights = importance_weights(reply, settings.importance_cap)
+        rewards = losses.token_rewards(score, logprobs, reference, kl_coef)
+        advantages = losses.gae(rewards, values, settings.gamma, settings.gae_lambda)
+        returns = advantages + values
+        episodes.append(Experience(example, reply, score, logprobs, weights, reference, values, returns, advantages))
+
+    advantages = torch.cat([episode.advantages for episode in episodes])
+    whitened = losses.whiten(advantages).split([example.targets for example in rollout.examples])
+    # A view would take the whole rollout's storage along wherever it is sent.
+    episodes = [replace(episode, advantages=own.clone()) for episode, own in zip(episodes, whitened, strict=True)]
+    return Buffer(episodes, settings.importance_cap)

@@ -17,8 +17,7 @@ from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Prompt
-from kfp_rlhf.trainer.rl.experience import Buffer
-from kfp_rlhf.trainer.rl.experience_maker import make_experience
+from kfp_rlhf.trainer.rl.experience import Buffer, make_experience
 from kfp_rlhf.trainer.rl.roles import Roles
 
 _CHECKING = 3  # Sets the check's random streams apart from those of the steps.
@@ -31,7 +30,7 @@ _LEAST_KL_COEF = 0.01  # A reward model may not mind damage, and then only the K
 
 
 def offers_a_choice(buffer: Buffer) -> bool:
-    """A rollout does not if each reply is the likeliest one to its prompt, or if all replies have the same score."""
+    """A rollout offers none if each reply is the likeliest one to its prompt, or if all replies have the same score."""
     if all(sum(episode.reply.logprobs) > math.log(0.5) for episode in buffer.episodes):
         return False
     scores = [episode.score for episode in buffer.episodes]
@@ -87,7 +86,7 @@ class HarmCheck:
         return _are_close([own - other for own, other in scores])
 
     def _measure(self) -> dict[str, float]:
-        """Always on the same prompts and random numbers, so that luck cancels."""
+        """Always uses the same prompts and random numbers, so that luck cancels."""
         prompts = itertools.cycle(self.prompts.sample(_REPLIES_CHECKED, self.settings.seed))
         metrics = self._as_served(list(itertools.islice(prompts, _REPLIES_CHECKED))).metrics()
         return {name: metrics[name] for name in ("reward", "kl")}
@@ -102,6 +101,6 @@ class HarmCheck:
 
 
 def _are_close(scores: Sequence[float]) -> bool:
-    """All but a few."""
+    """Whether the middle 80% of the scores lie close together."""
     low, high = np.quantile(scores, [0.1, 0.9])
     return bool(high - low < _SMALL_SPREAD)

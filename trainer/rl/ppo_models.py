@@ -13,7 +13,7 @@ from kfp_rlhf.trainer.runtime.job import Job
 
 
 class PpoModels(NamedTuple):
-    """They are opened and checked, with no weights loaded."""
+    """The models, opened and checked. No weights are loaded yet."""
 
     policy: Pretrained
     reward: Pretrained

@@ -5,6 +5,7 @@ They know nothing of the method. It gives them its losses, as `Objective`s.
 
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVarTuple
 
@@ -15,15 +16,25 @@ from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
 from kfp_rlhf.trainer.data.records import Metrics, PromptRow
 from kfp_rlhf.trainer.data.samples import Example, Prompt
 from kfp_rlhf.trainer.generation.engine import start_engine
-from kfp_rlhf.trainer.generation.weight_sync import weights_on_every_rank
+from kfp_rlhf.trainer.generation.sampler import Reply
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.value import ValueModel
 from kfp_rlhf.trainer.parallel import Learner, StepLoss, Strategy, World, scoring
 from kfp_rlhf.trainer.rewards.model import ModelReward
-from kfp_rlhf.trainer.rl.experience import Rollout
 
 Answers = TypeVarTuple("Answers")
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What the actor wrote, in each form that another role reads. Every list has one entry a prompt."""
+
+    prompts: list[PromptRow]
+    replies: list[Reply]
+    texts: list[str]
+    examples: list[Example]
+    temperature: float
 
 
 class Objective(NamedTuple):
@@ -35,8 +46,8 @@ class _Trained:
     strategy: Strategy
     learner: Learner
 
-    def expect(self, tokens: float) -> bool:
-        return self.strategy.expect(tokens)
+    def fuse_if_worthwhile(self, tokens: float) -> bool:
+        return self.strategy.fuse_if_worthwhile(tokens)
 
     def learn(self, objectives: Sequence[Objective], lr: float) -> Metrics:
         """One optimizer step on the sum of the objectives' losses."""
@@ -59,8 +70,8 @@ class Actor(_Trained):
 
     def generate(self, prompts: Sequence[Prompt], seed: Sequence[int], temperature: float | None = None) -> Rollout:
         temperature = temperature or self.settings.temperature
-        self.engine.update_weights(weights_on_every_rank(self.learner))
-        replies = self.engine.at(temperature).sample([prompt.ids for prompt in prompts], seed)
+        self.engine.update_weights(self.learner.weights_on_every_rank())
+        replies = self.engine.sample([prompt.ids for prompt in prompts], seed, temperature)
         texts = [self.pretrained.renderer.text(reply.ids) for reply in replies]
         examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
         return Rollout([prompt.row for prompt in prompts], replies, texts, examples, temperature)

@@ -26,7 +26,7 @@ class Trained(Protocol):
 
     def snapshot(self) -> Writer: ...
 
-    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], None]: ...
+    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], object]: ...
 
 
 class Stateful(Protocol):
@@ -44,7 +44,7 @@ class Checkpoints:
         self, output: Output, world: World, learners: Mapping[str, Trained], state: Mapping[str, Stateful]
     ) -> None:
         self.output, self.world, self.learners, self.state = output, world, learners, state
-        self._writer, self._writers = ThreadPoolExecutor(1), world.aside()
+        self._writer, self._writers = ThreadPoolExecutor(1), world.for_another_thread()
         self._pending: Future[None] | None = None
 
     def save(self, steps: list[Metrics]) -> None:
@@ -61,7 +61,7 @@ class Checkpoints:
         return bool(self._pending and not self._pending.done() and scheme(self.output.location.uri))
 
     def wait(self) -> None:
-        """Until the last checkpoint is complete. Raises what kept it from that."""
+        """Waits until the last checkpoint is complete, and raises any error from writing it."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()

@@ -34,9 +34,9 @@ def diverged(
             return True
         return False
 
-    guilty = [row for row in rows if settings.repeatable_steps and fails(*data.take([row]))]
-    if 0 < len(guilty) < len(rows):
-        cause = f"Of its {len(rows)} {data.name}, these do that alone: {_named(data, guilty)}. Remove them, lower lr,"
+    failing = [row for row in rows if settings.repeatable_steps and fails(*data.take([row]))]
+    if 0 < len(failing) < len(rows):
+        cause = f"Of its {len(rows)} {data.name}, these do that alone: {_named(data, failing)}. Remove them, lower lr,"
     else:
         cause = f"Its {data.name} were {_named(data, rows)}. Lower lr,"
     return RlhfError(

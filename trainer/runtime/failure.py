@@ -25,12 +25,12 @@ def recording_failure() -> Iterator[None]:
         if not isinstance(error, RlhfError):
             record_failure(RlhfError(f"{type(error).__name__}: {first_line(error)}"))
             raise
-        tell(error)
+        report_failure(error)
         sys.exit(error.exit_code)
 
 
-def tell(error: RlhfError) -> None:
-    """To the launcher, or else to whoever reads the log."""
+def report_failure(error: RlhfError) -> None:
+    """Reports it to the launcher, or prints it if there is none."""
     if not record_failure(error):
         print(f"Error: {error}", file=sys.stderr, flush=True)
 

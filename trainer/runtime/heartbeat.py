@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.runtime.failure import tell
+from kfp_rlhf.trainer.runtime.failure import report_failure
 
 SILENCE_VARIABLE = "RLHF_SILENCE_SECONDS"
 _SILENCE_SECONDS = 40
@@ -28,15 +28,15 @@ def heartbeat() -> Iterator[None]:
     value = os.environ.get(SILENCE_VARIABLE) or str(_SILENCE_SECONDS)
     if not value.isdecimal() or not int(value):
         raise InputError(f"{SILENCE_VARIABLE} is '{value}', but it must be a whole number of seconds, above 0.")
-    pulse = _Pulse(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(value))
+    heart = _Heartbeat(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(value))
     try:
         yield
-        pulse.done = True
+        heart.done = True
     finally:
-        pulse.close()
+        heart.close()
 
 
-class _Pulse:
+class _Heartbeat:
     def __init__(self, rank: int, size: int, seconds: int) -> None:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
@@ -80,5 +80,5 @@ class _Pulse:
             if silent := [rank for rank, (_, since) in heard.items() if tick - since >= _TICKS]:
                 # Its own count comes back through the store, on the first node.
                 who = "The first node" if tick - heard[self.rank][1] > _TICKS / 2 else f"Rank {silent[0]}"
-                tell(RlhfError(f"{who} gave no sign of life for {self.seconds} s. The same command resumes."))
+                report_failure(RlhfError(f"{who} gave no sign of life for {self.seconds} s. The same command resumes."))
                 os._exit(RlhfError.exit_code)  # The main thread is in a collective, which no exception reaches.

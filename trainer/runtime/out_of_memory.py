@@ -1,4 +1,4 @@
-"""Too little memory or disk, which each library reports in its own way, in words that say what to change."""
+"""Explains a lack of memory or disk space, which each library reports in its own way, and says what to change."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ _REMEDIES = {
 
 @contextlib.contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
-    """Both count as bad input, since the same try would end the same way."""
+    """Raises InputError for a lack of either, since a retry would end the same way."""
     try:
         yield
     except RlhfError:

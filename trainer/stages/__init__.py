@@ -27,9 +27,11 @@ def execute(job: Job[StageSettings], gpus: int = 0) -> None:
     require_gpus(gpus)
     require_extras(job.settings)
     if job.settings.ray_groups() and not is_leader():
-        from kfp_rlhf.trainer.rl.on_ray import join_ray_cluster
+        # The leader drives Ray. The first process of each other pod runs a Ray node, and the rest are idle.
+        if os.environ["LOCAL_RANK"] == "0" and not job.settings.uses_outside_ray_cluster():
+            from kfp_rlhf.trainer.rl.on_ray.pods import join_ray_cluster
 
-        join_ray_cluster(job.settings)
+            join_ray_cluster(job.settings)
         return
     with heartbeat(), job.output.claimed() if is_leader() else contextlib.nullcontext(), explaining_out_of_memory():
         started, folder = time.monotonic(), scratch_folder()
@@ -40,13 +42,13 @@ def execute(job: Job[StageSettings], gpus: int = 0) -> None:
 
 
 def work_for_ranks(job: Job[StageSettings], gpus: int) -> Work:
-    """What each process is to call. Raw data is prepared here, once for them all."""
+    """Returns what each rank is to call. It prepares raw data first, once for them all."""
     with explaining_out_of_memory():
         return functools.partial(_execute_unless_finished, job.for_other_processes(), gpus)
 
 
 def planned_work(stage: str, settings_json: str) -> Work:
-    """The same, from the arguments of a pod's command."""
+    """Plans a job from the arguments of a pod's command, and returns its `work_for_ranks`."""
     job = Job.plan(STAGES[stage].parse(json.loads(settings_json), where=stage))
     return work_for_ranks(job, int(os.environ.get(GPUS_VARIABLE, 0)))
 

@@ -1,5 +1,6 @@
 """Evaluation: a candidate and a baseline answer the same held-out prompts, and a judge compares their replies."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -50,7 +51,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
 
     engine_for = _start_shared_engine([side.pretrained for side in sides.values()], settings, strategy)
     candidate.answer(engine_for, strategy)
-    kl = baseline.kl_from_here(candidate, baseline.answer(engine_for, strategy), strategy)
+    kl = baseline.kl_of(candidate, baseline.answer(engine_for, strategy), strategy)
     if "base" in sides:
         sides["base"].answer(engine_for, strategy)
     texts = {name: side.texts() for name, side in sides.items()}
@@ -67,9 +68,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     (folder / SAMPLES).write_bytes(to_json_lines(rows))
 
     def against(name: str) -> Metrics:
-        return comparison_metrics(
-            [ours - theirs for ours, theirs in zip(scores["candidate"], scores[name], strict=True)]
-        )
+        return comparison_metrics(list(map(operator.sub, scores["candidate"], scores[name])))
 
     metrics: Metrics = against("baseline") | {"kl": kl}
     metrics |= {name: side.describe(scores[name]) for name, side in sides.items()}
@@ -106,12 +105,12 @@ class _Side:
         with progress(f"replies of the {self.name}", len(self.prompts)) as advance:
             engine = engine_for(model, self.renderer.stop_ids)
             engine.update_weights(iter(model.model.state_dict().items()))
-            self.replies = engine.sample(self.prompts, (self.settings.seed,), advance)
+            self.replies = engine.sample(self.prompts, (self.settings.seed,), advance=advance)
         self.loss = heldout_loss(model, self.conversations, strategy)
         return model
 
-    def kl_from_here(self, other: "_Side", model: LanguageModel, strategy: Strategy) -> float | None:
-        """The mean log-ratio of the other side's replies, if this side can read their tokens."""
+    def kl_of(self, other: "_Side", model: LanguageModel, strategy: Strategy) -> float | None:
+        """The KL of the other side from this one, over its replies. It is None if the vocabularies differ."""
         if not other.pretrained.shares_vocabulary(self.pretrained):
             return None
         examples = [Example.of(prompt, reply.ids) for prompt, reply in zip(self.prompts, other.replies, strict=True)]
@@ -162,14 +161,9 @@ def _require_unseen(job: Job[EvaluateSettings]) -> None:
     """A raw file that training read is held out only as far as training held it out."""
     models = filter(None, (Artifact.at(model.uri) for model in job.models.values()))
     for artifact in (each for model in models for each in ancestry(model)):
-        read, fraction = (
-            artifact.manifest.inputs.get("data", []),
-            artifact.manifest.settings.get("heldout_fraction") or 0,
-        )
-        if (
-            any(entry.content == job.data.content for entry in read)
-            and not 0 < job.settings.heldout_fraction <= fraction
-        ):
+        was_read = any(entry.content == job.data.content for entry in artifact.manifest.inputs.get("data", []))
+        fraction = artifact.manifest.settings.get("heldout_fraction") or 0
+        if was_read and not 0 < job.settings.heldout_fraction <= fraction:
             remedy = f"Set heldout_fraction to {fraction}, as it did" if fraction else "Give other prompts"
             raise InputError(
                 f"{artifact.uri} was trained on {job.data.uri}, so its prompts are not held out. {remedy}."

@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.language import LanguageModel
-from kfp_rlhf.trainer.rl.experience_maker import make_experience
+from kfp_rlhf.trainer.rl.experience import make_experience
 from kfp_rlhf.trainer.rl.harm_check import HarmCheck, offers_a_choice
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.placement import place_roles
@@ -82,7 +82,7 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
     tokens = passes * planned_tokens(settings, prompts, settings.rollout_size, settings.max_new_tokens)
 
     with place_roles(job, models.role_specs(settings)) as roles:
-        roles.wait(roles.actor.expect(tokens), roles.critic.expect(tokens))
+        roles.wait(roles.actor.fuse_if_worthwhile(tokens), roles.critic.fuse_if_worthwhile(tokens))
         learners = {"actor": roles.actor.learner, "critic": roles.critic.learner}
         check = HarmCheck(roles, prompts, models.policy.renderer, settings)
         update = partial(iterate, roles, kl, pretraining, settings, check=check)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config.stages.reward import RewardSettings
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.data.samples import Comparison
@@ -39,6 +38,7 @@ def reward(job: Job[RewardSettings], folder: Path) -> Metrics:
 class BradleyTerry:
     pretrained: Pretrained
     settings: RewardSettings
+    measure = staticmethod(heldout_accuracy)
 
     def render(self, record: Record) -> Comparison:
         return render_pair(self.pretrained.renderer, record)
@@ -56,9 +56,6 @@ class BradleyTerry:
             return {name: term.sum() / len(step) for name, term in terms.items()}
 
         return loss
-
-    def measure(self, model: RewardModel, heldout: Dataset[Comparison], strategy: Strategy) -> Metrics:
-        return heldout_accuracy(model, heldout, strategy)
 
 
 def render_pair(renderer: Renderer, record: Record) -> Comparison:

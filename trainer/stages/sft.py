@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config.stages.sft import SftSettings
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics, Record
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
@@ -42,6 +41,7 @@ def cross_entropy(step: list[Example], device: torch.device) -> Loss[Example]:
 class Sft:
     policy: Pretrained
     settings: SftSettings
+    measure = staticmethod(heldout_loss)
 
     def render(self, record: Record) -> Example:
         return self.policy.renderer.example(record["messages"], self.settings.train_on)
@@ -59,6 +59,3 @@ class Sft:
 
     def loss(self, step: list[Example], device: torch.device) -> Loss[Example]:
         return cross_entropy(step, device)
-
-    def measure(self, model: LanguageModel, heldout: Dataset[Example], strategy: Strategy) -> Metrics:
-        return heldout_loss(model, heldout, strategy)

@@ -58,7 +58,7 @@ def fit(job: Job[SupervisedSettings], method: Method[N, T], folder: Path, measur
     torch.manual_seed(settings.seed)
     model = method.load(strategy)
     learner = strategy.learner(model, settings)
-    strategy.expect(planned_tokens(settings, data, settings.batch_size))
+    strategy.fuse_if_worthwhile(planned_tokens(settings, data, settings.batch_size))
 
     def update(step: TrainStep[T]) -> Metrics:
         metrics = learner.backward(method.loss(step.samples, strategy.device), step.samples)

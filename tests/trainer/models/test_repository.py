@@ -15,7 +15,7 @@ import transformers
 from transformers import GenerationConfig
 
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.models.files import SMALL_FILES, ModelFiles
+from kfp_rlhf.trainer.models.files import ModelFiles
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.skeleton import config_of, skeleton
 from kfp_rlhf.trainer.models.source import ModelSource
@@ -107,7 +107,7 @@ def test_a_branch_a_tag_a_pull_request_or_a_commit_can_be_named(hub, tiny_model)
     }
     for address, commit in named.items():
         source = ModelSource.find(address)
-        assert (source.content, source.pinned) == (f"revision:{commit}", f"org/m@{commit}")
+        assert (source.content, source.uri) == (f"revision:{commit}", f"org/m@{commit}")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_the_files_of_every_tokenizer_are_known():
     tables = [file.read_text().partition("VOCAB_FILES_NAMES = {")[2].partition("}")[0] for file in sources]
     names = sorted({word for table in tables for word in table.split('"')[1::2] if "." in word})
     assert "spiece.model" in names
-    assert ModelFiles(names, bytes).matching(SMALL_FILES) == names
+    assert ModelFiles(names, lambda name: b"{}").small() == names
 
 
 @pytest.mark.parametrize(("ref", "address"), [("main", "org/m"), ("dev", "org/m@dev")])

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models import attention, flash, kernels, softmax
+from kfp_rlhf.trainer.models import attention, kernels, softmax
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.parallel import World
@@ -54,11 +54,11 @@ def test_the_fused_softmax_has_autograds_values_and_gradients(device, dtype, tol
 def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, device, window):
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.05)
     if device == "cpu":
-        monkeypatch.setattr(flash, "varlen_attn", oracle.varlen_attention)
+        monkeypatch.setattr(attention, "varlen_attn", oracle.varlen_attention)
     segments = [Segment(0, 2, None), Segment(2, 1, 0), Segment(3, 1, 1), Segment(4, 5, 1), Segment(9, 3, None)]
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, 12, 16, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-    ways = attention.AllAtOnce(segments, torch.device(device)), attention.OneByOne(segments)
+    ways = attention.VarlenAttention(segments, torch.device(device)), attention.SegmentAttention(segments)
     outputs = [attend(None, *inputs, 0.3, window) for attend in ways]
     assert_close(*outputs, atol=tolerance, rtol=tolerance)
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)

@@ -1,11 +1,16 @@
+import contextlib
+import traceback
+from collections import defaultdict
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models.language import LanguageModel
 from tests import tiny
-from tests.stages import opened, run, strategy
+from tests.stages import loose_settings, opened, run, strategy
 
 
 @pytest.fixture(scope="module")
@@ -34,24 +39,48 @@ def test_each_sample_is_in_one_group_and_only_a_lone_one_exceeds_the_limit(netwo
         assert (sum(sizes) if architecture == "llama" else len(sizes) * max(sizes)) <= 20
 
 
-@pytest.mark.parametrize(
-    ("stage", "architecture"), [("sft", "bloom"), ("reward", "bloom"), ("reward", "bert"), ("ppo", "bloom")]
-)
-def test_no_padded_pass_of_a_stage_exceeds_the_limit(stage, architecture, tiny_model, reward_model, tmp_path):
-    """It counts what reaches each embedding table, padding and copies of the prompt included."""
-    rows = [
-        {"prompt": "hello " * n + str(k), "chosen": "good", "rejected": "bad"}
-        for k, n in enumerate([30, 20] + [1] * 14)
-    ]
-    values = {"model": tiny_model(architecture), "data": tiny.write_rows(tmp_path / "pairs.jsonl", rows)}
-    if stage == "ppo":
-        values |= {"reward_model": reward_model(values["model"]).uri, "max_new_tokens": 3}
-    passes = []
+@contextlib.contextmanager
+def measured_passes():
+    """Gives the sizes that reach an embedding table, padding and copies of the prompt included, by kind of pass."""
+    sizes = defaultdict(list)
 
     def count(module, inputs):
         if isinstance(module, torch.nn.Embedding):
-            passes.append(inputs[0].numel())
+            is_sampling = any(frame.f_code.co_name == "_decode" for frame, _ in traceback.walk_stack(None))
+            kind = "sampling" if is_sampling else "training" if torch.is_grad_enabled() else "scoring"
+            sizes[kind].append(inputs[0].numel())
 
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
-        run(stage, tmp_path / "out", **values, max_steps=1, heldout_fraction=0, max_length=48, micro_batch_tokens=100)
-    assert 50 < max(passes) <= 100
+        yield sizes
+
+
+@pytest.mark.parametrize(
+    ("stage", "architecture", "kinds"),
+    [
+        ("sft", "bloom", {"training", "scoring"}),
+        ("reward", "bloom", {"training", "scoring"}),
+        ("reward", "bert", {"training", "scoring"}),
+        ("ppo", "bloom", {"training", "scoring", "sampling"}),
+        ("evaluate", "bloom", {"scoring", "sampling"}),
+    ],
+)
+def test_no_padded_pass_of_a_stage_exceeds_the_limit(stage, architecture, kinds, tiny_model, reward_model, tmp_path):
+    lengths = enumerate([30, 20, *[1] * 14] * 2)
+    rows = [{"prompt": "hello " * length + str(row), "chosen": "good", "rejected": "bad"} for row, length in lengths]
+    values = {"model": tiny_model(architecture), "data": tiny.write_rows(tmp_path / "pairs.jsonl", rows)}
+    if "sampling" in kinds:
+        judge = {"reward_model" if stage == "ppo" else "judge": reward_model(values["model"]).uri}
+        values |= judge | {"max_new_tokens": 3}
+    values |= {"baseline": values["model"]} if stage == "evaluate" else {"max_steps": 1, "heldout_fraction": 0.4}
+    with measured_passes() as sizes:
+        run(stage, tmp_path / "out", **values, max_length=48, micro_batch_tokens=100)
+    assert {kind: 50 < max(each) <= 100 for kind, each in sizes.items()} == dict.fromkeys(kinds, True)
+
+
+def test_an_architecture_with_no_cache_stays_within_the_limit_as_its_replies_grow(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.ARCHITECTURES, "openai-gpt", {})
+    model, values = LanguageModel.load(opened(tiny.build(tmp_path, "openai-gpt"))), {"micro_batch_tokens": 100}
+    sampler = Sampler(model, [], loose_settings(max_new_tokens=20), strategy(**values))
+    with measured_passes() as sizes:
+        sampler.sample([[5, 6, 7, number] for number in range(12)], (0,))
+    assert 50 < max(sizes["sampling"]) <= 100

@@ -25,7 +25,9 @@ def test_whole_iterations_are_those_of_the_papers(tmp_path, monkeypatch):
     judge = tiny.build(tmp_path / "judge", "llama", tokenizer, AutoModelForSequenceClassification, seed=1, **scoring)
 
     minibatches, learn = [], Actor.learn
-    monkeypatch.setattr(Actor, "learn", lambda self, *given: minibatches.append(given[0]) or learn(self, *given))
+    monkeypatch.setattr(
+        Actor, "learn", lambda self, *given: minibatches.append(given[0][0].samples) or learn(self, *given)
+    )
     data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": text} for text in TEXTS])
     values = {"model": policy, "reward_model": judge, "data": data, "heldout_fraction": 0, "keep_checkpoint": True}
     values |= {"max_steps": 2, "rollout_size": 6, "batch_size": 3, "ppo_epochs": 2, "max_new_tokens": 5}

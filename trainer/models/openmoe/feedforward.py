@@ -1,12 +1,17 @@
 """OpenMoE's feed-forward blocks. The router and the experts are called as Mixtral's are."""
 
+import math
+
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations import use_experts_implementation
 
-from kfp_rlhf.trainer.models.openmoe.capacity import within_capacity
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.openmoe.config import OpenMoeConfig
+
+_MIN_CAPACITY = 4
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
@@ -88,3 +93,21 @@ def limit_capacity(model: nn.Module, factor: float) -> None:
     for module in model.modules():
         if isinstance(module, OpenMoeRouter):
             module.capacity_factor = factor
+
+
+def within_capacity(experts: Tensor, num_experts: int, factor: float) -> Tensor:
+    """Which choices their experts have room for. [T, k] -> [T, k]
+
+    An expert queues all first choices in the tokens' order, then all second choices, and serves the head of its queue.
+    This is the original's rule. It makes a token's logits depend on the rest of its batch, so it is off by default.
+    """
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        raise InputError(
+            "With a capacity_factor, which tokens are dropped depends on how a batch is shared out, so it works in one "
+            "process only. Leave it unset, or use one process."
+        )
+    capacity = math.floor(factor * experts.numel() / num_experts)
+    capacity = max(capacity + capacity % 2, _MIN_CAPACITY)
+    queued = experts.T.reshape(-1, 1)  # [k T, 1]
+    places = F.one_hot(queued[:, 0], num_experts).cumsum(0).gather(1, queued)  # From 1.
+    return (places <= capacity).view(experts.T.shape).T

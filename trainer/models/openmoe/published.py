@@ -28,18 +28,14 @@ _OPTIONAL_FIELDS = ("num_key_value_heads", "max_position_embeddings", "rms_norm_
 def adopt(published: Path, folder: Path) -> Path:
     """Fills the empty `folder`. The weights are linked, not copied, for their keys are converted as they load."""
     config = adopted_config(json.loads((published / "config.json").read_bytes()))
-    weights = next(filter(None, (_matching(published, patterns) for patterns in _WEIGHTS)), None)
-    if weights is None:
+    formats = ([file for pattern in patterns for file in published.glob(pattern)] for patterns in _WEIGHTS)
+    if not (weights := next(filter(None, formats), [])):
         raise InputError("It has no weights (model.safetensors or pytorch_model.bin, whole or in shards).")
     for file in weights:
         (folder / file.name).symlink_to(file.resolve())
     config.to_json_file(folder / "config.json")
     _tokenizer(published).save_pretrained(folder)
     return folder
-
-
-def _matching(folder: Path, patterns: list[str]) -> list[Path]:
-    return [file for pattern in patterns for file in folder.glob(pattern)]
 
 
 def adopted_config(published: dict[str, Any]) -> OpenMoeConfig:

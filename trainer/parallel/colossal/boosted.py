@@ -23,12 +23,12 @@ FIXED_SCALE = {"initial_scale": 1, "growth_interval": 2**62, "hysteresis": 2**62
 
 def boost(plugin: Any, strategy: Strategy, network: Network, optimizer: Any = None) -> tuple[Any, Any]:
     """The plugins round buffers with the weights, which would blur rotary positions. This puts them back."""
-    strategy.adopt(network)
+    strategy.register(network)
     buffers = [(module, name, b.clone()) for module in network.modules() for name, b in module.named_buffers("", False)]
-    entry, optimizer, *_ = Booster(plugin=plugin).boost(PassModule(network), optimizer)
+    wrapper, optimizer, *_ = Booster(plugin=plugin).boost(PassModule(network), optimizer)
     for module, name, values in buffers:
         setattr(module, name, values.to(strategy.device))
-    return entry, optimizer
+    return wrapper, optimizer
 
 
 class BoostedLearner(Learner):
@@ -45,7 +45,7 @@ class BoostedLearner(Learner):
         ]
         if strategy.dtype == torch.float32:
             strategy.cast(network, network, may_round=False)
-        self.entry, self.optimizer = boost(plugin, strategy, network, hybrid_adam(groups))
+        self.wrapper, self.optimizer = boost(plugin, strategy, network, hybrid_adam(groups))
 
         self.states: dict[str, dict[str, Any]] = {}
         for piece, key in self._masters():
@@ -93,6 +93,6 @@ class BoostedLearner(Learner):
     def _moments(self, name: str) -> Sequence[Tensor]:
         return [self.states[name][kind] for kind in MOMENTS]
 
-    def _restored(self) -> None:
+    def _refresh_copies(self) -> None:
         for state in self.states.values():
             state["step"] = self.counters.updates

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from colossalai.booster.plugin import GeminiPlugin
+from colossalai.tensor.colo_tensor import INPALCE_MAPPING
+from colossalai.tensor.param_op_hook import ColoParamOpHook
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -17,7 +19,6 @@ from kfp_rlhf.trainer.config.strategies import StrategySpec
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner, boost
-from kfp_rlhf.trainer.parallel.colossal.views import CopiesForViews
 from kfp_rlhf.trainer.parallel.learner import Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import N, R, RunPass, Strategy
@@ -33,7 +34,7 @@ class Gemini(Strategy):
         super().__init__(settings, world, spec)
         if self.dtype == torch.float32:  # From `auto`. The settings refuse it by name.
             self.dtype = torch.bfloat16
-        self.entries: dict[Network, Any] = {}
+        self.wrappers: dict[Network, Any] = {}
         self.plugins: list[Any] = []  # One that is collected destroys its process groups.
 
     def frozen(self, network: N) -> N:
@@ -47,31 +48,29 @@ class Gemini(Strategy):
             network, self.spec.offload, max_norm=settings.max_grad_norm or math.inf, enable_gradient_accumulation=True
         )
         learner = GeminiLearner(self, network, settings, plugin)
-        self._enter(network, learner.entry)
+        self._enter(network, learner.wrapper)
         return learner
 
-    @contextlib.contextmanager
-    def passes(self, network: Network) -> Iterator[RunPass]:
-        with self.in_lockstep(network, functools.partial(_through, self.entries[network])) as run:
-            yield run
+    def passes(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
+        return self.in_lockstep(network, functools.partial(_through, self.wrappers[network]))
 
     @contextlib.contextmanager
     def whole(self, network: Network) -> Iterator[RunPass]:
         slots, weights = network.slots(), list(network.parameters())
         with torch.no_grad():
             # Gemini gathers a weight's chunk for any operation on it.
-            copies = _through(self.entries[network], lambda: [weight.clone() for weight in weights])
+            copies = _through(self.wrappers[network], lambda: [weight.clone() for weight in weights])
             whole = dict(zip(map(id, weights), copies, strict=True))
             with network.substituting({slot: whole[id(weight)] for slot, weight in slots.items()}):
                 yield operator.call
 
-    def _enter(self, network: Network, entry: Any) -> None:
-        entry.hooks.append(CopiesForViews())
+    def _enter(self, network: Network, wrapper: Any) -> None:
+        wrapper.hooks.append(CopiesForViews())
         # Gemini caches what to free by an operation's number in its pass. Our passes differ in their number of
         # operations, so each rank would free other chunks, and then wait to gather one that the others still have.
-        manager = entry.gemini_manager
+        manager = wrapper.gemini_manager
         manager._get_layout_info = functools.partial(manager._get_layout_info.__wrapped__, manager)
-        self.entries[network] = entry
+        self.wrappers[network] = wrapper
 
     def _plugin(self, network: Network, offload: bool, **options: Any) -> Any:
         if any(".experts." in name for name, _ in network.named_parameters()):
@@ -102,7 +101,7 @@ class Gemini(Strategy):
 
 class GeminiLearner(BoostedLearner):
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        metrics = _through(self.entry, compute)
+        metrics = _through(self.wrapper, compute)
         try:
             self._backward(metrics["loss"] * factor)
         except RuntimeError as error:
@@ -116,7 +115,7 @@ class GeminiLearner(BoostedLearner):
 
     def _update(self, lr: float) -> float:
         norm = super()._update(lr)
-        self.entry.chunk_manager.accumulating_grads = False  # After an overflow, it would add to that gradient.
+        self.wrapper.chunk_manager.accumulating_grads = False  # After an overflow, it would add to that gradient.
         return norm
 
     def _masters(self) -> list[tuple[Piece, Tensor]]:
@@ -132,18 +131,45 @@ class GeminiLearner(BoostedLearner):
     def _scaler(self) -> Any:
         return self.optimizer.mix_precision_mixin.grad_scaler
 
-    def _restored(self) -> None:
-        super()._restored()
+    def _refresh_copies(self) -> None:
+        super()._refresh_copies()
         for chunk in self.optimizer.chunk16_set:
             chunk.optim_update()
 
 
-def _through(entry: Any, compute: Callable[[], R]) -> R:
+def _through(wrapper: Any, compute: Callable[[], R]) -> R:
     """One pass. Gemini's results are of its own tensor class, which changes what operations in place do."""
-    plain: R = tree_map_only(Tensor, _plain, entry(compute))
+    plain: R = tree_map_only(Tensor, _plain, wrapper(compute))
     return plain
 
 
 def _plain(tensor: Tensor) -> Tensor:
     with torch._C.DisableTorchFunction():
         return tensor.as_subclass(Tensor)
+
+
+class CopiesForViews(ColoParamOpHook):  # type: ignore[misc]
+    """Makes an operation give a copy where it would give a view of a weight, as DeBERTa's slice of its positions does.
+
+    Gemini frees a weight as soon as an operation needs another, even if a view of it is still in use.
+    """
+
+    def rewrite_op(self, operation: Callable[..., Any]) -> Callable[..., Any]:
+        # ColossalAI knows those that work in place by their identity, and replaces them.
+        return operation if operation in INPALCE_MAPPING else functools.partial(_unshared, operation)
+
+    def pre_forward(self, weights: list[Tensor]) -> None:
+        """Gemini's own hook fetches and frees them."""
+
+    post_forward = pre_backward = post_backward = pre_forward
+
+
+def _unshared(operation: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    result = operation(*arguments, **options)
+    if isinstance(result, Tensor) and any(isinstance(each, Tensor) and _shared(each, result) for each in arguments):
+        return result.clone()
+    return result
+
+
+def _shared(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()

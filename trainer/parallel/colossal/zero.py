@@ -37,7 +37,7 @@ class ZeroLearner(BoostedLearner):
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
         keeps_whole_gradients = self.strategy.spec.sharding == Sharding.OPTIMIZER
         with self.optimizer.no_sync() if keeps_whole_gradients and not last else contextlib.nullcontext():
-            metrics: dict[str, Tensor] = self.entry(compute)
+            metrics: dict[str, Tensor] = self.wrapper(compute)
             self._backward(metrics["loss"] * factor)
         return metrics
 
@@ -55,8 +55,8 @@ class ZeroLearner(BoostedLearner):
     def _scaler(self) -> Any:
         return self.optimizer.mixed_precision_mixin.grad_scaler
 
-    def _restored(self) -> None:
-        super()._restored()
+    def _refresh_copies(self) -> None:
+        super()._refresh_copies()
         for piece, master in self._masters():
             working = self.optimizer._working_param_to_padded_working_param[self.weights[piece.name]]
             dist.all_gather(list(working.chunk(self.world.size)), master.to(working))

@@ -4,15 +4,15 @@ A row's address has a digit for each hop, which names a rank of that hop's group
 rank where it ends up. Rows are kept in the order of their addresses, and each hop uses up the first digit.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from kfp_rlhf.trainer.models.grouped import Products, unsort
-from kfp_rlhf.trainer.parallel.experts.transfer import Transfer
 from kfp_rlhf.trainer.parallel.world import World
 
 
@@ -62,12 +62,63 @@ def _plan(counts: Tensor, groups: Sequence[World]) -> tuple[list[list[_Hop]], Te
 def _round_trip(rows: Tensor, route: list[_Hop], counts: Tensor, products: Products) -> Iterator[Tensor | None]:
     """Pauses whenever its rows are on their way, and at last gives the answers."""
     for hop in route:
-        transfer = Transfer(rows, hop.sent, hop.received, hop.group)
+        finish = _send(rows, _AllToAll(hop.sent, hop.received, hop.group))
         yield None
-        rows = transfer.finish().index_select(0, hop.order)
+        rows = finish().index_select(0, hop.order)
     rows = products(rows, counts)
     for hop in reversed(route):
-        transfer = Transfer(unsort(rows, hop.order), hop.received, hop.sent, hop.group)
+        finish = _send(unsort(rows, hop.order), _AllToAll(hop.received, hop.sent, hop.group))
         yield None
-        rows = transfer.finish()
+        rows = finish()
     yield rows
+
+
+def _send(rows: Tensor, transfer: "_AllToAll") -> Callable[[], Tensor]:
+    """Starts a transfer, and returns a function that waits for the rows that arrive."""
+    link = _Start.apply(rows, transfer)  # type: ignore[no-untyped-call]  # It is empty, and joins the ends for autograd.
+    return functools.partial(_Finish.apply, link, transfer)
+
+
+class _AllToAll:
+    """An all-to-all that starts now and is awaited later, in the backward pass as in the forward one.
+
+    Autograd runs a pass's steps in reverse, so what ran between `_Start` and `_Finish` does so again.
+    """
+
+    def __init__(self, sent: list[int], received: list[int], group: World) -> None:
+        self.sent, self.received, self.group = sent, received, group  # The counts of rows for and from each rank.
+        self._in_flight: list[tuple[Any, Tensor]] = []
+
+    def start(self, rows: Tensor, backward: bool) -> Tensor:
+        sent, received = (self.received, self.sent) if backward else (self.sent, self.received)
+        arriving = rows.new_empty(sum(received), *rows.shape[1:])
+        work = dist.all_to_all_single(arriving, rows.contiguous(), received, sent, self.group.channel, async_op=True)
+        self._in_flight.append((work, arriving))
+        return rows.new_empty(0)
+
+    def wait(self) -> Tensor:
+        work, arrived = self._in_flight.pop()
+        work.wait()
+        return arrived
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, transfer: _AllToAll) -> Tensor:
+        context.transfer = transfer
+        return transfer.start(rows.detach(), backward=False)
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[Tensor, None]:
+        return context.transfer.wait(), None
+
+
+class _Finish(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, _: Tensor, transfer: _AllToAll) -> Tensor:
+        context.transfer = transfer
+        return transfer.wait()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return context.transfer.start(gradients[0], backward=True), None

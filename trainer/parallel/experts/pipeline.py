@@ -1,20 +1,26 @@
-"""The `hybrid` plugin: the layers are cut into stages, which PyTorch's pipeline schedules run."""
+"""The `hybrid` plugin: the layers are cut into stages, which PyTorch's pipeline schedules run.
+
+Every stage runs the same computation on the same samples, and skips the blocks that are not its own. It hands on the
+hidden states with the logits of all routers so far. So the last stage sees what one process would, the loss needs to
+know nothing of stages, and the routers' losses flow back with the other gradients.
+"""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
-from kfp_rlhf.trainer.parallel.experts.engine import ExpertParallel
+from kfp_rlhf.trainer.parallel.experts.engine import ExpertLearner, ExpertParallel
 from kfp_rlhf.trainer.parallel.experts.layer import SpreadExperts
-from kfp_rlhf.trainer.parallel.experts.learner import ExpertLearner
-from kfp_rlhf.trainer.parallel.experts.stage import Stage
 from kfp_rlhf.trainer.parallel.learner import Learner, Loss
 from kfp_rlhf.trainer.parallel.strategy import R, RunPass, S
 
@@ -24,14 +30,78 @@ _SCORED_AT_ONCE = 16  # A schedule keeps a buffer for each of its passes.
 Pass = tuple[Sequence[Sized], Callable[[], Tensor]]
 
 
+class _HandedOn(Exception):  # It is no error: it ends a pass before the head.
+    pass
+
+
+class LocalLayers(nn.Module):
+    """This rank's stage of the pipeline, cut from transformers' own forward pass.
+
+    It hands on activations [rows, d + E x the layers with experts so far]. Rows past a pass's tokens are padding.
+    """
+
+    def __init__(self, network: Network, parts: Sequence[nn.Module]) -> None:
+        super().__init__()
+        body, blocks = network.model.base_model, network.blocks()
+        own = [index for index, block in enumerate(blocks) if block in parts]
+        self.is_first, self.is_last = own[0] == 0, own[-1] == len(blocks) - 1
+        self.width, self.experts = body.config.hidden_size, vars(experts_in(body)[0])["num_experts"]
+        self.width_in, self.width_out = (
+            self.width + self.experts * sum(len(experts_in(block)) for block in blocks[:end])
+            for end in (own[0], own[-1] + 1)
+        )
+        self.rows = 0
+        self.passes: Iterator[Callable[[], Tensor]] = iter(())  # Still to run, in order. Each gives its loss.
+        self._received = torch.empty(0)
+
+        for block in blocks[: own[0]]:
+            block.forward = self._earlier_block
+        for skipped in (*blocks[own[-1] + 1 :], *([] if self.is_last else [body.norm])):
+            skipped.forward = _unchanged
+        if not self.is_first:
+            body.get_input_embeddings().forward = self._earlier_embeddings
+        body.register_forward_hook(self._after_the_blocks, with_kwargs=True)
+
+    def forward(self, received: Tensor) -> Tensor:
+        """The next pass. The last stage gives its loss, and the others their activations."""
+        self._received = received
+        try:
+            return next(self.passes)()
+        except _HandedOn as handed_on:
+            sent: Tensor = handed_on.args[0]
+            return F.pad(sent, (0, self.width_out - sent.shape[1], 0, self.rows - len(sent)))
+        finally:
+            self._received = torch.empty(0)
+
+    def _earlier_embeddings(self, tokens: Tensor) -> Tensor:
+        """Only their shape is used."""
+        return self._received.new_zeros(()).expand(*tokens.shape, self.width)
+
+    def _earlier_block(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self._received[: states.shape[:-1].numel(), : self.width].reshape(states.shape)
+
+    def _after_the_blocks(self, body: nn.Module, arguments: Any, options: dict[str, Any], output: Any) -> None:
+        states, routers = output.last_hidden_state.flatten(0, 1), ()
+        if options.get("output_router_logits"):
+            earlier = self._received[: len(states), self.width :] if self.width_in > self.width else None
+            routers = (*(() if earlier is None else earlier.split(self.experts, 1)), *(output.router_logits or ()))
+            output["router_logits"] = routers
+        if not self.is_last:
+            raise _HandedOn(torch.cat([states, *routers], dim=1).float())
+
+
+def _unchanged(states: Tensor, *_: Any, **__: Any) -> Tensor:
+    return states
+
+
 class Pipelined(ExpertParallel):
     @functools.cached_property
-    def stages(self) -> dict[Network, Stage]:
+    def stages(self) -> dict[Network, LocalLayers]:
         return {}
 
     def place(self, network: Network, may_round: bool) -> list[SpreadExperts]:
         layers = super().place(network, may_round)
-        self.stages[network] = Stage(network, self.parts(network))
+        self.stages[network] = LocalLayers(network, self.parts(network))
         return layers
 
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
@@ -59,7 +129,7 @@ class Pipelined(ExpertParallel):
     def run(self, network: Network, passes: Sequence[Pass]) -> None:
         """Each pass forward, and backward too unless gradients are off."""
         stage, group, learns = self.stages[network], self.groups.pipeline, torch.is_grad_enabled()
-        # A schedule wants one shape for all its parcels. They are padded on the wire only.
+        # A schedule wants one shape for all activations. They are padded on the wire only.
         lengths = [[len(sample) for sample in some] for some, _ in passes]
         stage.rows = max(sum(each) if network.packed else len(each) * max(each) for each in lengths)
         stage.passes = (compute for _, compute in passes)
@@ -87,7 +157,7 @@ class PipelinedLearner(ExpertLearner):
         def weighted(some: list[S], weight: float) -> Tensor:
             metrics = self._counted(functools.partial(loss, self.network, some), counts=weight > 0)
             if weight:
-                terms.append({name: figure.detach() for name, figure in metrics.items()})
+                terms.append({name: value.detach() for name, value in metrics.items()})
             return metrics["loss"] * (weight * self.loss_scale)
 
         self.strategy.run(self.network, [(some, functools.partial(weighted, some, weight)) for some, weight in passes])

@@ -26,7 +26,7 @@ class Node(NamedTuple):
     is_alive: Callable[[], bool]
 
 
-class _Unreported(node.Node):
+class _NodeWithoutApiServer(node.Node):
     def start_api_server(self, **_: Any) -> None:
         """Even with the dashboard and usage statistics off, that server asks the clouds' metadata services."""
 
@@ -50,7 +50,7 @@ def running(ip: str, cpus: int, gpus: int | None = None, head: str | None = None
         no_monitor=True,
         env_vars={name: os.environ.get(name, value) for name, value in workers.items()},
     )
-    started = _Unreported(parameters, head=head is None, shutdown_at_exit=False)
+    started = _NodeWithoutApiServer(parameters, head=head is None, shutdown_at_exit=False)
     try:
         yield Node(started.address, started.remaining_processes_alive)
     finally:

@@ -40,8 +40,8 @@ def head(settings: StageSettings) -> Iterator[str]:
             store.set("ended", "")
 
 
-def serve(settings: StageSettings) -> None:
-    """Lend this pod to the first one's cluster, until the stage ends. How it ended is for that pod to say."""
+def join_ray_cluster(settings: StageSettings) -> None:
+    """Runs a node of the first pod's cluster until the stage ends. The first pod reports how it ended."""
     store = _store()
     while not store.check(["head"]):  # The first pod reads the data and the models before it starts Ray.
         time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -14,15 +14,12 @@ from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.state_files import Writer
-from kfp_rlhf.trainer.rl.on_ray.assignment import Assignment
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
-from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, wait
-from kfp_rlhf.trainer.rl.on_ray.placement import reserve
+from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, reserve, wait
+from kfp_rlhf.trainer.rl.on_ray.worker import Assignment
 from kfp_rlhf.trainer.rl.roles import Answers, Roles, RoleSpec
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.manifest import FileEntry
 
 _BYTES_AT_ONCE = 2**26
 
@@ -35,10 +32,10 @@ def on_ray_workers(job: Job[OnPolicySettings], specs: Mapping[str, RoleSpec]) ->
         sizes = ", ".join(f"{role} {shape.size} ({shape.strategy})" for role, shape in shapes.items())
         log.info(f"Ray workers, with one {placement.resource} each: {sizes}.")
         groups = {role: Group(role, shape, placement) for role, shape in shapes.items()}
-        loading = []
-        for role, group in groups.items():
-            assignment = Assignment.of(role, specs[role], job, specs[role].pretrained is specs["actor"].pretrained)
-            loading.append(group.ask("load", assignment, group.ask("host", first_only=True)))
+        loading = [
+            group.ask("load", Assignment.of(role, specs, job), group.ask("host", first_only=True))
+            for role, group in groups.items()
+        ]
         wait(loading, groups.values())
         roles = {role: RemoteRole(role, groups.get(role, groups["actor"])) for role in specs}
         yield RemoteRoles(**roles, world=World(0, 1, torch.device("cpu")), groups=list(groups.values()))
@@ -64,16 +61,11 @@ class RemoteRole:
 
     def export(self, folder: Path) -> None:
         """The files come through Ray, for the driver may share no disk with the group."""
-        [[files, *_]] = wait([self.group.ask("export")], [self.group])
-        for name, path in files.items():
+        for name, path in self.group.run("export")[0].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as file:
-                while content := self._read(path, file.tell()):
+                while content := self.group.run("read", path, file.tell(), _BYTES_AT_ONCE, first_only=True)[0]:
                     file.write(content)
-
-    def _read(self, path: Path, start: int) -> bytes:
-        [[content]] = wait([self.group.ask("read", path, start, _BYTES_AT_ONCE, first_only=True)], [self.group])
-        return bytes(content)
 
 
 @dataclass(frozen=True)
@@ -84,16 +76,9 @@ class RemoteLearner:
     group: Group
 
     def snapshot(self) -> Writer:
-        wait([self.group.ask("snapshot", self.role)], [self.group])
-        return self._write
+        self.group.run("snapshot", self.role)
+        return lambda place: {name: entry for files in self.group.run("write", place) for name, entry in files.items()}
 
-    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], None]:
-        wait([self.group.ask("read_checkpoint", self.role, checkpoint, prefix)], [self.group])
-        return self._restore
-
-    def _restore(self) -> None:
-        wait([self.group.ask("restore")], [self.group])
-
-    def _write(self, location: Location) -> dict[str, FileEntry]:
-        [by_rank] = wait([self.group.ask("write", location)], [self.group])
-        return {name: entry for files in by_rank for name, entry in files.items()}
+    def read(self, checkpoint: Artifact, prefix: str) -> Callable[[], object]:
+        self.group.run("read_checkpoint", self.role, checkpoint, prefix)
+        return functools.partial(self.group.run, "restore")

@@ -1,24 +1,75 @@
 """One rank of one role: a Ray actor around the same class that the colocated placement uses."""
 
 import os
+import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import ray
 
+from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.config.templates import read_template
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.parallel.state_files import Writer
-from kfp_rlhf.trainer.rl.on_ray.assignment import Assignment
-from kfp_rlhf.trainer.rl.roles import Reference
+from kfp_rlhf.trainer.rl.roles import Reference, RoleSpec
 from kfp_rlhf.trainer.runtime.console import log_to_console
+from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.rendezvous import host_store
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.manifest import FileEntry
+from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry
+from kfp_rlhf.trainer.store.publishing import STARTED
 from kfp_rlhf.trainer.store.scratch import scratch_folder
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker needs to load a role, on a machine that may have none of the driver's files."""
+
+    role: str
+    build: Callable[..., Any]
+    settings: OnPolicySettings  # With the group's own strategy.
+    model: str
+    content: str  # Of the model that the driver fingerprinted.
+    template: str | None  # The text of a chat template that replaces the model's own.
+    output: Location
+
+    @classmethod
+    def of(cls, role: str, specs: Mapping[str, RoleSpec], job: Job[OnPolicySettings]) -> Self:
+        spec, policy = specs[role], specs["actor"].pretrained
+        content = next(source.content for source in job.models.values() if source.uri == spec.pretrained.uri)
+        template = read_template(job.settings.chat_template) if spec.pretrained is policy else None
+        settings = job.settings.model_copy(update={"strategy": job.settings.ray_groups()[role].strategy})
+        return cls(role, spec.build, settings, spec.pretrained.uri, content, template, job.output.location)
+
+    def open(self) -> Pretrained:
+        """The role's model, as this machine finds it."""
+        try:
+            source = self._source()
+        except InputError as error:
+            raise InputError(
+                f"A Ray worker of the {self.role} group, on {socket.gethostname()}: {error} "
+                "Every node needs its own credentials for s3:// and the hub, and a path must be on a volume they share."
+            ) from None
+        template = scratch_folder() / "template.jinja"
+        template.write_text(self.template or "", encoding="utf-8", newline="")
+        return Pretrained(source, self.settings.max_length, "auto" if self.template is None else str(template))
+
+    def _source(self) -> ModelSource:
+        # A folder that is not shared would take this worker's checkpoints without complaint.
+        if self.settings.roles()[self.role].trained and not (self.output.read(STARTED) or self.output.read(MANIFEST)):
+            raise InputError(f"It cannot see the output {self.output.uri}, where its checkpoints go.")
+        source = ModelSource.find(self.model).trusting(self.settings.trust_remote_code)
+        if source.content != self.content:
+            raise InputError(f"It finds another model at {self.model} than the driver does.")
+        return source
 
 
 class Worker:
@@ -34,7 +85,7 @@ class Worker:
 
     @ray.method(concurrency_group="beside")
     def live(self) -> None:
-        """Never returns, so its answer is the news of this worker's death."""
+        """Never returns. Ray fails the call when this worker dies, which tells the driver."""
         threading.Event().wait()
 
     def host(self) -> dict[str, str]:
@@ -43,8 +94,8 @@ class Worker:
         self.store = host_store(ip)
         return {"MASTER_ADDR": ip, "MASTER_PORT": str(self.store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
 
-    def load(self, assignment: Assignment, meeting: dict[str, str]) -> None:
-        os.environ.update(meeting)
+    def load(self, assignment: Assignment, rendezvous: dict[str, str]) -> None:
+        os.environ.update(rendezvous)
         pretrained, settings = assignment.open(), assignment.settings
         log_to_console()  # Only now, since the driver has logged what opening the model says.
         strategy = strategy_for(settings)

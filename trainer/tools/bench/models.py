@@ -1,13 +1,11 @@
 """Model folders with random weights, which are as fast as trained ones and need no download."""
 
-import json
 import math
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import (
     AutoModelForCausalLM,
@@ -20,11 +18,11 @@ from transformers import (
 from kfp_rlhf.trainer.config import templates
 from kfp_rlhf.trainer.config.bench import OPT_SIZES, BenchSettings
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.export import write_weights
 from kfp_rlhf.trainer.models.skeleton import config_of, skeleton
 from kfp_rlhf.trainer.models.source import ModelSource
 
 END = 0  # The token that would end a reply.
-_BYTES_IN_A_FILE = 2**30
 
 
 def write_models(settings: BenchSettings, folder: Path) -> None:
@@ -50,23 +48,14 @@ def shape(name: str, setting: str) -> PreTrainedConfig:
 
 
 def write_random(auto_class: Any, config: PreTrainedConfig, folder: Path) -> None:
-    """One file at a time, so that the model may be larger than the memory. Token 7's text is `<7>`."""
+    """Writes one tensor at a time, so that the model may be larger than the memory. Token 7's text is `<7>`."""
     config.update({"bos_token_id": None, "eos_token_id": END, "pad_token_id": None, "num_labels": 1})
     model = skeleton(auto_class, config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
 
-    files: list[dict[str, torch.Size]] = []
-    room = 0
-    for name, weight in model.named_parameters():
-        if room <= 0:
-            files.append({})
-            room = _BYTES_IN_A_FILE
-        files[-1][name], room = weight.shape, room - 2 * weight.numel()
-    for number, shapes in enumerate(files):
-        save_file({name: _random(name, size) for name, size in shapes.items()}, folder / f"model-{number}.safetensors")
-    index = {name: f"model-{number}.safetensors" for number, shapes in enumerate(files) for name in shapes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    shapes = {name: weight.bfloat16() for name, weight in model.named_parameters()}
+    write_weights(shapes, ((name, _random(name, like.shape)) for name, like in shapes.items()), model, folder)
 
     words = Tokenizer(models.WordLevel({f"<{id_}>": id_ for id_ in range(config.vocab_size)}))
     words.pre_tokenizer = pre_tokenizers.Split(Regex(r"<\d+>"), "removed", invert=True)

@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.openmoe import OpenMoeConfig, OpenMoeForCausalLM
-from kfp_rlhf.trainer.models.openmoe.capacity import within_capacity
-from kfp_rlhf.trainer.models.openmoe.feedforward import OpenMoeRouter
+from kfp_rlhf.trainer.models.openmoe.feedforward import OpenMoeRouter, within_capacity
 from tests import openmoe, oracle
 
 ROWS = torch.randint(openmoe.V, (3, 15), generator=torch.Generator().manual_seed(0))

@@ -20,7 +20,6 @@ from ray.util.placement_group import placement_group
 from kfp_rlhf.trainer.config.strategies import GroupShape
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.rl.on_ray import group, node
-from kfp_rlhf.trainer.rl.on_ray import placement as room
 from kfp_rlhf.trainer.rl.on_ray.cluster import connected
 from tests import ray_workers
 from tests.cluster.client import eventually
@@ -109,7 +108,7 @@ def actors(address, monkeypatch, worker):
     monkeypatch.setattr(group, "Worker", worker)
     shape = GroupShape(nodes=2, per_node=1, strategy="ddp")
     with connected(loose_settings(placement="ray", ray_address="auto")):
-        yield group.Group("actor", shape, room.reserve({"actor": shape}))
+        yield group.Group("actor", shape, group.reserve({"actor": shape}))
 
 
 def test_an_error_on_one_rank_is_raised_as_it_was_though_another_rank_waits(address, monkeypatch):
@@ -138,13 +137,13 @@ def test_a_cluster_that_is_too_small_says_what_it_lacks(ppo, address, tmp_path):
 
 def test_a_cluster_that_is_busy_is_waited_for_and_then_names_the_group_without_room(address, monkeypatch, capfd):
     monkeypatch.setenv("RAY_ADDRESS", address)
-    monkeypatch.setattr(room, "_SECONDS_IN_SILENCE", 0.5)
-    monkeypatch.setattr(room, "_SECONDS_TO_WAIT", 0.5)
+    monkeypatch.setattr(group, "_SECONDS_IN_SILENCE", 0.5)
+    monkeypatch.setattr(group, "_SECONDS_TO_WAIT", 0.5)
     settings = loose_settings(**THREE_WORKERS, ray_address="auto")
     with connected(settings):
         ray.get([placement_group([{"CPU": 1}]).ready() for _ in range(3)], timeout=60)
         with pytest.raises(RlhfError, match="still holds the CPUs for: actor, critic, reward_model") as failure:
-            room.reserve(settings.ray_groups())
+            group.reserve(settings.ray_groups())
     assert failure.value.exit_code == 1
     assert "Waiting for other work" in capfd.readouterr().err
 

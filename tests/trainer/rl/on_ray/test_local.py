@@ -9,8 +9,9 @@ import pytest
 import ray
 import torch
 
-from kfp_rlhf.trainer.rl.experience import Experience, Rollout
+from kfp_rlhf.trainer.rl.experience import Experience
 from kfp_rlhf.trainer.rl.on_ray import remote
+from kfp_rlhf.trainer.rl.roles import Objective, Rollout
 from tests import ray_workers
 from tests.cluster.client import eventually
 from tests.stages import assert_same_result, run
@@ -79,8 +80,8 @@ def test_groups_score_side_by_side_and_actor_and_critic_learn_at_the_same_time(s
 
 def test_a_rollout_goes_from_the_actor_to_the_scorers_and_a_minibatch_is_stored_once_for_a_group(seen):
     assert not [value for value in seen.put if isinstance(value, Rollout)]
-    minibatches = [value for value in seen.put if isinstance(value, list) and value and type(value[0]) is Experience]
-    assert len(minibatches) == 2 * 10
+    objectives = [value[0] for value in seen.put if isinstance(value, list) and value and type(value[0]) is Objective]
+    assert [type(objective.samples[0]) for objective in objectives] == [Experience] * 2 * 10
 
 
 def test_ray_stays_on_loopback_and_starts_no_server_that_reports_usage(seen):

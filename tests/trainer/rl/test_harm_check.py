@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from kfp_rlhf.components.summary import headline
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.rl.harm_check import HarmCheck
 from tests import oracle, ranks, tiny
@@ -51,7 +50,7 @@ def test_a_policy_that_never_varies_its_reply_is_left_as_it_is(start, settings, 
     trained = run("ppo", tmp_path / "out", **settings | values | {"temperature": 0.01, "critic_lr": 1e-3})
     assert_same_weights(trained, start[0], tolerance=0)
     assert trained.metrics["skipped_steps"] == 3
-    assert "nothing to choose between" in headline("ppo", trained.metrics)
+    assert "nothing to choose between" in trained.headline
 
 
 def test_so_is_one_whose_varied_replies_all_score_the_same(tiny_model, settings, tmp_path):
@@ -99,7 +98,7 @@ def test_a_nearly_certain_policy_that_training_spoils_is_not_published_even_afte
     assert last["reward"] < first["reward"] - 0.2
     assert_same_weights(trained, start[0], tolerance=0)
     assert trained.metrics["reward"] == first["reward"]
-    assert "training made it worse" in headline("ppo", trained.metrics)
+    assert "training made it worse" in trained.headline
 
 
 def test_a_high_temperature_does_not_hide_that_a_policy_is_nearly_certain(start, settings, tmp_path):
@@ -108,7 +107,7 @@ def test_a_high_temperature_does_not_hide_that_a_policy_is_nearly_certain(start,
     trained = run("ppo", tmp_path / "out", **settings | HOT)
     assert trained.rows("steps.jsonl")[0]["entropy"] > 0.5
     assert_same_weights(trained, start[0], tolerance=0)
-    assert "training made it worse" in headline("ppo", trained.metrics)
+    assert "training made it worse" in trained.headline
 
 
 def test_the_check_leaves_a_hot_run_that_helps_exactly_as_it_is(start, settings, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.generation import decoding
 from kfp_rlhf.trainer.generation.decoding import PackedDecoder
 from kfp_rlhf.trainer.generation.sampler import _STEPS_BETWEEN_READS, Sampler, draw
-from kfp_rlhf.trainer.models import flash
+from kfp_rlhf.trainer.models import attention
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
@@ -56,7 +56,7 @@ def test_rows_that_start_at_different_times_have_those_probabilities_too(tiny_mo
         monkeypatch.setitem(_STEPS_BETWEEN_READS, "cpu", 5)
     if "FlashAttention" in way:
         monkeypatch.setattr(LanguageModel, "has_flash_attention", True)
-        monkeypatch.setattr(flash, "varlen_attn", oracle.varlen_attention)
+        monkeypatch.setattr(attention, "varlen_attn", oracle.varlen_attention)
     replies = sampler(tiny_model(architecture), temperature=0.6, sampler_batch_size=5).sample(PROMPTS * 3, (0,))
     assert len({len(reply.ids) for reply in replies}) > 2
     assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies)

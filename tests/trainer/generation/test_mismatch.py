@@ -1,6 +1,7 @@
 """PPO and evaluation with the stand-in for vLLM: its weights at each step, and the gap to the trainer."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -8,8 +9,10 @@ from torch.testing import assert_close
 
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.parallel import Learner, strategy_for
-from kfp_rlhf.trainer.rl.experience_maker import make_experience
-from kfp_rlhf.trainer.rl.roles import PpoModels, Roles
+from kfp_rlhf.trainer.rl.experience import make_experience
+from kfp_rlhf.trainer.rl.ppo_losses import policy_loss
+from kfp_rlhf.trainer.rl.ppo_models import PpoModels
+from kfp_rlhf.trainer.rl.roles import Objective, Roles
 from kfp_rlhf.trainer.runtime.job import Job
 from tests import oracle, ranks, tiny
 from tests.meddling import meddling
@@ -62,7 +65,7 @@ def test_two_ranks_give_the_result_of_one_under_each_strategy(ppo, tmp_path):
         for lora_rank in (0, 2)
     }
     gemini = ppo | {"strategy": "colossalai_gemini", "precision": "bf16", "lr": 1e-2}
-    ranks.launch(tmp_path, 2, cases | {"gemini": ("ppo", gemini)})
+    ranks.launch(tmp_path, 2, cases | {"gemini": ("ppo", gemini)}, flags=["--vllm-stand-in"])
     alone = {lora_rank: run("ppo", tmp_path / f"alone-{lora_rank}", **ppo, lora_rank=lora_rank) for lora_rank in (0, 2)}
     for name, (_, values) in cases.items():
         assert_vllm_kept_up(Artifact.open(tmp_path / name))
@@ -76,12 +79,12 @@ def test_two_ranks_give_the_result_of_one_under_each_strategy(ppo, tmp_path):
 def test_the_gradient_is_weighted_by_the_truncated_ratio_and_all_else_is_the_trainers(ppo, tmp_path, monkeypatch):
     monkeypatch.setenv("STAND_IN_LOGIT_SCALE", "1.4")  # At a temperature of 0.7, it samples as if at 0.5.
     settings = settings_of("ppo", output=tmp_path / "out", **ppo, max_importance_ratio=1.2)
-    cast = PpoModels.open(Job.plan(settings))
-    roles = Roles.together(cast, settings, strategy_for(settings))
-    prompts = [cast.policy.renderer.prompt(tiny.turns(word), 6) for word in tiny.WORDS[:6]]
+    models = PpoModels.open(Job.plan(settings))
+    roles = Roles.colocated(models.role_specs(settings), settings, strategy_for(settings))
+    prompts = [models.policy.renderer.prompt(tiny.turns(word), 6) for word in tiny.WORDS[:6]]
     buffer = make_experience(roles, prompts, 0.1, settings, seed=(0,))
     monkeypatch.setattr(Learner, "step", lambda self, lr: 0.0)  # Or it would clear the gradient.
-    figures = roles.actor.learn(buffer.episodes, [], lr=0) | buffer.metrics()
+    figures = roles.actor.learn([Objective(partial(policy_loss, settings), buffer.episodes)], lr=0) | buffer.metrics()
 
     plain, examples = oracle.causal(ppo["model"]), [episode.example for episode in buffer.episodes]
     ours, theirs = (torch.cat([oracle.logprobs(plain, e.ids, e.mask, t) for e in examples]) for t in (0.7, 0.5))

@@ -1,17 +1,20 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoTokenizer, GenerationConfig
 
+from kfp_rlhf.trainer.data.records import PromptRow
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.rl.experience import Buffer
-from kfp_rlhf.trainer.rl.experience_maker import make_experience
+from kfp_rlhf.trainer.rl.experience import Buffer, make_experience
 from kfp_rlhf.trainer.rl.kl import KlController
-from kfp_rlhf.trainer.rl.roles import PpoModels, Roles
+from kfp_rlhf.trainer.rl.ppo_losses import policy_loss, value_loss
+from kfp_rlhf.trainer.rl.ppo_models import PpoModels
+from kfp_rlhf.trainer.rl.roles import Objective, Roles
 from kfp_rlhf.trainer.runtime.job import Job
 from tests import oracle, tiny
 from tests.stages import model_of, settings_of
@@ -23,17 +26,17 @@ class Rig:
     def __init__(self, folder, **values):
         data = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": "hello"}])
         self.settings = settings_of("ppo", data=data, output=folder / "out", **{"max_new_tokens": 8, **values})
-        self.cast = PpoModels.open(Job.plan(self.settings))
-        self.roles = Roles.together(self.cast, self.settings, strategy_for(self.settings))
+        self.models = PpoModels.open(Job.plan(self.settings))
+        self.roles = Roles.colocated(self.models.role_specs(self.settings), self.settings, strategy_for(self.settings))
 
     def rollout(self, kl_coef=0.1):
-        prompts = [self.cast.policy.renderer.prompt(tiny.turns(text), 8) for text in TEXTS]
+        prompts = [self.models.policy.renderer.prompt(tiny.turns(text), 8) for text in TEXTS]
         return make_experience(self.roles, prompts, kl_coef, self.settings, seed=(0,)).episodes
 
     def learn(self):
         episodes = self.rollout()
-        self.roles.actor.learn(episodes, [], lr=1e-2)
-        self.roles.critic.learn(episodes, lr=1e-2)
+        self.roles.actor.learn([Objective(partial(policy_loss, self.settings), episodes)], lr=1e-2)
+        self.roles.critic.learn([Objective(partial(value_loss, self.settings), episodes)], lr=1e-2)
 
 
 @pytest.fixture(params=["gpt2", "llama"])
@@ -92,10 +95,10 @@ def test_a_reply_that_never_stops_is_penalised_unless_that_is_off(rig):
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_the_reference_and_the_reward_model_never_change(rig, lora_rank):
     ppo = rig(lora_rank=lora_rank)
-    rollout = ppo.roles.actor.generate([ppo.cast.policy.renderer.prompt(tiny.turns(text), 8) for text in TEXTS], (0,))
+    rollout = ppo.roles.actor.generate([ppo.models.policy.renderer.prompt(tiny.turns(text), 8) for text in TEXTS], (0,))
 
     def outputs():
-        scores = ppo.roles.reward_model.compare([tiny.turns("hello")], [["good", "bad cat"]])
+        scores = ppo.roles.reward_model.score([PromptRow(tiny.turns("hello"), {})], [["good", "bad cat"]])
         return ppo.roles.reference.logprobs(rollout), scores, ppo.roles.critic.values(rollout)
 
     *frozen, values = outputs()
@@ -124,10 +127,10 @@ def test_the_critic_starts_from_the_first_model_that_fits(tiny_model, reward_mod
 
     def critic(**values):
         ppo = Rig(tmp_path, model=policy, **values)
-        start = oracle.weights(ModelSource.find(ppo.cast.critic.uri).fetch())
+        start = oracle.weights(ModelSource.find(ppo.models.critic.uri).fetch())
         embeddings = ppo.roles.critic.model.model.get_input_embeddings().weight
         assert any(embeddings.equal(weight) for weight in start.values())
-        return ppo.cast.critic.uri
+        return ppo.models.critic.uri
 
     assert critic(reward_model=same, critic_model=smaller) == smaller
     assert critic(reward_model=same) == same
@@ -170,11 +173,11 @@ def test_the_kl_weight_moves_toward_its_target_only_when_it_has_one(target, kl, 
 def test_a_rollout_at_another_temperature_is_drawn_and_referenced_at_it(tiny_model, reward_model, tmp_path, engine):
     policy = tiny_model("llama")
     ppo = Rig(tmp_path, model=policy, reward_model=reward_model(policy).uri, temperature=2, rollout_engine=engine)
-    prompt = ppo.cast.policy.renderer.prompt(tiny.turns("hello"), 8)
+    prompt = ppo.models.policy.renderer.prompt(tiny.turns("hello"), 8)
     for temperature in (0.5, None):
         rollout = ppo.roles.actor.generate([prompt], (0,), temperature)
         [reply], [reference] = rollout.replies, ppo.roles.reference.logprobs(rollout)
         mask = [False] * len(prompt.ids) + [True] * len(reply.ids)
         expected = oracle.logprobs(oracle.causal(policy), prompt.ids + reply.ids, mask, temperature or 2).tolist()
-        for logprobs in (reply.logprobs, getattr(reply, "engine_logprobs", reply.logprobs), reference.tolist()):
+        for logprobs in (reply.logprobs, reply.engine_logprobs if engine else reply.logprobs, reference.tolist()):
             assert logprobs == pytest.approx(expected, abs=1e-4)

@@ -8,7 +8,7 @@ from kfp_rlhf.trainer.evaluation.statistics import comparison_metrics
 from kfp_rlhf.trainer.generation.sampler import Sampler
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.rewards.model import open_judge
+from kfp_rlhf.trainer.rewards.loading import open_reward
 from tests import tiny
 from tests.stages import loose_settings, opened, settings_of, strategy
 
@@ -75,12 +75,12 @@ def test_a_resampled_copy_of_production_passes_in_at_most_5_percent_of_trials(ti
     trials, size, policy, alone = 400, 30, opened(tiny_model("gpt2")), strategy()
     settings = loose_settings(max_new_tokens=2, temperature=1, sampler_batch_size=2000)
     sampler = Sampler(LanguageModel.load(policy), policy.renderer.stop_ids, settings, alone)
-    judge = open_judge(ModelSource.find(reward_model(tiny_model("gpt2")).uri), 64)(alone)
+    judge = open_reward(ModelSource.find(reward_model(tiny_model("gpt2")).uri), 64)(alone)
     prompts = [policy.renderer.prompt(tiny.turns(f"{n}"), 2) for n in range(size)] * trials
 
     sides = [sampler.sample([prompt.ids for prompt in prompts], (seed,)) for seed in (1, 2)]
     texts = [[policy.renderer.text(reply.ids) for reply in pair] for pair in zip(*sides, strict=True)]
-    margins = [ours - theirs for ours, theirs in judge.compare([prompt.messages for prompt in prompts], texts)]
+    margins = [ours - theirs for ours, theirs in judge.score([prompt.row for prompt in prompts], texts)]
     trial_metrics = [comparison_metrics(margins[start : start + size]) for start in range(0, len(margins), size)]
     passed = sum(not promotion_gate(EVALUATION | metrics, limits()) for metrics in trial_metrics)
     assert 0 < passed <= 0.05 * trials

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kfp_rlhf.trainer.parallel.experts.placement import balanced, rank_loads
+from kfp_rlhf.trainer.parallel.experts.balancing import balanced, rank_loads
 
 
 def best_peak(tokens, ranks):

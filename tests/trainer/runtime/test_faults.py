@@ -115,7 +115,9 @@ def started_steps(process, output):
     """Waits until a command is in its training loop, and gives the processes that it has started."""
     steps = eventually(lambda: process.poll() is not None or list(output.rglob("steps.jsonl")), "a step", 240)
     assert steps is not True, "The command ended."
-    return psutil.Process(process.pid).children(recursive=True)
+    family = psutil.Process(process.pid).children(recursive=True)
+    # A fork server runs one thread. Each process of ours has another, which watches its parent.
+    return [each for each in family if each.num_threads() > 1]
 
 
 def test_rlhf_run_passes_sigterm_on_through_the_step_and_torchrun(tmp_path):
@@ -150,12 +152,12 @@ def test_workers_do_not_outlive_a_launcher_that_was_killed(six_steps, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("death", "said"), [(signal.SIGKILL, "by peer"), (signal.SIGSTOP, "Rank 1 gave no sign of life for 6 s")]
+    ("death", "said"), [(signal.SIGKILL, "by peer"), (signal.SIGSTOP, "Rank 1 gave no sign of life for 4 s")]
 )
 def test_one_dead_rank_ends_the_others(settings, tmp_path, death, said):
     """A stopped process is like a lost node: it closes no connection."""
     faults = [[], [(forks.signal_in_step, 3, death)], []]
-    with forks.nodes(settings("sft", tmp_path), faults, RLHF_SILENCE_SECONDS="6") as (first, _, last):
+    with forks.nodes(settings("sft", tmp_path), faults, RLHF_SILENCE_SECONDS="4") as (first, _, last):
         assert (first.wait(60), last.wait(60)) == (1, 1)
         assert said in first.log + last.log
     assert Artifact.find(locate(str(tmp_path))) is None
@@ -166,10 +168,10 @@ def test_a_rank_that_is_only_slow_is_waited_for(settings, proxy, s3):
 
     def dawdle(sent):
         if sent.method == "PUT" and re.search(r"staged/.*safetensors$", sent.path):
-            time.sleep(9)
+            time.sleep(6)
 
     proxy.fault = dawdle
-    with forks.nodes(settings("sft", s3), [[], []], RLHF_SILENCE_SECONDS="6") as ranks:
+    with forks.nodes(settings("sft", s3), [[], []], RLHF_SILENCE_SECONDS="4") as ranks:
         assert [rank.wait() for rank in ranks] == [0, 0]
 
 

@@ -80,8 +80,9 @@ def test_an_artifact_of_the_wrong_kind_is_named(fingerprint, tiny_model, reward_
         ("evaluate", {"model": TINY, "baseline": TINY, "judge": TINY, "data": PAIRS}, "22099cfe15a1"),
     ],
 )
-def test_a_fingerprint_outlives_a_release_that_adds_a_setting(tmp_path, stage, inputs, expected):
+def test_a_fingerprint_outlives_a_release_that_adds_a_setting(tmp_path, monkeypatch, stage, inputs, expected):
     """If one of these changes, an upgrade retrains that stage, and refuses its unfinished outputs."""
+    monkeypatch.setattr(STAGES[stage], "require_models", lambda *_: None)  # No built-in model has a trained head.
     later = create_model("Later", __base__=STAGES[stage], added=(float | None, None))
     for settings in (STAGES[stage], later):
         job = Job.plan(settings.parse(inputs | {"output": str(tmp_path)}, stage))
@@ -100,5 +101,5 @@ def test_a_classifier_that_is_read_in_a_special_way_has_its_own_fingerprint(
     (folder / "config.json").write_text(json.dumps(config | {"id2label": labels}))
     values = {setting: folder} | more | ({"baseline": TINY} if stage == "evaluate" else {})
     special = fingerprint(stage, **values)
-    monkeypatch.setattr("kfp_rlhf.trainer.runtime.job.special_readings", lambda *_: ())
+    monkeypatch.setattr(STAGES[stage], "fingerprint_notes", lambda *_: ())
     assert fingerprint(stage, **values) != special

@@ -1,4 +1,4 @@
-"""Which expert goes in which slot. A layer takes as long as its busiest rank, and every rank has as many slots."""
+"""Chooses the expert for each slot. A layer takes as long as its busiest rank, and every rank has as many slots."""
 
 from collections.abc import Sequence
 
@@ -13,18 +13,18 @@ def rank_loads(placement: Sequence[int], tokens: Sequence[int], ranks: int) -> l
 
 def balanced(placement: Sequence[int], tokens: Sequence[int], ranks: int) -> Sequence[int]:
     """A placement near the best. Of those about as good, it is the one with the fewest moves."""
-    candidates = [placement, _swapped(placement, tokens, ranks), _swapped(_dealt(tokens, ranks), tokens, ranks)]
+    candidates = [placement, _swapped(placement, tokens, ranks), _swapped(_greedy(tokens, ranks), tokens, ranks)]
     peaks = [max(rank_loads(candidate, tokens, ranks)) for candidate in candidates]
     return next(each for each, peak in zip(candidates, peaks, strict=True) if peak * _WORTH_MOVING <= min(peaks))
 
 
-def _dealt(tokens: Sequence[int], ranks: int) -> list[int]:
+def _greedy(tokens: Sequence[int], ranks: int) -> list[int]:
     """From the busiest expert down, each goes to the idlest rank that has room."""
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    assigned: list[list[int]] = [[] for _ in range(ranks)]
     for expert in sorted(range(len(tokens)), key=lambda expert: -tokens[expert]):
-        with_room = (hand for hand in hands if len(hand) < len(tokens) // ranks)
-        min(with_room, key=lambda hand: sum(tokens[held] for held in hand)).append(expert)
-    return [expert for hand in hands for expert in hand]
+        with_room = (held for held in assigned if len(held) < len(tokens) // ranks)
+        min(with_room, key=lambda held: sum(tokens[each] for each in held)).append(expert)
+    return [expert for held in assigned for expert in held]
 
 
 def _swapped(start: Sequence[int], tokens: Sequence[int], ranks: int) -> list[int]:
