@@ -34,7 +34,8 @@ def watch(monkeypatch, folder, stall_at=None):
         def load(self, assignment, rendezvous):
             super().load(assignment, rendezvous)
             self.calls = {}
-            strategy = self.roles[assignment.role].strategy
+            role = self.roles[assignment.role]
+            strategy = getattr(role, "reward", role).strategy
             seen = {
                 "pid": os.getpid(),
                 "niceness": os.nice(0),

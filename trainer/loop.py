@@ -12,11 +12,10 @@ from typing import Generic, NoReturn, TypeVar
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.errors import NotFinite, Stopped
+from kfp_rlhf.trainer.errors import NotFinite, RlhfError, Stopped
 from kfp_rlhf.trainer.log import log, progress
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.runtime.checkpoints import Checkpoints, Stateful, Trained
-from kfp_rlhf.trainer.runtime.divergence import diverged, require_finite
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.live_log import LiveLog
 from kfp_rlhf.trainer.runtime.signals import deferring_sigterm
@@ -26,6 +25,7 @@ S = TypeVar("S", bound=Sized)
 
 _SHOWN = ("loss", "accuracy", "reward", "kl", "stop_rate")
 _SAMPLES_TO_MEASURE = 256
+_ROWS_QUOTED = 8
 
 
 @dataclass(frozen=True)
@@ -115,15 +115,11 @@ def _due(step: int, interval: int) -> bool:
 
 
 def _update(training: Training[T], settings: TrainSettings, number: int, lr: float) -> Metrics:
-    def retry(sample: T) -> Metrics:
-        """At a rate of 0 the weights stay as they are. The optimizer's state is of no more use."""
-        return training.update(TrainStep(number, [sample], 0.0))
-
     rows = training.data.order(number, training.samples_per_step, settings.seed)
     try:
         return require_finite(training.update(TrainStep(number, training.data.take(rows), lr)), settings)
     except NotFinite as error:
-        raise diverged(error, settings, number, training.data, rows, retry) from None
+        raise _diverged(error, training, settings, number, rows) from None
 
 
 def _save_and_leave(checkpoints: Checkpoints, steps: list[Metrics], settings: TrainSettings, world: World) -> NoReturn:
@@ -131,3 +127,40 @@ def _save_and_leave(checkpoints: Checkpoints, steps: list[Metrics], settings: Tr
     checkpoints.wait()
     world.any(True)  # A rank that left before the leader had written the manifest would get the leader killed.
     raise Stopped(f"{settings.stage} got SIGTERM, and saved after step {len(steps)}. The same command resumes.")
+
+
+def require_finite(metrics: Metrics, settings: TrainSettings) -> Metrics:
+    # Under fp16 a gradient overflows now and then by design, and the loss scale adapts.
+    for name in ("loss",) if settings.precision == "fp16" else ("loss", "grad_norm", "critic_grad_norm"):
+        if not math.isfinite(metrics.get(name, 0)):
+            raise NotFinite(f"Its {name} is {metrics[name]}.")
+    return metrics
+
+
+def _diverged(why: NotFinite, training: Training[T], settings: TrainSettings, step: int, rows: list[int]) -> RlhfError:
+    """Runs each of the step's rows alone, to tell a few bad rows from a broken model. Sampled replies would differ."""
+    data = training.data
+
+    def fails(sample: T) -> bool:
+        try:
+            # At a rate of 0 the weights stay as they are. The optimizer's state is of no more use.
+            require_finite(training.update(TrainStep(step, [sample], 0.0)), settings)
+        except NotFinite:
+            return True
+        return False
+
+    failing = [row for row in rows if settings.repeatable_steps and fails(*data.take([row]))]
+    if 0 < len(failing) < len(rows):
+        cause = f"Of its {len(rows)} {data.name}, these do that alone: {_named(data, failing)}. Remove them, lower lr,"
+    else:
+        cause = f"Its {data.name} were {_named(data, rows)}. Lower lr,"
+    return RlhfError(
+        f"{settings.stage} stopped at step {step}. {why} {cause} or set precision to fp32. "
+        "Nothing was published, and the checkpoints from before that step are kept."
+    )
+
+
+def _named(data: Dataset[T], rows: list[int]) -> str:
+    origins = sorted(map(data.origin, rows))
+    quoted = [f"row {number} ({opening!r})" for number, opening in origins[:_ROWS_QUOTED]]
+    return ", ".join([*quoted, *(str(number) for number, _ in origins[_ROWS_QUOTED:])])

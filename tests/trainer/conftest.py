@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from unittest.mock import patch
@@ -7,6 +8,13 @@ import pytest
 
 from tests import tiny
 from tests.stages import VLLM_STAND_IN, run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """A collection that walks all of torch and transformers takes 0.4 s, and many tests cause one."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,7 @@ def test_raw_data_is_prepared_once_and_not_by_each_rank(tiny_model, tmp_path, st
     with subprocess.Popen([sys.executable, "-m", *commands[started_by]], env=environment) as process:
         try:
             eventually(lambda: process.poll() is not None or steps.exists(), "a step", seconds=300)
-            prepared = list((tmp_path / "cache").rglob("train.parquet"))
+            prepared = list((tmp_path / "cache").rglob("instructions/train.parquet"))
         finally:
             process.terminate()
     [checkpoint] = tmp_path.glob("out/checkpoints/*")

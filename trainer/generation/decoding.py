@@ -12,9 +12,8 @@ from torch import Tensor
 
 from kfp_rlhf.trainer.data.batch import pack, spread, to_device
 from kfp_rlhf.trainer.data.samples import Example
-from kfp_rlhf.trainer.generation.cpu_step import CpuStep
-from kfp_rlhf.trainer.generation.cuda_graph import CudaGraphStep
 from kfp_rlhf.trainer.generation.kv_cache import KvCache
+from kfp_rlhf.trainer.generation.step_runners import CpuStep, CudaGraphStep
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel.strategy import Decoding
 

@@ -46,12 +46,6 @@ class Bounds(NamedTuple):
     most_keys: int
 
 
-def has_flash_attention(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
-    """Torch has FlashAttention's variable-length kernel for half precision on Ampere and later GPUs."""
-    takes_it = device.type == "cuda" and dtype.itemsize == 2 and head_width % 8 == 0 and head_width <= 256
-    return takes_it and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, bounds: Bounds, scale: float | None, reach: tuple[int, int]
 ) -> Tensor:

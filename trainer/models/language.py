@@ -53,6 +53,7 @@ def require_causal(pretrained: Pretrained) -> Pretrained:
 class LanguageModel(Network):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
+        self._logits_scaling: float = getattr(model.config, "logits_scaling", 1.0)
         head = model.get_output_embeddings()
         if self.packed:  # The head of each such architecture is a linear layer with no bias.
             head.forward = functools.partial(_project, head)
@@ -89,10 +90,6 @@ class LanguageModel(Network):
             model.generation_config = GenerationConfig.from_model_config(model.config)
         model.generation_config.eos_token_id = list(pretrained.renderer.stop_ids)
         export.write(pretrained.tokenizer, folder)
-
-    @property
-    def _logits_scaling(self) -> float:
-        return getattr(self.model.config, "logits_scaling", 1.0)
 
     def _scaled(self, logits: Tensor) -> Tensor:
         return logits.float() if self._logits_scaling == 1 else logits.float() / self._logits_scaling

@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.data.batch import Batch, Segment, Shared, pack, spread
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.attention import PACKED, Attend, SegmentAttention, VarlenAttention, has_flash_attention
+from kfp_rlhf.trainer.models.attention import PACKED, Attend, SegmentAttention, VarlenAttention
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.lora import Adapter
 from kfp_rlhf.trainer.models.weights import Weights, plain_tensors, tensor_at
@@ -74,7 +74,10 @@ class Network(nn.Module):
 
     @property
     def has_flash_attention(self) -> bool:
-        return has_flash_attention(self.device, self.compute_dtype, self.head_width)
+        """Torch has FlashAttention's variable-length kernel for half precision on Ampere and later GPUs."""
+        is_half_on_a_gpu = self.device.type == "cuda" and self.compute_dtype.itemsize == 2
+        fits = is_half_on_a_gpu and self.head_width % 8 == 0 and self.head_width <= 256
+        return fits and torch.cuda.get_device_capability(self.device) >= (8, 0)
 
     def packed_attention(self, segments: Sequence[Segment]) -> Attend:
         """Causal attention for a packed batch, in the fastest way that the device has."""

@@ -50,9 +50,8 @@ class Pretrained:
             stop_ids = self._listed_stop_ids()
         keep_kernels_local(self.config)
         self._ignores_code = not self._runs_code and self._drop_own_code()
-        if not hasattr(self.tokenizer, "backend_tokenizer") or self.tokenizer.vocab_size <= len(
-            self.tokenizer.all_special_ids
-        ):
+        is_fast = hasattr(self.tokenizer, "backend_tokenizer")
+        if not is_fast or self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{self.uri} has no usable tokenizer. Put its tokenizer.json beside the weights.")
 
         if getattr(self.config, "quantization_config", None):

@@ -38,9 +38,8 @@ class TensorHeader(NamedTuple):
         entries = json.loads(head[LENGTH_BYTES:])
         metadata = entries.pop(_METADATA, {})
         offsets = {name: entry["data_offsets"] for name, entry in entries.items()}
-        return cls(
-            {name: range(len(head) + start, len(head) + end) for name, (start, end) in offsets.items()}, metadata
-        )
+        spans = {name: range(len(head) + start, len(head) + end) for name, (start, end) in offsets.items()}
+        return cls(spans, metadata)
 
 
 def head_size(start: bytes) -> int:

@@ -2,10 +2,10 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from kfp_rlhf.trainer.parallel.learner import BETAS, EPSILON, MOMENTS, Learner
@@ -13,6 +13,12 @@ from kfp_rlhf.trainer.parallel.learner import BETAS, EPSILON, MOMENTS, Learner
 
 class AdamWLearner(Learner):
     moments: dict[str, list[Tensor]]
+    wrapper: nn.Module
+
+    def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
+        metrics: dict[str, Tensor] = self.wrapper(compute)
+        (metrics["loss"] * factor * self.loss_scale).backward()
+        return metrics
 
     @abstractmethod
     def _gradients(self) -> dict[str, Tensor]:

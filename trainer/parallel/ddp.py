@@ -61,7 +61,7 @@ class ReplicatedLearner(AdamWLearner):
         super().__init__(strategy, network, settings)
         self.weights = {name: network.get_parameter(name) for name in self.decays}
         self._allocate_moments()
-        self.wrapper: nn.Module = PassModule(network)
+        self.wrapper = PassModule(network)
         if self.world.size > 1:
             # An architecture that we do not know may have parts that text never reaches, such as a vision tower.
             self.wrapper = DistributedDataParallel(
@@ -86,9 +86,7 @@ class ReplicatedLearner(AdamWLearner):
         with contextlib.ExitStack() as stack:
             if isinstance(self.wrapper, DistributedDataParallel) and not last:
                 stack.enter_context(self.wrapper.no_sync())
-            metrics: dict[str, Tensor] = self.wrapper(compute)
-            (metrics["loss"] * factor * self.loss_scale).backward()
-        return metrics
+            return super()._accumulate(compute, factor, last)
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: w.grad.to_dense().view(-1) for name, w in self.weights.items() if w.grad is not None}

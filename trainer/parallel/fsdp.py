@@ -1,9 +1,8 @@
 """Each process holds a slice of every weight, and a block is whole only while it runs: PyTorch's FSDP2."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,10 +19,6 @@ from kfp_rlhf.trainer.parallel.strategy import N, PassModule, RunPass, Strategy
 
 
 class FullySharded(Strategy):
-    @functools.cached_property
-    def wrappers(self) -> dict[Network, Any]:
-        return {}
-
     def frozen(self, network: N) -> N:
         self._shard(network.requires_grad_(False), self.spec.offload or self.offload_frozen, may_round=True)
         return network
@@ -69,11 +64,6 @@ class ShardedLearner(AdamWLearner):
         self.wrapper = wrapper
         self.shards: dict[str, Any] = dict(network.named_parameters())  # Each is a DTensor, cut by rows.
         self._allocate_moments()
-
-    def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        metrics: dict[str, Tensor] = self.wrapper(compute)
-        (metrics["loss"] * factor * self.loss_scale).backward()
-        return metrics
 
     def _gradients(self) -> dict[str, Tensor]:
         gradients = {name: _local(shard.grad) for name, shard in self.shards.items() if shard.grad is not None}

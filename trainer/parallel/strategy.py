@@ -7,7 +7,7 @@ here and nowhere else, which is why results do not depend on the hardware.
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -63,8 +63,9 @@ class Strategy(ABC):
         self.device = world.device
         self.dtype = compute_dtype(settings.precision, world.device)
         self.asked_tokens = settings.micro_batch_tokens
-        # Each that it has placed, with the tokens of a pass once they are known.
+        # The networks that it has placed, each with the tokens of a pass once they are known.
         self.networks: WeakKeyDictionary[Network, int | None] = WeakKeyDictionary()
+        self.wrappers: dict[Network, Any] = {}  # What an engine runs each network through, if anything.
         self.micro_batch_samples: int | None = None
         self.data_parallel = world  # The ranks that take different samples.
         execution = settings.execution()

@@ -21,6 +21,7 @@ from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.value import ValueModel
 from kfp_rlhf.trainer.parallel import Learner, StepLoss, Strategy, World, scoring
+from kfp_rlhf.trainer.rewards import Reward
 from kfp_rlhf.trainer.rewards.model import ModelReward
 
 Answers = TypeVarTuple("Answers")
@@ -109,15 +110,8 @@ class Reference:
 class Scorer:
     """The role that holds the reward model."""
 
-    def __init__(
-        self,
-        pretrained: Pretrained,
-        settings: OnPolicySettings,
-        strategy: Strategy,
-        label: str | None = None,
-        plain: bool = False,
-    ) -> None:
-        self.reward = ModelReward(pretrained, strategy, label, plain)
+    def __init__(self, pretrained: Pretrained, settings: OnPolicySettings, strategy: Strategy, **options: Any) -> None:
+        self.reward: Reward = ModelReward(pretrained, strategy, **options)
 
     def score(self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]]) -> list[list[float]]:
         return self.reward.score(prompts, replies)

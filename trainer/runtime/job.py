@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
 from kfp_rlhf.trainer.config import StageSettings, Use
 from kfp_rlhf.trainer.config.templates import read_template
+from kfp_rlhf.trainer.config.uris import is_hub_name, scheme
+from kfp_rlhf.trainer.data.hub import pinned_data
 from kfp_rlhf.trainer.data.inputs import DataInput
 from kfp_rlhf.trainer.data.snapshot import open_sources
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.models.source import ModelSource, pinned_model
 from kfp_rlhf.trainer.redact import redact_uri
-from kfp_rlhf.trainer.runtime.pins import new_pins, pins_in, reads_the_hub
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest, digest
 from kfp_rlhf.trainer.store.output import Output
@@ -57,15 +58,15 @@ class Job(Generic[S_co]):
         """
         if not under_root and (resumed := cls._resumed(settings)):
             return resumed
-        return cls.of(settings.model_copy(update=new_pins(settings, {})), InputFinder(), under_root)
+        return cls.of(settings.model_copy(update=_new_pins(settings, {})), InputFinder(), under_root)
 
     @classmethod
     def _resumed(cls, settings: S_co) -> Self | None:  # type: ignore[misc]
         """The job that left the output unfinished, if it is this one but for the branches that have moved since."""
-        if not reads_the_hub(settings) or not (started := Manifest.read(locate(settings.output), STARTED)):
+        if not _reads_the_hub(settings) or not (started := Manifest.read(locate(settings.output), STARTED)):
             return None
         with contextlib.suppress(InputError):  # A commit may be gone.
-            pins = new_pins(settings, pins_in(started))
+            pins = _new_pins(settings, _pins_in(started))
             job = cls.of(settings.model_copy(update=pins), InputFinder())
             if job.fingerprint == started.fingerprint:
                 for name, pin in pins.items():
@@ -138,3 +139,34 @@ def _redacted_addresses(settings: StageSettings) -> dict[str, Any]:
     values = dict(settings)
     single = {name: values[name] and redact_uri(values[name]) for name in settings.inputs()}
     return single | {name: list(map(redact_uri, values[name])) for name in settings.marked(Use.SOURCES)}
+
+
+def _reads_the_hub(settings: StageSettings) -> bool:
+    values = settings.model_dump(mode="json")
+    data = [values[name] for name in settings.marked(Use.DATA)]
+    models = [values[name] for name in settings.marked(Use.MODEL) if values[name]]
+    return any(scheme(uri) == "hf" for uri in data) or any(map(is_hub_name, models))
+
+
+def _new_pins(settings: StageSettings, earlier: Mapping[str, str]) -> dict[str, Any]:
+    """Gives each setting that names something on the hub a commit, so that every process reads the same."""
+    values = settings.model_dump(mode="json")
+    pins: dict[str, Any] = {name: list(map(pinned_data, values[name])) for name in settings.marked(Use.SOURCES)}
+    pins |= {name: pinned_data(values[name], earlier.get(name, "")) for name in settings.marked(Use.DATA)}
+    # Two settings that name one branch get one commit.
+    latest: dict[str, str] = {}
+    for name in settings.marked(Use.MODEL):
+        if uri := values[name]:
+            pins[name] = latest[uri] = pinned_model(uri, name, earlier.get(name) or latest.get(uri, ""))
+    return {name: pin for name, pin in pins.items() if pin != values[name]}
+
+
+def _pins_in(manifest: Manifest) -> dict[str, str]:
+    """The pinned address of each input that a setting names. Only an input's entry is sure to have the commit."""
+    pins = {}
+    for name, entries in manifest.inputs.items():
+        if isinstance(address := manifest.settings.get(name), str) and entries[0].content.startswith("revision:"):
+            commit = entries[0].content.split()[0].removeprefix("revision:")
+            is_data = scheme(address) == "hf"
+            pins[name] = address if commit in address else entries[0].uri if is_data else f"{address}@{commit}"
+    return pins

@@ -42,7 +42,8 @@ class LiveLog:
 
         if last or (self._copying and not self._copying.done()):
             return
-        self._wait()
+        if self._copying:
+            self._copying.result()  # It raises what the copy did.
         if time.monotonic() >= self.next_copy:
             paths = (self.folder / STEPS, *self.folder.glob("tensorboard/*"))
             files = {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
@@ -52,12 +53,8 @@ class LiveLog:
         if self.events:
             self.events.close()
         self._copier.shutdown()
-        self._wait()
-
-    def _wait(self) -> None:
-        copying, self._copying = self._copying, None
-        if copying:
-            copying.result()
+        if self._copying:
+            self._copying.result()  # It raises what the copy did.
 
     def _copy(self, files: dict[str, bytes]) -> None:
         started = time.monotonic()

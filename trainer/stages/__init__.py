@@ -29,7 +29,7 @@ def execute(job: Job[StageSettings], gpus: int = 0) -> None:
     if job.settings.ray_groups() and not is_leader():
         # The leader drives Ray. The first process of each other pod runs a Ray node, and the rest are idle.
         if os.environ["LOCAL_RANK"] == "0" and not job.settings.uses_outside_ray_cluster():
-            from kfp_rlhf.trainer.rl.on_ray.pods import join_ray_cluster
+            from kfp_rlhf.trainer.rl.on_ray.cluster import join_ray_cluster
 
             join_ray_cluster(job.settings)
         return

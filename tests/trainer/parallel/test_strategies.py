@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.errors import InputError, NotFinite
+from kfp_rlhf.trainer.loop import require_finite
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import strategy_for
-from kfp_rlhf.trainer.runtime.divergence import require_finite
 from kfp_rlhf.trainer.store.artifact import Artifact
 from tests import ranks
 from tests.meddling import meddling

@@ -1,18 +1,22 @@
 """What ZeRO and Gemini share: a Booster, HybridAdam, and fp32 master weights behind working ones."""
 
+import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from colossalai.booster import Booster
+from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
+from colossalai.nn.optimizer import HybridAdam
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config.common import TrainSettings
 from kfp_rlhf.trainer.models.network import Network
-from kfp_rlhf.trainer.parallel.colossal.adam import hybrid_adam
-from kfp_rlhf.trainer.parallel.learner import MOMENTS, Learner
+from kfp_rlhf.trainer.parallel.adamw import fused_adamw
+from kfp_rlhf.trainer.parallel.learner import BETAS, EPSILON, MOMENTS, Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import PassModule, Strategy
 
@@ -37,10 +41,7 @@ class BoostedLearner(Learner):
         self.weights: dict[str, nn.Parameter] = {name: network.get_parameter(name) for name in self.decays}
         stored = {name: weight.data for name, weight in network.named_parameters()}
         groups = [
-            {
-                "params": [self.weights[name] for name in self.decays if self.decays[name] == decay],
-                "weight_decay": decay,
-            }
+            {"params": [w for name, w in self.weights.items() if self.decays[name] == decay], "weight_decay": decay}
             for decay in sorted(set(self.decays.values()))
         ]
         if strategy.dtype == torch.float32:
@@ -51,9 +52,9 @@ class BoostedLearner(Learner):
         for piece, key in self._masters():
             # The plugins make their master weights from the rounded ones, which loses what earlier stages learned.
             piece.values.copy_(stored[piece.name].reshape(-1)[piece.start : piece.start + len(piece.values)])
-            self.states[piece.name] = self.optimizer.optim.state[key] = {"step": 0} | {
-                kind: piece.values.new_zeros(self._length(piece, key)) for kind in MOMENTS
-            }
+            length = max(len(piece.values), len(key))  # ZeRO's key has the padding too, and Gemini's is empty.
+            moments = {kind: piece.values.new_zeros(length) for kind in MOMENTS}
+            self.states[piece.name] = self.optimizer.optim.state[key] = {"step": 0} | moments
         # The plugins round frozen weights too. Where that loses something, the export takes them as they were stored.
         self.frozen = {
             name: weight.data if weight.dtype in (stored[name].dtype, torch.float32) else stored[name]
@@ -68,10 +69,6 @@ class BoostedLearner(Learner):
     @abstractmethod
     def _scaler(self) -> Any:
         """The plugin's loss scaler. It has one under fp16 only."""
-
-    def _length(self, piece: Piece, key: Tensor) -> int:
-        """How many values HybridAdam updates for a piece, with any padding."""
-        return len(piece.values)
 
     def _backward(self, loss: Tensor) -> None:
         if self.strategy.dtype == torch.half:
@@ -96,3 +93,53 @@ class BoostedLearner(Learner):
     def _refresh_copies(self) -> None:
         for state in self.states.values():
             state["step"] = self.counters.updates
+
+
+def hybrid_adam(groups: list[dict[str, Any]]) -> Any:
+    """HybridAdam on PyTorch's fused kernels. Its own are compiled at first use, and a pod has no CUDA compiler.
+
+    Gemini takes no subclass, so this patches an instance.
+    """
+    host = SimpleNamespace(CPUAdamOptimizer=lambda *settings: SimpleNamespace(step=_on_the_host))
+    with (
+        _loading(CPUAdamLoader, host),
+        _loading(FusedOptimizerLoader, SimpleNamespace(multi_tensor_adam=_on_the_device)),
+    ):
+        optimizer = HybridAdam(groups, betas=BETAS, eps=EPSILON)
+    step, update = optimizer.step, optimizer.torch_adam_update
+
+    def step_that_clips(div_scale: float = -1) -> None:
+        # For a bf16 gradient on the host, HybridAdam forgets `div_scale`, and with it the clipping.
+        optimizer.torch_adam_update = lambda weight, gradient, *rest: update(
+            weight, gradient.float() / abs(div_scale), *rest
+        )
+        step(div_scale=div_scale)
+
+    optimizer.step = step_that_clips
+    return optimizer
+
+
+@contextlib.contextmanager
+def _loading(loader: Any, kernels: object) -> Iterator[None]:
+    """The loader inherits its `load`, which is hidden meanwhile."""
+    loader.load = lambda _: kernels
+    try:
+        yield
+    finally:
+        del loader.load
+
+
+# Both kernels take a `div_scale` of -1 for none.
+
+
+def _on_the_host(step: int, lr: float, *arguments: Any) -> None:
+    *_betas_and_epsilon, decay, _corrects_bias, weight, gradient, exp_avg, exp_avg_sq, div_scale = arguments
+    fused_adamw([weight], [gradient.float()], [(exp_avg, exp_avg_sq)], step, lr, decay, abs(div_scale))
+
+
+def _on_the_device(
+    _chunk_size: int, _overflow: Tensor, tensors: list[list[Tensor]], lr: float, *arguments: Any
+) -> None:
+    *_betas_and_epsilon, step, _is_adamw, _corrects_bias, decay, div_scale = arguments
+    for gradient, weight, *moments in zip(*tensors, strict=True):
+        fused_adamw([weight], [gradient.float()], [moments], step, lr, decay, abs(div_scale))

@@ -34,7 +34,6 @@ class Gemini(Strategy):
         super().__init__(settings, world, spec)
         if self.dtype == torch.float32:  # From `auto`. The settings refuse it by name.
             self.dtype = torch.bfloat16
-        self.wrappers: dict[Network, Any] = {}
         self.plugins: list[Any] = []  # One that is collected destroys its process groups.
 
     def frozen(self, network: N) -> N:

@@ -49,9 +49,6 @@ class ZeroLearner(BoostedLearner):
             masters.append((Piece(name, start, master.data[: max(0, self.shapes[name].numel() - start)]), master))
         return masters
 
-    def _length(self, piece: Piece, key: Tensor) -> int:
-        return len(key)
-
     def _scaler(self) -> Any:
         return self.optimizer.mixed_precision_mixin.grad_scaler
 

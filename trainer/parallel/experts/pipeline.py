@@ -95,13 +95,9 @@ def _unchanged(states: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 class Pipelined(ExpertParallel):
-    @functools.cached_property
-    def stages(self) -> dict[Network, LocalLayers]:
-        return {}
-
     def place(self, network: Network, may_round: bool) -> list[SpreadExperts]:
         layers = super().place(network, may_round)
-        self.stages[network] = LocalLayers(network, self.parts(network))
+        self.wrappers[network] = LocalLayers(network, self.parts(network))
         return layers
 
     def learner(self, network: Network, settings: TrainSettings) -> Learner:
@@ -128,7 +124,7 @@ class Pipelined(ExpertParallel):
 
     def run(self, network: Network, passes: Sequence[Pass]) -> None:
         """Each pass forward, and backward too unless gradients are off."""
-        stage, group, learns = self.stages[network], self.groups.pipeline, torch.is_grad_enabled()
+        stage, group, learns = self.wrappers[network], self.groups.pipeline, torch.is_grad_enabled()
         # A schedule wants one shape for all activations. They are padded on the wire only.
         lengths = [[len(sample) for sample in some] for some, _ in passes]
         stage.rows = max(sum(each) if network.packed else len(each) * max(each) for each in lengths)

@@ -76,7 +76,7 @@ def test_a_pod_that_gets_sigterm_passes_it_to_the_driver_and_lends_its_node_unti
         monkeypatch.setenv(name, str(value))
     program = """
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.rl.on_ray.pods import join_ray_cluster
+from kfp_rlhf.trainer.rl.on_ray.cluster import join_ray_cluster
 join_ray_cluster(PpoSettings.model_construct(placement="ray"))
 """
     told = threading.Event()
