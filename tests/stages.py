@@ -16,6 +16,7 @@ from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from tests import oracle
 
+PROMPTS = [{"prompt": f"{number} hello"} for number in range(30)]
 VLLM_STAND_IN = Path(__file__).parent / "vllm_stand_in"
 
 

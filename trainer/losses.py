@@ -22,7 +22,7 @@ PAIRWISE = {"log_sig": pairwise_log_sig, "log_exp": pairwise_log_exp}
 
 
 def smoothed_cross_entropy(logprobs: Tensor, mean_logprobs: Tensor, smoothing: float) -> Tensor:
-    """From the targets' log-probabilities and the mean over the vocabulary. [N], [N] -> [N]"""
+    """Cross-entropy, from the targets' log-probabilities and the mean one over the vocabulary. [N], [N] -> [N]"""
     return -(1 - smoothing) * logprobs - smoothing * mean_logprobs
 
 

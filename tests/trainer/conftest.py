@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from tests import tiny
-from tests.stages import VLLM_STAND_IN, run
+from tests.stages import PROMPTS, VLLM_STAND_IN, run
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,6 +36,22 @@ def six_steps(tiny_model, reward_model, tmp_path_factory):
 def unbroken(six_steps, tmp_path_factory):
     """Gives the artifact of those six steps, where nothing went wrong."""
     return functools.cache(lambda stage: run(stage, tmp_path_factory.mktemp("unbroken") / "out", **six_steps(stage)))
+
+
+@pytest.fixture(scope="session")
+def models(tiny_model, tmp_path_factory):
+    """One model that says "good", one that says "bad cat", and a judge that knows which is better."""
+    folder, base = tmp_path_factory.mktemp("models"), tiny_model("gpt2")
+
+    def train(stage, name, **columns):
+        data = tiny.write_rows(folder / f"{name}.jsonl", [row | columns for row in PROMPTS])
+        return run(stage, folder / name, model=base, data=data, lr=1e-2, max_steps=40, lr_schedule="constant").uri
+
+    return {
+        "good": train("sft", "good", completion="good"),
+        "bad": train("sft", "bad", completion="bad cat"),
+        "judge": train("reward", "judge", chosen="good", rejected="bad cat"),
+    }
 
 
 @pytest.fixture

@@ -57,10 +57,13 @@ def test_the_learning_rate_warms_up_and_decays(schedule, expected):
 
 
 @pytest.mark.invariant(number=36)
-@pytest.mark.parametrize(("crash_at", "values"), [(4, {}), (3, {"lora_rank": 2}), (6, {"precision": "fp16"})])
+@pytest.mark.parametrize(
+    ("crash_at", "values"),
+    [(4, {}), (3, {"lora_rank": 2}), pytest.param(6, {"precision": "fp16"}, marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "moe"])
-def test_a_resumed_run_equals_an_unbroken_one(train, steps_run, tmp_path, stage, crash_at, values):
-    unbroken = train(stage, tmp_path / "unbroken", **values)
+def test_a_resumed_run_equals_an_unbroken_one(train, unbroken, steps_run, tmp_path, stage, crash_at, values):
+    expected = train(stage, tmp_path / "unbroken", **values) if values else unbroken(stage)
     steps_run.crash_at = crash_at
     with pytest.raises(Crash):
         train(stage, tmp_path / "broken", **values)
@@ -68,8 +71,8 @@ def test_a_resumed_run_equals_an_unbroken_one(train, steps_run, tmp_path, stage,
 
     assert steps_run == list(range(crash_at, 7))
     assert curve(resumed, "step") == [1, 2, 3, 4, 5, 6]
-    assert curve(resumed) == curve(unbroken)
-    assert_same_weights(resumed, unbroken, tolerance=0)
+    assert curve(resumed) == curve(expected)
+    assert_same_weights(resumed, expected, tolerance=0)
 
 
 @pytest.mark.invariant(number=37)

@@ -24,14 +24,14 @@ def mean(values: Sequence[float]) -> float | None:
 
 
 def comparison_metrics(margins: Sequence[float]) -> Metrics:
-    """From the candidate's score minus the baseline's, for each prompt. A tie is half a win."""
+    """The win rate, from the candidate's score minus the baseline's for each prompt. A tie is half a win."""
     rate = mean([0.5 if margin == 0 else margin > 0 for margin in margins])
     interval = None if rate is None else wilson_interval(rate, len(margins))
     return {"prompts": len(margins), "ties": margins.count(0), "win_rate": rate, "win_rate_interval": interval}
 
 
 def preference_metrics(margins: Sequence[float], length_margins: Sequence[int]) -> Metrics:
-    """From each pair's chosen score minus its rejected one, and the same for lengths. A tie is never correct."""
+    """A reward model's metrics, from each pair's chosen less rejected score and length. A tie is never correct."""
     if not margins:
         absent = ("heldout_accuracy", "heldout_accuracy_interval", "longer_wins_accuracy", "heldout_margin")
         return {"heldout_pairs": 0, **dict.fromkeys(absent), "calibration_table": []}

@@ -84,7 +84,7 @@ class SegmentAttention:
 
 
 class VarlenAttention:
-    """The same in one call of FlashAttention. It holds only tensors and sizes, so the compiler can trace it."""
+    """`SegmentAttention` in one call of FlashAttention. It holds only tensors and sizes, so it can be compiled."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         contexts = [[segments[index] for index in context] for context in _visible_segments(segments)]

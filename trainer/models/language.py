@@ -32,7 +32,7 @@ _COMMON_TOKENS = 1024  # A vocabulary lists its most frequent tokens first.
 
 
 class Predictions(NamedTuple):
-    """Of a batch's N targets. The [N, vocabulary] logits are computed in chunks that fit in memory."""
+    """What a model says of a batch's N targets. The [N, vocabulary] logits are computed in chunks that fit."""
 
     logprobs: Tensor  # [N]
     mean_logprobs: Tensor  # [N], over the vocabulary, for label smoothing

@@ -31,7 +31,8 @@ class Adapter:
         names = {module: name for name, module in model.named_modules()}
         body = list(model.base_model.modules())
         tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
-        whole = [m for m in names if _is_router(m) or "pooler" in names[m] or (m not in body and m not in tables)]
+        routers = [module for module in names if type(module).__name__.endswith("Router")]
+        whole = [m for m in names if m in routers or "pooler" in names[m] or (m not in body and m not in tables)]
         self._whole = [parameter for module in whole for parameter in module.parameters(recurse=False)]
 
         # peft adds an expert's factors to its matrix in every pass, which costs as much as training the matrix.
@@ -65,7 +66,7 @@ class Adapter:
         return tensor._replace(held_as=self._renamed[tensor.held_as], updates=self._updates[tensor.held_as])
 
     def train_heads_and_routers(self) -> None:
-        """They are small, and often new, so they train whole."""
+        """Unfreezes heads and routers whole, since they are small, and often new."""
         for parameter in self._whole:
             parameter.requires_grad_(True)
 
@@ -99,7 +100,3 @@ def _with_product(layer: Any, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
     vars(whole).update(factors, get_param=lambda: weight)
     product: Tensor = whole.get_delta_weight(_NAME)
     return product.add_(weight).contiguous()
-
-
-def _is_router(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Router")

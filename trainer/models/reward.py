@@ -32,7 +32,7 @@ class Calibration(NamedTuple):
 
     @classmethod
     def of(cls, config: PreTrainedConfig, sign: int = 1) -> Self:
-        """For raw scores that were multiplied by `sign`."""
+        """The model's stored calibration, for raw scores that were multiplied by `sign`."""
         mean, std = cls(**getattr(config, "reward_calibration", {}))
         return cls(sign * mean, std)
 
@@ -58,7 +58,7 @@ def scored_class(pretrained: Pretrained, label: str | None = None, setting: str 
 
 
 def log_odds(logits: Tensor, scored: ScoredClass, config: PreTrainedConfig) -> Tensor:
-    """Of one class against the rest. A lone output is that already, and so is a multi-label model's. [S, C] -> [S]"""
+    """The log-odds of one class against the rest. A lone or a multi-label output is that already. [S, C] -> [S]"""
     index, sign = scored
     others = [other for other in range(logits.shape[1]) if other != index]
     if not others or config.problem_type == "multi_label_classification":
@@ -76,14 +76,14 @@ class RewardModel(Network):
 
     @classmethod
     def load(cls, pretrained: Pretrained, label: str | None = None) -> Self:
-        """A trained one, or any other sequence classifier."""
+        """Loads a trained reward model, or any other sequence classifier."""
         model = cls(pretrained.load(AutoModelForSequenceClassification)[0])
         model.scored = scored_class(pretrained, label)
         return model
 
     @classmethod
     def start_from(cls, pretrained: Pretrained) -> Self:
-        """One to train. It gets a new head unless it is a reward model, so no class of a classifier is read."""
+        """Loads one to train. Any but a reward model gets a new head, so no class of a classifier is read."""
         # Transformers refuses to load a config that has one output and a classifier's problem type.
         overrides = {"problem_type": None} if pretrained.config.num_labels > 1 else {}
         model, fresh = pretrained.load(AutoModelForSequenceClassification, new_head=True, num_labels=1, **overrides)
@@ -130,7 +130,7 @@ def _initialise(head: nn.Linear) -> None:
 
 
 def in_fp32(head: nn.Linear, states: Tensor) -> Tensor:
-    """In half precision, close scores would round into ties."""
+    """Applies a head in fp32. In half precision, close scores would round into ties."""
     with torch.autocast(states.device.type, enabled=False):
         bias = None if head.bias is None else head.bias.float()
         return nn.functional.linear(states.float(), head.weight.float(), bias)

@@ -18,7 +18,7 @@ def softmax_statistics(logits: Tensor, targets: Tensor, temperature: float) -> T
 
 
 def fused_softmax_statistics(logits: Tensor, shift: Tensor | None, targets: Tensor, temperature: float) -> Tensor:
-    """The same for `logits + shift`. The logits may be in half precision, and are never written out in fp32."""
+    """`softmax_statistics` of `logits + shift`. Logits in half precision are never written out in fp32."""
     scale = logits.new_full((), 1 / temperature, dtype=torch.float32)  # A tensor, so that any value is one program.
     chosen, mean, normaliser = _compiled()(logits, targets, scale)
     offset = 0 if shift is None else shift[:, 0].float() * scale

@@ -195,5 +195,5 @@ def _with_code(source: ModelSource, files: ModelFiles, whole: Callable[[], Model
 
 
 def _config(files: ModelFiles) -> dict[str, Any]:
-    """Without its choice of kernels, which may name code on the hub."""
+    """What config.json holds, less its choice of kernels, which may name code on the hub."""
     return {key: value for key, value in files.parsed(CONFIG).items() if not key.endswith("_implementation")}

@@ -36,7 +36,7 @@ class ValueModel(Network):
     @classmethod
     @torch.no_grad()
     def start_from(cls, pretrained: Pretrained, label: str | None = None) -> Self:
-        """From a reward model, its first values are the calibrated scores. From a language model they are 0."""
+        """Loads a critic. Its first values are a reward model's calibrated scores, or 0 for a language model."""
         scores = pretrained.is_a("ForSequenceClassification")
         model, _ = pretrained.load(AutoModelForSequenceClassification if scores else AutoModelForCausalLM)
         weight = (model.score if scores else model.get_output_embeddings()).weight

@@ -56,7 +56,7 @@ def _network(role: Role, settings: TrainSettings, origin: Origin) -> Network:
 
 
 def _config(setting: str, settings: TrainSettings, origin: Origin) -> PreTrainedConfig:
-    """Of an input, as a mixture of experts if this stage or one before it makes it that."""
+    """An input's configuration. It is a mixture's if this stage or an earlier one turns the model into one."""
     source, earlier = origin(getattr(settings, setting))
     config = config_of(source)
     for experts in filter(None, (each.experts() for each in (*earlier, settings))):

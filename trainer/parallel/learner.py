@@ -128,7 +128,7 @@ class Learner(ABC):
         return typing.cast(Weights, filter(lambda pair: pair[1] is not None, self._gathered(torch.device(device))))
 
     def weights_on_every_rank(self) -> Weights:
-        """The same tensors for a rollout engine. Each reaches every rank's device before the next is gathered."""
+        """`whole_weights` for a rollout engine. Each tensor reaches every rank's device before the next is gathered."""
         world = self.world
         for name, own in self._gathered(world.device):
             like = self.network.plain[name].like
@@ -183,11 +183,11 @@ class Learner(ABC):
 
     @abstractmethod
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
-        """One pass, and the gradient of its `loss` times `factor`. After the last, the ranks have averaged theirs."""
+        """Runs one pass, and adds the gradient of its `loss` times `factor`. The last averages over the ranks."""
 
     @abstractmethod
     def _update(self, lr: float) -> float:
-        """`step`, but for the counters. Under fp16, a gradient that overflowed changes nothing."""
+        """Does all of `step` but the counting. Under fp16, a gradient that overflowed changes nothing."""
 
     @abstractmethod
     def _weights(self) -> list[Piece]:

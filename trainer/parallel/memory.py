@@ -54,7 +54,7 @@ def state_memory(
 
 
 def mesh_memory(experts: ParameterCount, others: ParameterCount, mesh: Mesh, zero_stage: int, half: bool) -> Memory:
-    """The same under one of the moe stage's plugins, whose pipeline stages hold about equal parts."""
+    """`state_memory` under one of the moe stage's plugins, whose pipeline stages hold about equal parts."""
 
     def held(parameters: ParameterCount, parts: int, copies: int) -> float:
         trained = 4 + sum(size / copies if zero_stage >= stage else size for stage, size in ((1, 8), (2, 4)))

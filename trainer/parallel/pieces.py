@@ -83,7 +83,7 @@ class Gatherer:
                 dist.send(self.held[name][span].to(self.device, torch.float32), group=self.world.channel, group_dst=0)
 
     def receive(self, name: str, shape: torch.Size) -> Tensor:
-        """In fp32. Where the leader holds all of it, this may be a view."""
+        """Returns a whole tensor in fp32. Where the leader holds all of it, this may be a view."""
         if (own := self.held[name].get(range(shape.numel()))) is not None and len(self.senders[name]) == 1:
             return own.to(self.device, torch.float32).view(shape)
         if sum(map(len, self.senders[name])) != shape.numel():

@@ -35,7 +35,7 @@ _DTYPE = torch.float32
 
 
 def snapshot(pieces: Sequence[Piece], counters: Mapping[str, Any], rank: int) -> Writer:
-    """One safetensors file a rank, with a key `<name>@<start>` for each piece that it owns."""
+    """Copies a rank's own pieces. Returns a function that writes them as safetensors, with keys `<name>@<start>`."""
     copies = {f"{p.name}@{p.start}": p.values.to("cpu", _DTYPE, copy=True) for p in pieces if p.owned}
 
     def write(location: Location) -> dict[str, FileEntry]:
@@ -165,7 +165,7 @@ class _Reader:
                 target[part.start - span.start : part.stop - span.start] = content[part.start - start :][: len(part)]
 
     def _seems_needed(self, file: str) -> bool:
-        """For a file whose only checksum is that of the whole. Its head, read unchecked, can only rule it out."""
+        """Whether to fetch a file that has only one checksum. Its head is read unchecked, so can only rule it out."""
         location = self.checkpoint.location
         size = head_size(location.read_range(file, range(LENGTH_BYTES)) or b"")
         if size > self.checkpoint.manifest.files[file].size:

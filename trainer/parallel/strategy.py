@@ -91,7 +91,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def passes(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
-        """For passes without gradients. All ranks enter, and each may run any number."""
+        """Gives a function that runs passes without gradients. All ranks enter, and each may run any number."""
 
     @contextlib.contextmanager
     def decoding(self, network: Network, tokens: int) -> Iterator[Decoding]:
@@ -149,7 +149,7 @@ class Strategy(ABC):
         return group({index: samples[index] for index in mine}, tokens, self.micro_batch_samples)
 
     def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
-        """One result for each sample, each computed once. A call of `compute` is one pass through the network."""
+        """Computes a result for each sample, on one rank each. A call of `compute` is one pass through the network."""
         results: dict[int, R] = {}
         groups = self.micro_batches(network, samples)
         with self.passes(network) as run:
@@ -160,7 +160,7 @@ class Strategy(ABC):
 
     @contextlib.contextmanager
     def in_lockstep(self, network: Network, run: RunPass) -> Iterator[RunPass]:
-        """For a network whose every pass needs all ranks: one that has finished makes idle passes until all have."""
+        """Runs passes that each need all ranks. A rank that has finished makes idle passes until all have."""
 
         def announced(compute: Callable[[], R]) -> R:
             self.world.any(True)

@@ -94,6 +94,6 @@ def _backend(device: torch.device) -> str:
 
 
 def _keep_collectives_on_loopback() -> None:
-    """It overrides these variables, which a site sets for the jobs that span machines."""
+    """Overrides the interfaces that a site names for its jobs that span machines."""
     interface = "lo" if sys.platform == "linux" else "lo0"
     os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)

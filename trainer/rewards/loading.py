@@ -1,4 +1,4 @@
-"""From a setting's value to a reward of either kind."""
+"""Opens the reward that a setting names, which is a model or a function."""
 
 import functools
 from collections.abc import Callable

@@ -51,7 +51,7 @@ class _Trained:
         return self.strategy.fuse_if_worthwhile(tokens)
 
     def learn(self, objectives: Sequence[Objective], lr: float) -> Metrics:
-        """One optimizer step on the sum of the objectives' losses."""
+        """Takes one optimizer step on the sum of the objectives' losses."""
         device = self.strategy.device
         results = [self.learner.backward(loss(samples, device), samples) for loss, samples in objectives if samples]
         metrics = {name: value for result in results for name, value in result.items()}
@@ -137,12 +137,12 @@ class Roles(types.SimpleNamespace):
     world: World  # The processes that run the algorithm.
 
     def wait(self, *answers: *Answers) -> tuple[*Answers]:
-        """The answers themselves. Roles that live apart work side by side until this returns."""
+        """Returns the values of the answers. Roles in other processes work side by side until then."""
         return answers
 
     @classmethod
     def colocated(cls, specs: Mapping[str, RoleSpec], settings: OnPolicySettings, strategy: Strategy) -> Self:
-        """All of them in each process. The actor's spec comes first."""
+        """Builds all the roles in this process. The actor's spec must come first."""
         roles: dict[str, Any] = {}
         for name, (build, pretrained) in specs.items():
             shares_the_actor = name == "reference" and settings.lora_rank

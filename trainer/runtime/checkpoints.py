@@ -30,7 +30,7 @@ class Trained(Protocol):
 
 
 class Stateful(Protocol):
-    """A few JSON values, the same on every rank."""
+    """Something whose state is a few JSON values, the same on every rank."""
 
     def state_dict(self) -> dict[str, Any]: ...
 

@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.log import Progress, log
 
 
 def log_to_console() -> None:
-    """For a program of ours to call when it starts. The root logger, which KFP also sets up, then gets nothing."""
+    """Each of our programs calls this as it starts. The root logger, which KFP also sets up, then gets nothing."""
     log.handlers, log.propagate = [_Console()], False
     log.setLevel(logging.DEBUG)
 

@@ -1,4 +1,4 @@
-"""Holds a stage to the GPUs that it asked for. Without them it would train on the CPU, for weeks and without a word."""
+"""Checks that a stage has the GPUs that it asked for. Without them it would silently train on the CPU, for weeks."""
 
 from kfp_rlhf.trainer.errors import RlhfError, first_line
 
@@ -6,7 +6,7 @@ GPUS_VARIABLE = "RLHF_GPUS"
 
 
 def require_gpus(asked: int) -> None:
-    """It is no InputError, since a job that starts again may get a sound node."""
+    """Missing GPUs are no InputError, since a job that starts again may get a working node."""
     if not asked:
         return
     import torch

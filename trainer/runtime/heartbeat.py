@@ -33,7 +33,8 @@ def heartbeat() -> Iterator[None]:
         yield
         heart.done = True
     finally:
-        heart.close()
+        heart.ended.set()
+        heart.beating.join(heart.seconds / 4)
 
 
 class _Heartbeat:
@@ -52,10 +53,6 @@ class _Heartbeat:
         self.beating = threading.Thread(target=self._beat, daemon=True)
         self.beating.start()
         threading.Thread(target=self._listen, daemon=True).start()
-
-    def close(self) -> None:
-        self.ended.set()
-        self.beating.join(self.seconds / 4)
 
     def _beat(self) -> None:
         with contextlib.suppress(RuntimeError):  # Then all counts stand still.

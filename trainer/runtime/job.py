@@ -1,4 +1,4 @@
-"""From settings to a job: find the inputs, fingerprint the work, and name the output. Imports no torch."""
+"""Plans a job: finds the inputs, fingerprints the work, and names the output. Imports no torch."""
 
 import contextlib
 import functools

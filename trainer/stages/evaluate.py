@@ -54,7 +54,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     kl = baseline.kl_of(candidate, baseline.answer(engine_for, strategy), strategy)
     if "base" in sides:
         sides["base"].answer(engine_for, strategy)
-    texts = {name: side.texts() for name, side in sides.items()}
+    texts = {name: [side.renderer.text(reply.ids) for reply in side.replies] for name, side in sides.items()}
     judged = load_judge(strategy).score(prompts, list(zip(*texts.values(), strict=True)))
     scores = {name: [row[place] for row in judged] for place, name in enumerate(sides)}
 
@@ -81,7 +81,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
 
 
 class _Side:
-    """One of the models. Its weights are in memory only while it answers."""
+    """One of the models that are compared. Its weights are in memory only while it answers."""
 
     def __init__(self, job: Job[EvaluateSettings], name: str, prompts: list[PromptRow], fallback: str) -> None:
         self.name, self.settings = name, job.settings
@@ -116,9 +116,6 @@ class _Side:
         examples = [Example.of(prompt, reply.ids) for prompt, reply in zip(self.prompts, other.replies, strict=True)]
         here = scoring.logprobs(model, examples, strategy, self.settings.temperature)
         return mean([sum(reply.logprobs) - own.sum().item() for reply, own in zip(other.replies, here, strict=True)])
-
-    def texts(self) -> list[str]:
-        return [self.renderer.text(reply.ids) for reply in self.replies]
 
     def describe(self, scores: list[float]) -> Metrics:
         return self.loss | {

@@ -50,7 +50,7 @@ def open_model(job: Job[SupervisedSettings]) -> Pretrained:
 
 
 def fit(job: Job[SupervisedSettings], method: Method[N, T], folder: Path, measure_start: bool = False) -> Fitted[N, T]:
-    """With `measure_start`, each held-out metric is also taken before training, as `NAME_before`."""
+    """Trains by the method. With `measure_start`, held-out metrics are also taken first, as `NAME_before`."""
     settings, strategy, [kind] = job.settings, strategy_for(job.settings), job.settings.kinds()
     data = Dataset(f"training {KINDS[kind].rows}", job.data.records(kind, "train"), method.render).require_rows()
     heldout = Dataset(f"held-out {KINDS[kind].rows}", job.data.records(kind, "heldout"), method.render)

@@ -119,7 +119,7 @@ def _view(renderer: Renderer, sequence: Example) -> dict[str, Any]:
 
 
 def _distribution(lengths: Sequence[int], room: int) -> Metrics:
-    """Of sorted lengths. The bins double, and one of them ends at `room`."""
+    """The percentiles and histogram of sorted lengths. The bins double, and one of them ends at `room`."""
     if not lengths:
         return {"lengths": {}, "histogram": []}
     ends = sorted({room >> shift for shift in range(5)} - {0})

@@ -81,16 +81,7 @@ def test_a_fused_mixture_in_bf16_has_the_same_losses_and_warns_of_nothing(tiny_m
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(6))
     values = {"model": tiny_model("mixtral"), "data": data, "heldout_fraction": 0, "batch_size": 3, "precision": "bf16"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
-    command = [
-        sys.executable,
-        "-m",
-        "kfp_rlhf.pipelines",
-        "moe",
-        *flags,
-        "--use-kernels",
-        "--output",
-        tmp_path / "fused",
-    ]
+    command = [sys.executable, "-m", "kfp_rlhf.pipelines", "moe", *flags, "--use-kernels", f"--output={tmp_path}/fused"]
     assert "Warning" not in subprocess.run(command, check=True, capture_output=True, text=True).stderr
     fused, plain = Artifact.open(str(tmp_path / "fused")), run("moe", tmp_path / "plain", **values)
     assert curve(fused) == pytest.approx(curve(plain), abs=0.02)
@@ -114,6 +105,7 @@ for width in [*range(8, 8 + {shapes}), 8]:
     assert said.count("create:cache_miss,cpu,convolution") == shapes + built_again
 
 
+@pytest.mark.slow
 def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, monkeypatch):
     graphs = []
     torch.compiler.reset()
@@ -127,7 +119,7 @@ def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, 
     assert_same_result(fused, run("moe", tmp_path / "plain", **values))
 
 
-@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
+@pytest.mark.parametrize("stage", ["sft", "reward", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_by_default_only_a_run_that_is_long_enough_is_fused(six_steps, tmp_path, monkeypatch, stage):
     compiled, model = [], LanguageModel.load(opened(six_steps(stage)["model"]))
     monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)

@@ -13,7 +13,7 @@ from tests import oracle, ranks, tiny
 from tests.meddling import meddling
 from tests.stages import assert_same_result, assert_same_weights, model_of, run
 
-pytestmark = pytest.mark.invariant(number=42)
+pytestmark = [pytest.mark.slow, pytest.mark.invariant(number=42)]
 RIGHT, WRONG = "the sun is hot", "bad"
 HOT = {"temperature": 2, "lr": 0.03}
 
@@ -119,7 +119,6 @@ def test_the_check_leaves_a_hot_run_that_helps_exactly_as_it_is(start, settings,
     assert_same_weights(checked, run("ppo", tmp_path / "unchecked", **settings), tolerance=0)
 
 
-@pytest.mark.slow
 def test_two_ranks_decide_as_one_does(start, settings, tmp_path):
     cases = {"certain": {"temperature": 0.01}, "spoiled": {"lr": 0.1, "max_steps": 1}, "mended": {"lr": 1e-4}}
     cases["hot"] = HOT

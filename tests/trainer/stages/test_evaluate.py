@@ -3,30 +3,10 @@ import statistics
 import pytest
 import torch
 
-from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.tools.inference import generate, score
 from tests import oracle, tiny
-from tests.stages import model_of, opened, run
-
-PROMPTS = [{"prompt": f"{number} hello"} for number in range(30)]
-
-
-@pytest.fixture(scope="module")
-def models(tiny_model, tmp_path_factory):
-    """One model that says "good", one that says "bad cat", and a judge that knows which is better."""
-    folder, base = tmp_path_factory.mktemp("models"), tiny_model("gpt2")
-
-    def train(stage, name, **columns):
-        data = tiny.write_rows(folder / f"{name}.jsonl", [row | columns for row in PROMPTS])
-        return run(stage, folder / name, model=base, data=data, lr=1e-2, max_steps=40, lr_schedule="constant").uri
-
-    return {
-        "good": train("sft", "good", completion="good"),
-        "bad": train("sft", "bad", completion="bad cat"),
-        "judge": train("reward", "judge", chosen="good", rejected="bad cat"),
-    }
+from tests.stages import PROMPTS, opened, run
 
 
 @pytest.fixture
@@ -182,31 +162,3 @@ def test_one_score_that_is_not_finite_fails_the_candidate(evaluate, judges):
 def test_a_judge_that_does_not_work_is_named(evaluate, judges, name, message):
     with pytest.raises(RlhfError, match=f"judges.py:{name} .*{message}"):
         evaluate("good", "bad", judge=f"{judges}:{name}")
-
-
-def test_generate_gives_a_reply_that_depends_on_the_seed(models, tiny_model):
-    assert generate(GenerateSettings(model=models["bad"], temperature=0.2), "7 hello") == {
-        "reply": "bad cat",
-        "tokens": 3,
-        "stopped": True,
-    }
-    replies = [generate(GenerateSettings(model=tiny_model("llama"), seed=seed), "hello") for seed in (0, 0, 1)]
-    assert replies[0] == replies[1] != replies[2]
-
-
-def test_score_keeps_every_row_in_order_and_says_why_one_has_no_score(models, tmp_path):
-    rows = [{"prompt": "1 hello", "completion": text} for text in ("bad cat", "", "good", "good")]
-    result = score(ScoreSettings(model=models["judge"], data=tiny.write_rows(tmp_path / "rows.jsonl", rows)))
-    bad, empty, good, again = result["rows"]
-    assert bad["score"] < 0 < good["score"] == pytest.approx(again["score"], abs=1e-3)
-    assert empty["dropped"] == "empty_reply"
-    assert empty["row"].endswith("rows.jsonl, line 2")
-    with pytest.raises(InputError, match="prompts with no replies"):
-        score(ScoreSettings(model=models["judge"], data=tiny.write_rows(tmp_path / "prompts.jsonl", PROMPTS)))
-
-
-def test_score_on_prepared_data_gives_the_stages_held_out_accuracy(tiny_model, tmp_path):
-    data = run("prepare", tmp_path / "data", preferences=tiny.write_rows(tmp_path / "a", tiny.pairs(200))).uri
-    trained = run("reward", tmp_path / "out", model=tiny_model("gpt2"), data=data, max_steps=1)
-    result = score(ScoreSettings(model=model_of(trained), data=data, precision="fp32"))
-    assert 0 < result["accuracy"] == trained.metrics["heldout_accuracy"] < 1

@@ -61,8 +61,8 @@ def test_every_step_has_the_documented_figures(tiny_model, ppo):
 
 
 @pytest.mark.parametrize(("temperature", "warnings"), [(1e-6, 1), (0.7, 0)])
-def test_a_policy_that_never_varies_its_reply_is_pointed_out_once(base, ppo, capfd, temperature, warnings):
-    ppo(base, temperature=temperature, max_steps=2)
+def test_a_policy_that_never_varies_its_reply_is_pointed_out_once(tiny_model, ppo, capfd, temperature, warnings):
+    ppo(tiny_model("llama"), temperature=temperature, max_steps=2)
     assert capfd.readouterr().err.count("The policy tries only one reply") == warnings
 
 

@@ -109,6 +109,7 @@ def test_calibrated_scores_have_mean_0_and_deviation_1_and_the_constants_travel(
     assert (statistics.fmean(scores), statistics.pstdev(scores)) == pytest.approx((0, 1), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.invariant(number=18)
 def test_true_labels_are_learned_and_random_ones_give_chance(base, reward):
     rows, coin = tiny.pairs(600), random.Random(0)

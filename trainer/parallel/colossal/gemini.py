@@ -137,7 +137,7 @@ class GeminiLearner(BoostedLearner):
 
 
 def _through(wrapper: Any, compute: Callable[[], R]) -> R:
-    """One pass. Gemini's results are of its own tensor class, which changes what operations in place do."""
+    """Runs one pass, and returns plain tensors. Gemini's own tensor class changes what operations in place do."""
     plain: R = tree_map_only(Tensor, _plain, wrapper(compute))
     return plain
 
@@ -165,10 +165,6 @@ class CopiesForViews(ColoParamOpHook):  # type: ignore[misc]
 
 def _unshared(operation: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     result = operation(*arguments, **options)
-    if isinstance(result, Tensor) and any(isinstance(each, Tensor) and _shared(each, result) for each in arguments):
-        return result.clone()
-    return result
-
-
-def _shared(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+    storages = (each.untyped_storage().data_ptr() for each in arguments if isinstance(each, Tensor))
+    is_view = isinstance(result, Tensor) and result.untyped_storage().data_ptr() in storages
+    return result.clone() if is_view else result

@@ -20,7 +20,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def form(cls, world: World, mesh: Mesh, per_node: int | None) -> Self:
-        """All ranks call this. With `per_node`, the exchange is hierarchical where the experts span nodes."""
+        """All ranks form the groups together. With `per_node`, an exchange that spans nodes takes two hops."""
         formed: dict[str, World] = {}
 
         def among(rows: Tensor) -> World:

@@ -57,7 +57,7 @@ class LocalLayers(nn.Module):
         for block in blocks[: own[0]]:
             block.forward = self._earlier_block
         for skipped in (*blocks[own[-1] + 1 :], *([] if self.is_last else [body.norm])):
-            skipped.forward = _unchanged
+            skipped.forward = lambda states, *_, **__: states
         if not self.is_first:
             body.get_input_embeddings().forward = self._earlier_embeddings
         body.register_forward_hook(self._after_the_blocks, with_kwargs=True)
@@ -74,7 +74,7 @@ class LocalLayers(nn.Module):
             self._received = torch.empty(0)
 
     def _earlier_embeddings(self, tokens: Tensor) -> Tensor:
-        """Only their shape is used."""
+        """Stands in for the embeddings of the first stage. Only their shape is used."""
         return self._received.new_zeros(()).expand(*tokens.shape, self.width)
 
     def _earlier_block(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -88,10 +88,6 @@ class LocalLayers(nn.Module):
             output["router_logits"] = routers
         if not self.is_last:
             raise _HandedOn(torch.cat([states, *routers], dim=1).float())
-
-
-def _unchanged(states: Tensor, *_: Any, **__: Any) -> Tensor:
-    return states
 
 
 class Pipelined(ExpertParallel):

@@ -49,7 +49,7 @@ class _Sequence(ConversionOps):
 
     @property
     def reverse_op(self) -> "_Sequence":
-        """For the export, which has the checkpoint's keys."""
+        """The export converts back with it, to the checkpoint's keys."""
         return _Sequence([operation.reverse_op for operation in reversed(self.operations)])
 
 

@@ -28,10 +28,6 @@ class Promise(NamedTuple):
 
     answers: dict["ray.ObjectRef[Any]", str]
 
-    @property
-    def first(self) -> "ray.ObjectRef[Any]":
-        return next(iter(self.answers))
-
 
 class Group:
     def __init__(self, role: str, shape: GroupShape, placement: Placement) -> None:
@@ -51,8 +47,8 @@ class Group:
         self.life = self.ask("live")
 
     def ask(self, method: str, *arguments: Any, first_only: bool = False) -> Promise:
-        """Every argument goes by reference: it is stored once for all ranks, and a promise never comes by here."""
-        references = [each.first if isinstance(each, Promise) else ray.put(each) for each in arguments]
+        """Every argument goes by reference: it is stored once for all ranks. A promise's value skips the driver."""
+        references = [next(iter(each.answers)) if isinstance(each, Promise) else ray.put(each) for each in arguments]
         workers = list(self.workers.items())[: 1 if first_only else None]
         return Promise({getattr(worker, method).remote(*references): name for name, worker in workers})
 

@@ -50,7 +50,7 @@ class RemoteRoles(Roles):
 
 
 class RemoteRole:
-    """It has the methods of the role's own class, and each gives a promise."""
+    """A proxy for a role on Ray. It has the methods of the role's own class, and each returns a promise."""
 
     def __init__(self, role: str, group: Group) -> None:
         self.role, self.group = role, group

@@ -21,7 +21,7 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, network: Network) -> Self:
-        """Of a network that no strategy has placed."""
+        """Counts them for a network that no strategy has placed."""
         config = network.model.config.get_text_config()
         stacked = {weight for experts in experts_in(network) for weight in experts.parameters(recurse=False)}
         # Of a stack of experts, a token visits only a few.
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
         return cls(sum(visited), head, 2 * width * config.num_hidden_layers)
 
     def forward(self, examples: Iterable[Example]) -> float:
-        """With a KV cache, writing a reply takes the same."""
+        """The FLOPs of a forward pass. With a KV cache, writing a reply takes as many."""
         return 2 * sum(
             self.token * len(e) + self.target * e.targets + self.pair * len(e) * (len(e) + 1) / 2 for e in examples
         )
