@@ -4,15 +4,15 @@ torchrun --nproc-per-node N -m tests.ranks CASES.json [--real-chunks] [--vllm-st
 """
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
-import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kfp_rlhf.trainer.generation import sampler
 from kfp_rlhf.trainer.models import language
@@ -38,20 +38,25 @@ def launch(folder, processes, cases, program=__name__, flags=()):
 
 @contextlib.contextmanager
 def counting_gathers():
-    """Gives a list that gets an entry for each all-gather that reaches a process group."""
+    """Gives a list that gets an entry for each all-gather of tensors."""
     calls = []
 
-    class Counter(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            calls.extend([operation] * ("allgather" in str(operation)))
-            return operation(*arguments, **options or {})
+    def counted(real):
+        return lambda *arguments, **options: calls.append(real) or real(*arguments, **options)
 
-    with contextlib.nullcontext() if torch.cuda.is_available() else Counter():
+    names = [name for name in ("all_gather", "all_gather_into_tensor", "all_gather_single") if hasattr(dist, name)]
+    with mock.patch.multiple(dist, **{name: counted(getattr(dist, name)) for name in names}):
         yield calls
+
+
+def share_one_group_for_checkpoints():
+    """An idle group's thread still polls, and each case would leave one behind."""
+    World.for_another_thread = functools.cache(World.for_another_thread)
 
 
 def main(path, real_chunks):
     World.join()
+    share_one_group_for_checkpoints()
     if not real_chunks:  # As with a real vocabulary, the ranks' logits then come in unequal numbers of chunks.
         language._LOGITS_AT_ONCE = 1000
     seen = {}
@@ -59,7 +64,7 @@ def main(path, real_chunks):
 
     def spy_on_generation(self, decoder, prompts, *rest):
         seen[name]["generated"] += [prompts] if prompts else []
-        with counting_gathers() if "uneven" in name else contextlib.nullcontext([]) as gathers:  # It is slow.
+        with counting_gathers() as gathers:
             yield from decode(self, decoder, prompts, *rest)
         seen[name]["gathers_while_sampling"] += len(gathers)
 

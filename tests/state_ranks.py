@@ -20,7 +20,7 @@ from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages import execute
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder
-from tests import expert_ranks
+from tests import expert_ranks, ranks
 from tests.meddling import meddling
 from tests.stages import settings_of
 
@@ -88,6 +88,7 @@ def watched(output, rank, stop_before=None, slow_rank=None, poisoned_rank=None, 
 
 def main(path):
     world, seen = World.join(), {}
+    ranks.share_one_group_for_checkpoints()
     state_files.BLOCK_BYTES, state_files._REPORT_SECONDS = BLOCK_BYTES, 0.05
     for name, (stage, values, start, watch) in json.loads(path.read_text()).items():
         output = path.parent / name

@@ -48,6 +48,7 @@ IN_BF16 += [(GEMINI[0], "reward-lora-tokens-bf16 llama")]
 IN_BF16 += [(strategy, "sft-decayed-bf16 gpt2") for strategy in ENGINES]
 
 SLICING = "reward-bf16 deberta-v2"
+UNEVEN, SHORT_CHECK = "ppo-hot-bf16 terse", {"replies_checked": 4}  # These cases sample one reply at a time.
 ONE_STEP = {"max_steps": 1, "keep_checkpoint": True}
 OVERFLOWING, RESUMED, RESUMED_IN_BF16 = "sft-fp16 llama", "sft-decayed gpt2", "sft-decayed-bf16 gpt2"
 
@@ -70,8 +71,8 @@ def launched(case, tmp_path_factory):
     for strategy, name in [*IN_FP32, *IN_BF16, ("ddp", "ppo gpt2"), (GEMINI[0], SLICING)]:
         add(f"{strategy} {name}", strategy, name)
     for strategy in ("fsdp", GEMINI[0]):
-        add(f"{strategy} uneven", strategy, "ppo-hot-bf16 terse", sampler_batch_size=1)
-        add(f"{strategy} uneven tight", strategy, "ppo-hot-bf16 terse", {"free_bytes": 0}, sampler_batch_size=1)
+        add(f"{strategy} uneven", strategy, UNEVEN, SHORT_CHECK, sampler_batch_size=1)
+        add(f"{strategy} uneven tight", strategy, UNEVEN, SHORT_CHECK | {"free_bytes": 0}, sampler_batch_size=1)
     for strategy in EXACT + GEMINI:
         add(f"{strategy} clipped", strategy, RESUMED_IN_BF16, **ONE_STEP)
     for strategy in ENGINES:
@@ -83,6 +84,13 @@ def launched(case, tmp_path_factory):
             run(stage, folder / f"{strategy} {name} relayed", save_interval=1, **values)
         relay(f"{strategy} {name} relayed", name, (2, strategy))
     return folder, ranks.launch(folder, 2, cases)
+
+
+@pytest.fixture(scope="module")
+def uneven_alone(case, tmp_path_factory):
+    stage, values = case(UNEVEN)
+    with meddling(**SHORT_CHECK):
+        return run(stage, tmp_path_factory.mktemp("uneven") / "out", **values)
 
 
 @pytest.fixture
@@ -179,7 +187,9 @@ def test_sharded_weights_are_gathered_once_for_a_rollout_if_they_fit(launched, s
 @pytest.mark.slow
 @pytest.mark.parametrize("memory", ["uneven", "uneven tight"])
 @pytest.mark.parametrize("strategy", ["fsdp", GEMINI[0]])
-def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(launched, result, alone, strategy, memory):
+def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(
+    launched, result, uneven_alone, strategy, memory
+):
     def passes(rank):
         prompts = [prompt for group in rank["generated"] for prompt in group]
         replies = [(e["ids"][: -len(e["values"])], len(e["values"])) for e in rank["experience"]]
@@ -187,7 +197,7 @@ def test_sharded_ranks_whose_replies_end_at_different_times_do_not_hang(launched
 
     one, other = (passes(rank[f"{strategy} {memory}"]) for rank in launched[1])
     assert 0 < one != other > 0
-    assert_same_within_rounding(result(strategy, memory), alone("ppo-hot-bf16 terse"))
+    assert_same_within_rounding(result(strategy, memory), uneven_alone)
 
 
 @pytest.mark.parametrize(
