@@ -17,6 +17,14 @@ def _quick_garbage_collection():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _keep_the_fork_server_in_use():
+    """ColossalAI and Ray set these, and the fork server starts no process whose such variables differ from its own."""
+    yield
+    for name in ("CUDA_DEVICE_MAX_CONNECTIONS", "PYTHONBREAKPOINT"):
+        os.environ.pop(name, None)
+
+
 @pytest.fixture(scope="session")
 def six_steps(tiny_model, reward_model, tmp_path_factory):
     """Gives a training stage's settings for two epochs of three steps, with a checkpoint after each step."""
