@@ -7,11 +7,11 @@ ON_RAY = {"placement": "ray", "num_actor_nodes": 3, "num_gpus_per_node": 2, "str
 
 
 def test_each_group_has_its_own_size_and_strategy():
-    groups = loose_settings(**ON_RAY, num_reward_nodes=2, initial_strategy="ddp").groups()
+    groups = loose_settings(**ON_RAY, num_reward_nodes=2, initial_strategy="ddp").ray_groups()
     sizes = {role: (shape.size, shape.strategy) for role, shape in groups.items()}
     assert sizes == {"actor": (6, "fsdp"), "critic": (2, "fsdp"), "reference": (2, "ddp"), "reward_model": (4, "fsdp")}
-    assert "reference" not in loose_settings(**ON_RAY, num_initial_nodes=0, lora_rank=2).groups()
-    assert loose_settings().groups() == {}
+    assert "reference" not in loose_settings(**ON_RAY, num_initial_nodes=0, lora_rank=2).ray_groups()
+    assert loose_settings().ray_groups() == {}
 
 
 def test_where_the_roles_live_is_not_in_the_fingerprint():

@@ -38,7 +38,7 @@ def assert_vllm_kept_up(artifact, tolerance=1e-4):
 
 @pytest.mark.invariant(number=38)
 @pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "mixtral"])
+@pytest.mark.parametrize("architecture", [pytest.param("gpt2", marks=pytest.mark.slow), "llama", "mixtral"])
 def test_vllm_has_the_weights_of_each_step(ppo, tiny_model, tmp_path, architecture, lora_rank):
     values = {"model": tiny_model(architecture), "lora_rank": lora_rank, "lr": 1e-2}
     assert_vllm_kept_up(run("ppo", tmp_path / "out", **ppo | values))
@@ -107,6 +107,7 @@ def test_the_gradient_is_weighted_by_the_truncated_ratio_and_all_else_is_the_tra
     assert 0.1 < figures["truncated_fraction"] < 0.9
 
 
+@pytest.mark.slow
 def test_ppo_says_that_a_policy_has_no_choice_only_when_it_has_none(ppo, tmp_path, capfd):
     data = tiny.write_rows(tmp_path / "same.jsonl", [{"prompt": f"{n} hello", "completion": "good"} for n in range(16)])
     rote = run("sft", tmp_path / "rote", model=ppo["model"], data=data, lr=1e-2, max_steps=40, lr_schedule="constant")

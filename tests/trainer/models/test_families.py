@@ -18,6 +18,7 @@ def changed(before, after):
     return statistics.fmean((old[name] != new[name]).float().mean().item() for name in new)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", POLICIES)
 def test_a_policy_learns_from_instructions_and_then_from_a_smaller_critic(tiny_model, reward_model, tmp_path, family):
     rows = tiny.conversations(10)

@@ -23,7 +23,7 @@ def together(request, case, tmp_path_factory):
 
 @pytest.mark.invariant(number=8)
 @pytest.mark.invariant(number=17)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("lora" in name)) for name in NAMES])
 def test_the_micro_batch_size_changes_nothing(case, alone, tmp_path, name):
     stage, values = case(name)
     assert_same_result(run(stage, tmp_path / "out", micro_batch_tokens=1, **values), alone(name))

@@ -39,6 +39,7 @@ def untrained(folder, form, tokenizer=None, **options):
     return str(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "form", "tied"),
     [("sft", "equal", False), ("sft", "zeros", True), ("sft", "mean", False), ("moe", "noisy", True)],

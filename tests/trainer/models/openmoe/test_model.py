@@ -86,6 +86,8 @@ def test_a_capacity_factor_is_refused_among_several_processes(adopted):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     model = AutoModelForCausalLM.from_pretrained(adopted, capacity_factor=2.0)
+    if torch.distributed.is_initialized():  # An engine in an earlier test has left its group of one.
+        torch.distributed.destroy_process_group()
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
         with pytest.raises(InputError, match="in one process only"):
