@@ -1,9 +1,28 @@
 import functools
+import gc
+import os
+import sys
+from unittest.mock import patch
 
 import pytest
 
 from tests import tiny
-from tests.stages import run
+from tests.stages import PROMPTS, VLLM_STAND_IN, run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """A collection that walks all of torch and transformers takes 0.4 s, and many tests cause one."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_fork_server_in_use():
+    """ColossalAI and Ray set these, and the fork server starts no process whose such variables differ from its own."""
+    yield
+    for name in ("CUDA_DEVICE_MAX_CONNECTIONS", "PYTHONBREAKPOINT"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +44,29 @@ def six_steps(tiny_model, reward_model, tmp_path_factory):
 def unbroken(six_steps, tmp_path_factory):
     """Gives the artifact of those six steps, where nothing went wrong."""
     return functools.cache(lambda stage: run(stage, tmp_path_factory.mktemp("unbroken") / "out", **six_steps(stage)))
+
+
+@pytest.fixture(scope="session")
+def models(tiny_model, tmp_path_factory):
+    """One model that says "good", one that says "bad cat", and a judge that knows which is better."""
+    folder, base = tmp_path_factory.mktemp("models"), tiny_model("gpt2")
+
+    def train(stage, name, **columns):
+        data = tiny.write_rows(folder / f"{name}.jsonl", [row | columns for row in PROMPTS])
+        return run(stage, folder / name, model=base, data=data, lr=1e-2, max_steps=40, lr_schedule="constant").uri
+
+    return {
+        "good": train("sft", "good", completion="good"),
+        "bad": train("sft", "bad", completion="bad cat"),
+        "judge": train("reward", "judge", chosen="good", rejected="bad cat"),
+    }
+
+
+@pytest.fixture
+def vllm_stand_in(monkeypatch):
+    """Installs it as `vllm` in this process, not yet imported."""
+    monkeypatch.syspath_prepend(VLLM_STAND_IN)
+    with patch.dict(os.environ):
+        yield
+    for name in ("vllm", "vllm.platforms"):
+        sys.modules.pop(name, None)

@@ -9,11 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedModel,
+)
 
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.export import export_policy
+from kfp_rlhf.trainer.models.export import Export
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
@@ -26,7 +32,7 @@ _COMMON_TOKENS = 1024  # A vocabulary lists its most frequent tokens first.
 
 
 class Predictions(NamedTuple):
-    """Of a batch's N targets. The [N, vocabulary] logits are computed in chunks that fit in memory."""
+    """What a model says of a batch's N targets. The [N, vocabulary] logits are computed in chunks that fit."""
 
     logprobs: Tensor  # [N]
     mean_logprobs: Tensor  # [N], over the vocabulary, for label smoothing
@@ -47,6 +53,7 @@ def require_causal(pretrained: Pretrained) -> Pretrained:
 class LanguageModel(Network):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
+        self._logits_scaling: float = getattr(model.config, "logits_scaling", 1.0)
         head = model.get_output_embeddings()
         if self.packed:  # The head of each such architecture is a linear layer with no bias.
             head.forward = functools.partial(_project, head)
@@ -74,11 +81,15 @@ class LanguageModel(Network):
         return self._scaled(self.model.get_output_embeddings()(states))
 
     def export(self, pretrained: Pretrained, folder: Path, weights: Weights | None = None) -> None:
-        export_policy(self, pretrained, folder, weights)
-
-    @property
-    def _logits_scaling(self) -> float:
-        return getattr(self.model.config, "logits_scaling", 1.0)
+        """Transformers' `generate` will stop where training taught the model to."""
+        export = Export(self, weights)
+        model = export.skeleton
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError:  # Transformers refuses to save the contradictory sampling options of published models.
+            model.generation_config = GenerationConfig.from_model_config(model.config)
+        model.generation_config.eos_token_id = list(pretrained.renderer.stop_ids)
+        export.write(pretrained.tokenizer, folder)
 
     def _scaled(self, logits: Tensor) -> Tensor:
         return logits.float() if self._logits_scaling == 1 else logits.float() / self._logits_scaling

@@ -7,7 +7,7 @@ here and nowhere else, which is why results do not depend on the hardware.
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -63,10 +63,11 @@ class Strategy(ABC):
         self.device = world.device
         self.dtype = compute_dtype(settings.precision, world.device)
         self.asked_tokens = settings.micro_batch_tokens
-        # Each that it has placed, with the tokens of a pass once they are known.
+        # The networks that it has placed, each with the tokens of a pass once they are known.
         self.networks: WeakKeyDictionary[Network, int | None] = WeakKeyDictionary()
+        self.wrappers: dict[Network, Any] = {}  # What an engine runs each network through, if anything.
         self.micro_batch_samples: int | None = None
-        self.dealer = world  # The ranks that take different samples.
+        self.data_parallel = world  # The ranks that take different samples.
         execution = settings.execution()
         self.use_kernels, self.offload_frozen = execution.use_kernels, execution.offload_frozen
         if self.use_kernels:
@@ -90,7 +91,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def passes(self, network: Network) -> contextlib.AbstractContextManager[RunPass]:
-        """For passes without gradients. All ranks enter, and each may run any number."""
+        """Gives a function that runs passes without gradients. All ranks enter, and each may run any number."""
 
     @contextlib.contextmanager
     def decoding(self, network: Network, tokens: int) -> Iterator[Decoding]:
@@ -103,7 +104,7 @@ class Strategy(ABC):
         """As `passes`, with all weights on this device in the type that is computed in, until it ends."""
         raise NotImplementedError(f"{type(self).__name__} does not sample.")
 
-    def expect(self, tokens: float) -> bool:
+    def fuse_if_worthwhile(self, tokens: float) -> bool:
         """Fuse the networks if `use_kernels` is unset, and this many tokens repay that. Returns whether it did."""
         unfused = [network for network in self.networks if network.packed and not network.fused]
         repays = (
@@ -132,7 +133,7 @@ class Strategy(ABC):
         free, sharding = budget.free_bytes(self.device), self.spec.sharding
         if self.device.type != "cuda":  # A CPU's is an allowance for the pass alone.
             return free
-        gradients = sum(budget.gradient_bytes(each, sharding, self.dealer.size) for each in self.networks)
+        gradients = sum(budget.gradient_bytes(each, sharding, self.data_parallel.size) for each in self.networks)
         return free - gradients - budget.passing_bytes(network, sharding)
 
     def _fits_whole(self, network: Network, tokens: int) -> bool:
@@ -143,12 +144,12 @@ class Strategy(ABC):
 
     def micro_batches(self, network: Network, samples: Sequence[Sized]) -> list[list[int]]:
         """The indices of this rank's samples, in groups that each fit in memory."""
-        mine, tokens = self.dealer.share([len(sample) for sample in samples]), self.micro_batch_tokens(network)
+        mine, tokens = self.data_parallel.share([len(sample) for sample in samples]), self.micro_batch_tokens(network)
         group = packed_groups if network.packed else padded_groups
         return group({index: samples[index] for index in mine}, tokens, self.micro_batch_samples)
 
     def map(self, network: Network, compute: Callable[[list[S]], Sequence[R]], samples: Sequence[S]) -> list[R]:
-        """One result for each sample, each computed once. A call of `compute` is one pass through the network."""
+        """Computes a result for each sample, on one rank each. A call of `compute` is one pass through the network."""
         results: dict[int, R] = {}
         groups = self.micro_batches(network, samples)
         with self.passes(network) as run:
@@ -159,7 +160,7 @@ class Strategy(ABC):
 
     @contextlib.contextmanager
     def in_lockstep(self, network: Network, run: RunPass) -> Iterator[RunPass]:
-        """For a network whose every pass needs all ranks: one that has finished makes idle passes until all have."""
+        """Runs passes that each need all ranks. A rank that has finished makes idle passes until all have."""
 
         def announced(compute: Callable[[], R]) -> R:
             self.world.any(True)
@@ -170,7 +171,7 @@ class Strategy(ABC):
             while self.world.any(False):
                 run(network.idle)
 
-    def adopt(self, network: Network) -> None:
+    def register(self, network: Network) -> None:
         network.device, network.compute_dtype = self.device, self.dtype
         self.networks[network] = None
         if self.use_kernels:
@@ -182,7 +183,7 @@ class Strategy(ABC):
         That is fp32, but for frozen projections: autocast would round those on every use, so they are kept rounded, at
         half the size. In a model that will be exported, that is done only where it loses nothing.
         """
-        self.adopt(network)
+        self.register(network)
         projections = network.projections()
         for weight in part.parameters():
             if type(weight) is not nn.Parameter:  # An engine has it already.

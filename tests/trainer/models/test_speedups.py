@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models import attention, flash, kernels, softmax
+from kfp_rlhf.trainer.models import attention, kernels, softmax
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.parallel import World
@@ -54,11 +54,11 @@ def test_the_fused_softmax_has_autograds_values_and_gradients(device, dtype, tol
 def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, device, window):
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 0.05)
     if device == "cpu":
-        monkeypatch.setattr(flash, "varlen_attn", oracle.varlen_attention)
+        monkeypatch.setattr(attention, "varlen_attn", oracle.varlen_attention)
     segments = [Segment(0, 2, None), Segment(2, 1, 0), Segment(3, 1, 1), Segment(4, 5, 1), Segment(9, 3, None)]
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, 12, 16, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
-    ways = attention.AllAtOnce(segments, torch.device(device)), attention.OneByOne(segments)
+    ways = attention.VarlenAttention(segments, torch.device(device)), attention.SegmentAttention(segments)
     outputs = [attend(None, *inputs, 0.3, window) for attend in ways]
     assert_close(*outputs, atol=tolerance, rtol=tolerance)
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
@@ -81,16 +81,7 @@ def test_a_fused_mixture_in_bf16_has_the_same_losses_and_warns_of_nothing(tiny_m
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(6))
     values = {"model": tiny_model("mixtral"), "data": data, "heldout_fraction": 0, "batch_size": 3, "precision": "bf16"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
-    command = [
-        sys.executable,
-        "-m",
-        "kfp_rlhf.pipelines",
-        "moe",
-        *flags,
-        "--use-kernels",
-        "--output",
-        tmp_path / "fused",
-    ]
+    command = [sys.executable, "-m", "kfp_rlhf.pipelines", "moe", *flags, "--use-kernels", f"--output={tmp_path}/fused"]
     assert "Warning" not in subprocess.run(command, check=True, capture_output=True, text=True).stderr
     fused, plain = Artifact.open(str(tmp_path / "fused")), run("moe", tmp_path / "plain", **values)
     assert curve(fused) == pytest.approx(curve(plain), abs=0.02)
@@ -114,6 +105,7 @@ for width in [*range(8, 8 + {shapes}), 8]:
     assert said.count("create:cache_miss,cpu,convolution") == shapes + built_again
 
 
+@pytest.mark.slow
 def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, monkeypatch):
     graphs = []
     torch.compiler.reset()
@@ -127,7 +119,7 @@ def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, 
     assert_same_result(fused, run("moe", tmp_path / "plain", **values))
 
 
-@pytest.mark.parametrize("stage", ["sft", "reward", "ppo"])
+@pytest.mark.parametrize("stage", ["sft", "reward", pytest.param("ppo", marks=pytest.mark.slow)])
 def test_by_default_only_a_run_that_is_long_enough_is_fused(six_steps, tmp_path, monkeypatch, stage):
     compiled, model = [], LanguageModel.load(opened(six_steps(stage)["model"]))
     monkeypatch.setattr(torch, "compile", lambda function, **_: compiled.append(function) or function)

@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.openmoe import OpenMoeConfig, OpenMoeForCausalLM
-from kfp_rlhf.trainer.models.openmoe.capacity import within_capacity
-from kfp_rlhf.trainer.models.openmoe.feedforward import OpenMoeRouter
+from kfp_rlhf.trainer.models.openmoe.feedforward import OpenMoeRouter, within_capacity
 from tests import openmoe, oracle
 
 ROWS = torch.randint(openmoe.V, (3, 15), generator=torch.Generator().manual_seed(0))
@@ -87,6 +86,8 @@ def test_a_capacity_factor_is_refused_among_several_processes(adopted):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     model = AutoModelForCausalLM.from_pretrained(adopted, capacity_factor=2.0)
+    if torch.distributed.is_initialized():  # An engine in an earlier test has left its group of one.
+        torch.distributed.destroy_process_group()
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
         with pytest.raises(InputError, match="in one process only"):

@@ -7,14 +7,13 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from kfp_rlhf.components.summary import headline
 from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.rl.harm_check import HarmCheck
 from tests import oracle, ranks, tiny
 from tests.meddling import meddling
 from tests.stages import assert_same_result, assert_same_weights, model_of, run
 
-pytestmark = pytest.mark.invariant(number=42)
+pytestmark = [pytest.mark.slow, pytest.mark.invariant(number=42)]
 RIGHT, WRONG = "the sun is hot", "bad"
 HOT = {"temperature": 2, "lr": 0.03}
 
@@ -51,7 +50,7 @@ def test_a_policy_that_never_varies_its_reply_is_left_as_it_is(start, settings, 
     trained = run("ppo", tmp_path / "out", **settings | values | {"temperature": 0.01, "critic_lr": 1e-3})
     assert_same_weights(trained, start[0], tolerance=0)
     assert trained.metrics["skipped_steps"] == 3
-    assert "nothing to choose between" in headline("ppo", trained.metrics)
+    assert "nothing to choose between" in trained.headline
 
 
 def test_so_is_one_whose_varied_replies_all_score_the_same(tiny_model, settings, tmp_path):
@@ -99,7 +98,7 @@ def test_a_nearly_certain_policy_that_training_spoils_is_not_published_even_afte
     assert last["reward"] < first["reward"] - 0.2
     assert_same_weights(trained, start[0], tolerance=0)
     assert trained.metrics["reward"] == first["reward"]
-    assert "training made it worse" in headline("ppo", trained.metrics)
+    assert "training made it worse" in trained.headline
 
 
 def test_a_high_temperature_does_not_hide_that_a_policy_is_nearly_certain(start, settings, tmp_path):
@@ -108,7 +107,7 @@ def test_a_high_temperature_does_not_hide_that_a_policy_is_nearly_certain(start,
     trained = run("ppo", tmp_path / "out", **settings | HOT)
     assert trained.rows("steps.jsonl")[0]["entropy"] > 0.5
     assert_same_weights(trained, start[0], tolerance=0)
-    assert "training made it worse" in headline("ppo", trained.metrics)
+    assert "training made it worse" in trained.headline
 
 
 def test_the_check_leaves_a_hot_run_that_helps_exactly_as_it_is(start, settings, tmp_path, monkeypatch):
@@ -120,7 +119,6 @@ def test_the_check_leaves_a_hot_run_that_helps_exactly_as_it_is(start, settings,
     assert_same_weights(checked, run("ppo", tmp_path / "unchecked", **settings), tolerance=0)
 
 
-@pytest.mark.slow
 def test_two_ranks_decide_as_one_does(start, settings, tmp_path):
     cases = {"certain": {"temperature": 0.01}, "spoiled": {"lr": 0.1, "max_steps": 1}, "mended": {"lr": 1e-4}}
     cases["hot"] = HOT
