@@ -7,8 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.config import STAGES, Metrics
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.live_log import LiveLog
 from kfp_rlhf.trainer.stages import execute

@@ -19,8 +19,8 @@ from transformers import pipeline
 
 from kfp_rlhf.components.launch import launch
 from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.data.samples import Prompt
 from kfp_rlhf.trainer.evaluation.statistics import wilson_interval
 from kfp_rlhf.trainer.loop import Training, train

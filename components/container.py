@@ -10,15 +10,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kfp_rlhf.components import kfp_variables, steps
+from kfp_rlhf.components import steps
 from kfp_rlhf.components.definitions import ARTIFACT_TYPES, OUTPUT
 from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
 from kfp_rlhf.components.recorder import Recorder
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.console import log_to_console
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.runs import Run
+from kfp_rlhf.trainer.store import Run, locate
+
+_HIDDEN = "RLHF_STEP_"
 
 
 class Outputs(NamedTuple):
@@ -28,11 +29,18 @@ class Outputs(NamedTuple):
     exit_code: int = 0
 
 
+def hidden(variable: str) -> str:
+    """A variable's name in a KFP step. KFP's launcher runs there too, and must not use the recipe's store or keys."""
+    return f"{_HIDDEN}{variable}" if variable.startswith("AWS_") else variable
+
+
 @contextlib.contextmanager
 def running() -> Iterator[None]:
     """Sets the process up, and ends it with the message and the exit code of a failure."""
     log_to_console()
-    kfp_variables.reveal()
+    os.environ.update(
+        {name.removeprefix(_HIDDEN): text for name, text in os.environ.items() if name.startswith(_HIDDEN)}
+    )
     try:
         yield
     except RlhfError as error:

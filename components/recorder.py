@@ -4,7 +4,8 @@ import contextlib
 from typing import Any, Self
 
 from kfp_rlhf.trainer.errors import RlhfError, first_line
-from kfp_rlhf.trainer.store.runs import Run, StepRecord
+from kfp_rlhf.trainer.store import Run
+from kfp_rlhf.trainer.store.runs import StepRecord
 
 
 class Recorder:

@@ -4,20 +4,17 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE
+from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE, evaluation_inputs
 from kfp_rlhf.components.launch import Request, launch
 from kfp_rlhf.components.recorder import Recorder
 from kfp_rlhf.components.release import promotion
 from kfp_rlhf.components.summary import markdown, numbers_in, stage_summary
-from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import require_heldout, reward_gate, reward_metrics
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.runs import Plan
+from kfp_rlhf.trainer.store import Artifact, Plan, locate
 
 YES, NO = "yes", "no"  # A condition compares text, which KFP and Argo do alike.
 
@@ -38,7 +35,8 @@ def run_step(
     if component == REWARD_GATE:
         return _gate(inputs.get("reward_model", ""), settings, record)
     if component == PROMOTE:
-        return _promote(root, [Artifact.open(inputs[name]) for name in sorted(inputs, key=_in_given_order)], record)
+        names = evaluation_inputs(len(inputs) + 1)  # In the recipe's order, which Argo's files do not keep.
+        return _promote(root, [Artifact.open(inputs[name]) for name in names if name in inputs], record)
     return _stage(component, root, settings, inputs, record, isolated)
 
 
@@ -75,8 +73,3 @@ def _promote(root: str, evaluations: list[Artifact], record: Recorder) -> StepOu
     record(uri=decision.evaluation.uri, reasons=decision.reasons, version=version, settled=decision.settled, done=True)
     log.info(str(decision))
     return StepOutput(YES if decision.entry else NO, markdown(str(decision)))
-
-
-def _in_given_order(name: str) -> tuple[int, str]:
-    """Sorts the names of `evaluation_inputs`, which Argo gives in no order."""
-    return len(name), name

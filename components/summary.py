@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.config import Metrics
+from kfp_rlhf.trainer.store import Artifact
 
 T = TypeVar("T")
 

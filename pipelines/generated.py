@@ -11,7 +11,7 @@ from kfp_rlhf.pipelines.backends.kfp_pipeline import compile_pipeline
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.reference import settings_page
 from kfp_rlhf.pipelines.recipe.schema import SCHEMA, recipe_schema
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 
 def generated_files() -> Iterator[tuple[str, str]]:

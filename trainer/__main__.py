@@ -24,4 +24,7 @@ def main(stage: str, settings: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:  # The launcher tells the user.
+        sys.exit(130)

@@ -9,9 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Generic, NoReturn, TypeVar
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import Metrics, TrainSettings
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.errors import NotFinite, RlhfError, Stopped
 from kfp_rlhf.trainer.log import log, progress
 from kfp_rlhf.trainer.parallel import World

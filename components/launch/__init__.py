@@ -13,7 +13,7 @@ from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.console import log_to_console
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact
 from kfp_rlhf.trainer.store.output import supersede
 
 

@@ -21,7 +21,7 @@ from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.signals import on_sigterm
-from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store import Output
 
 
 def require_usable(request: Request) -> None:

@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.runtime.handoff import Work, hand_over
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.signals import PARENT_VARIABLE, on_sigterm
 from kfp_rlhf.trainer.stages import execute, work_for_ranks
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 _STDERR = 2
 

@@ -11,8 +11,8 @@ from kfp_rlhf.components.launch.trainjob import TRAINJOB
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.runtime.failure import FAILURE_FILE_VARIABLE
 from kfp_rlhf.trainer.runtime.gpus import GPUS_VARIABLE
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.manifest import IMAGE_VARIABLE, digest
+from kfp_rlhf.trainer.store import digest, locate
+from kfp_rlhf.trainer.store.manifest import IMAGE_VARIABLE
 
 KINDS: dict[str, JobKind] = {"pytorchjob": PYTORCHJOB, "trainjob": TRAINJOB}
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from kfp_rlhf.components.launch.credentials import require_no_credentials
 from kfp_rlhf.components.launch.settings import Request
-from kfp_rlhf.trainer.config import Use, templates
-from kfp_rlhf.trainer.config.uris import is_hub_name, local_path, scheme
+from kfp_rlhf.trainer.config import Use, is_hub_name, local_path, scheme, templates
 from kfp_rlhf.trainer.errors import InputError
 
 

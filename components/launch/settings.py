@@ -9,8 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from kfp_rlhf.components.launch import shapes
-from kfp_rlhf.trainer.config import STAGES, Settings, StageSettings
-from kfp_rlhf.trainer.config.declaration import Processes
+from kfp_rlhf.trainer.config import STAGES, Processes, Settings, StageSettings
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.redact import redact_uri
 

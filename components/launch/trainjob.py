@@ -12,7 +12,7 @@ from kfp_rlhf.components.launch.api import Resource
 from kfp_rlhf.components.launch.kind import JobKind, JobParts
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
-from kfp_rlhf.trainer.store.manifest import digest
+from kfp_rlhf.trainer.store import digest
 
 _API = "trainer.kubeflow.org/v1alpha1"
 RUNTIMES = Resource(_API, "trainingruntimes")

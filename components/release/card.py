@@ -1,7 +1,7 @@
 """The model card of a promoted model."""
 
 from kfp_rlhf.components.summary import SAME_JUDGE, markdown, table
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact
 from kfp_rlhf.trainer.store.lineage import ancestry, judge_was_optimised, parent
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from kfp import compiler, dsl, kubernetes
 
+from kfp_rlhf.components.container import hidden
 from kfp_rlhf.components.kfp_component import to_kfp
-from kfp_rlhf.components.kfp_variables import hidden
 from kfp_rlhf.components.launch.settings import OPTIONAL_KEYS
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.components.steps import YES

@@ -11,7 +11,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fi
 from kfp_rlhf.pipelines.backends.kfp_api import ConflictError, KfpObject, KfpServer, NotFoundError, UnavailableError
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 POLL_SECONDS = 5.0

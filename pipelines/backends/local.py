@@ -20,16 +20,12 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
 from kfp_rlhf.pipelines.run.finish import finish
 from kfp_rlhf.pipelines.run.start import START, start
-from kfp_rlhf.trainer.config import Use
+from kfp_rlhf.trainer.config import Use, scheme
 from kfp_rlhf.trainer.config.extras import require_extras
-from kfp_rlhf.trainer.config.uris import scheme
 from kfp_rlhf.trainer.errors import RlhfError, Stopped
 from kfp_rlhf.trainer.redact import redact
 from kfp_rlhf.trainer.runtime.signals import on_sigterm
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.manifest import digest
-from kfp_rlhf.trainer.store.runs import Result, Run
-from kfp_rlhf.trainer.store.scratch import cache_folder
+from kfp_rlhf.trainer.store import Result, Run, cache_folder, digest, locate
 
 
 def run_locally(recipe: Recipe, root: str) -> Result:

@@ -11,7 +11,7 @@ from kfp_rlhf.pipelines.cli.flags import Json, with_flags
 from kfp_rlhf.pipelines.cli.results import print_json
 from kfp_rlhf.trainer.config.bench import BenchSettings
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 _COLUMNS = {
     "seconds": ("seconds", ".2f"),

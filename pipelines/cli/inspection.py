@@ -8,9 +8,8 @@ from rich.text import Text
 
 from kfp_rlhf.pipelines.cli.flags import Json, with_flags
 from kfp_rlhf.pipelines.cli.results import print_json, printable
-from kfp_rlhf.trainer.config import KINDS
+from kfp_rlhf.trainer.config import KINDS, Metrics
 from kfp_rlhf.trainer.config.commands import InspectSettings
-from kfp_rlhf.trainer.data.records import Metrics
 
 _BAR = 40
 

@@ -10,11 +10,11 @@ from kfp_rlhf.pipelines.backends import kubeflow
 from kfp_rlhf.pipelines.backends.kfp_api import KfpServer
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
-from kfp_rlhf.pipelines.cli.results import print_json
+from kfp_rlhf.pipelines.cli.results import print_json, print_result
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store import locate
 
 _ROOT = "Where the stages keep their outputs, as the cluster sees it: an s3:// prefix."
 Root = Annotated[str, Parameter(help=_ROOT)]
@@ -58,10 +58,8 @@ def upload(
 ) -> None:
     loaded = load_for_cluster(recipe, overrides, root)
     version = kubeflow.upload(connection.open(), loaded, root and locate(root).uri)
-    if as_json:
-        print_json(asdict(version))
-    else:
-        print(f"{'Uploaded' if version.created else 'The server already has'} {version.version}: {version.url}")
+    text = f"{'Uploaded' if version.created else 'The server already has'} {version.version}: {version.url}"
+    print_result(asdict(version), text, as_json)
 
 
 def submit(

@@ -5,13 +5,12 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from kfp_rlhf.pipelines.cli.flags import Json, with_flags
-from kfp_rlhf.pipelines.cli.results import print_json, printable
+from kfp_rlhf.pipelines.cli.results import print_json, print_result
 from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
 from kfp_rlhf.pipelines.run.roots import default_root
 from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.registry import Registry
+from kfp_rlhf.trainer.store import Registry, locate
 
 
 @with_flags(GenerateSettings)
@@ -29,10 +28,7 @@ def generate(
     from kfp_rlhf.trainer.tools import inference
 
     result = inference.generate(settings, prompt)
-    if as_json:
-        print_json(result)
-    else:
-        print(printable(result["reply"]))
+    print_result(result, result["reply"], as_json)
 
 
 @with_flags(ScoreSettings)

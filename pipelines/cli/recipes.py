@@ -8,17 +8,14 @@ from cyclopts import Parameter
 from kfp_rlhf.components.launch.settings import Launcher
 from kfp_rlhf.pipelines.backends.local import run_locally
 from kfp_rlhf.pipelines.cli.flags import Json
-from kfp_rlhf.pipelines.cli.results import print_json, print_results, printable, write_output
+from kfp_rlhf.pipelines.cli.results import print_artifacts, print_json, printable, write_output
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.file import built_in_names
 from kfp_rlhf.pipelines.run.roots import default_root_of, note_file
 from kfp_rlhf.trainer.errors import InputError, error_for
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store import Artifact, Result, locate, scratch_folder
 from kfp_rlhf.trainer.store.retry import impatient
-from kfp_rlhf.trainer.store.runs import Result
-from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 RecipeName = Annotated[str, Parameter(help=f"A YAML file, or one of: {', '.join(built_in_names())}.")]
 Overrides = Annotated[
@@ -34,10 +31,7 @@ def run(
     *,
     root: Root = None,
     overrides: Overrides = None,
-    launcher: Annotated[
-        Launcher,
-        Parameter(help="Where the stages run. `local` ignores the recipe's cluster section."),
-    ] = "local",
+    launcher: Annotated[Launcher, Parameter(help="Where the stages run. `local` ignores `cluster`.")] = "local",
     as_json: Json = False,
 ) -> None:
     loaded = Recipe.load(recipe, overrides or ()).on(launcher)
@@ -59,7 +53,7 @@ def _file(recipe: str) -> Path | None:
 
 
 def _print_run(result: Result) -> None:
-    print_results(
+    print_artifacts(
         {name: (Artifact.open(stage.uri), stage.reused) for name, stage in result.stages.items()}, result.model
     )
     print(f"\nOutcome: {result.outcome}" + (f" as version {result.version}" if result.version else ""))

@@ -7,15 +7,13 @@ from cyclopts import Parameter, validators
 from kfp_rlhf.components.release import promotion
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Root
-from kfp_rlhf.pipelines.cli.results import print_json, printable
+from kfp_rlhf.pipelines.cli.results import print_json, print_result
 from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
 from kfp_rlhf.pipelines.report.lineage import family_tree, tree_lines
 from kfp_rlhf.pipelines.run.roots import default_root
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact, Registry, locate
 from kfp_rlhf.trainer.store.garbage import find_garbage, remove
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.registry import Registry
 
 
 def promote(
@@ -25,11 +23,9 @@ def promote(
     as_json: Json = False,
 ) -> None:
     decision = promotion.promote(locate(root or default_root()), [Artifact.open(uri) for uri in evaluation])
-    if as_json:
-        entry = decision.entry and decision.entry.model_dump(mode="json")
-        print_json({"outcome": "promoted" if entry else "rejected", "reasons": decision.reasons, "production": entry})
-    else:
-        print(decision)
+    entry = decision.entry and decision.entry.model_dump(mode="json")
+    result = {"outcome": "promoted" if entry else "rejected", "reasons": decision.reasons, "production": entry}
+    print_result(result, str(decision), as_json)
 
 
 def rollback(
@@ -41,11 +37,9 @@ def rollback(
     registry = Registry(locate(root or default_root()))
     earlier = list(registry.history())  # Read first, so that nothing can fail once production has changed.
     entry = registry.rollback(to)
-    if as_json:
-        print_json(entry.model_dump(mode="json"))
-    else:
-        first = min(each.version for each in earlier if each.content == entry.content)
-        print(f"The model of version {first} is in production again, as version {entry.version}: {entry.model}")
+    first = min(each.version for each in earlier if each.content == entry.content)
+    text = f"The model of version {first} is in production again, as version {entry.version}: {entry.model}"
+    print_result(entry.model_dump(mode="json"), text, as_json)
 
 
 def history(*, root: Root = None, as_json: Json = False) -> None:
@@ -75,10 +69,7 @@ def lineage(
     artifact = Artifact.at(locate(model).uri) or Artifact.open(model)
     root = root or artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
     tree = family_tree(artifact, locate(root))
-    if as_json:
-        print_json(tree)
-    else:
-        print(printable("\n".join(tree_lines(tree))))
+    print_result(tree, "\n".join(tree_lines(tree)), as_json)
 
 
 def gc(

@@ -9,8 +9,7 @@ from pathlib import Path
 from kfp_rlhf.components.summary import evenly_spaced
 from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
-from kfp_rlhf.trainer.store.jsonfiles import to_json
+from kfp_rlhf.trainer.store import SAMPLES, Artifact, to_json
 
 _SAMPLES_SHOWN = 4
 _COMPILED = re.compile(rb"((# PIPELINE DEFINITION|apiVersion: argoproj\.io).*kfp_rlhf\.pipelines\..*)?", re.DOTALL)
@@ -18,6 +17,10 @@ _COMPILED = re.compile(rb"((# PIPELINE DEFINITION|apiVersion: argoproj\.io).*kfp
 
 def print_json(result: object) -> None:
     print(to_json(result, indent=2))
+
+
+def print_result(result: object, text: str, as_json: bool) -> None:
+    print(to_json(result, indent=2) if as_json else printable(text))
 
 
 def printable(text: str) -> str:
@@ -36,7 +39,7 @@ def write_output(path: Path, text: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def print_results(results: Mapping[str, tuple[Artifact, bool]], model: str | None = None) -> None:
+def print_artifacts(results: Mapping[str, tuple[Artifact, bool]], model: str | None = None) -> None:
     """Sample replies of `model` if it was evaluated, and then a line for each artifact and whether it was reused."""
     for artifact, _ in results.values():
         if artifact.type is ArtifactType.EVALUATION and model in (None, artifact.model_folder("model")):

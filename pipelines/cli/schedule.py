@@ -13,7 +13,7 @@ from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.kubeflow import NO_FLAGS, Connection, Experiment, Root, ServiceAccount, load_for_cluster
 from kfp_rlhf.pipelines.cli.recipes import Overrides, RecipeName
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store import locate
 
 schedule = App(name="schedule")
 
@@ -69,14 +69,11 @@ def list_(*, connection: Connection = NO_FLAGS, as_json: Json = False) -> None:
     """List the schedules that this command made."""
     schedules = Schedules(connection.open())
     rows = [_described(schedules, found) for found in sorted(schedules.all(), key=lambda each: each.name)]
-    if as_json:
-        results.print_json(rows)
-        return
     table = [("NAME", "CRON", "NEXT")]
     table += [(row["name"], row["cron"], "paused" if row["paused"] else row["next"][0]) for row in rows]
     name_width, cron_width = (max(len(line[column]) for line in table) for column in (0, 1))
-    for name, cron, due in table:
-        print(results.printable(f"{name:<{name_width}}  {cron:<{cron_width}}  {due}"))
+    lines = (f"{name:<{name_width}}  {cron:<{cron_width}}  {due}" for name, cron, due in table)
+    results.print_result(rows, "\n".join(lines), as_json)
 
 
 @schedule.command
@@ -117,12 +114,9 @@ def _times(cron: Cron) -> list[str]:
     return [f"{time:%Y-%m-%dT%H:%M:%SZ}" for time in cron.next_times()]
 
 
-def _print(result: dict[str, Any], headline: str, as_json: bool) -> None:
-    if as_json:
-        results.print_json(result)
-        return
-    print(headline)
+def _print(result: dict[str, Any], text: str, as_json: bool) -> None:
     if result.get("paused"):
-        print(f"It is paused. To start it again: rlhf schedule resume {result['name']}")
+        text += f"\nIt is paused. To start it again: rlhf schedule resume {result['name']}"
     elif "next" in result:
-        print("Next runs, in UTC:", *result["next"], sep="\n  ")
+        text += "\n  ".join(["\nNext runs, in UTC:", *result["next"]])
+    results.print_result(result, text, as_json)

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from kfp_rlhf.components.launch import Request, all_settings, describe, launch
 from kfp_rlhf.pipelines.cli.flags import Config, Json, read_config, with_flags
-from kfp_rlhf.pipelines.cli.results import print_json, print_results
+from kfp_rlhf.pipelines.cli.results import print_artifacts, print_json
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.runtime.job import Job
 
@@ -29,7 +29,7 @@ def __getattr__(stage: str) -> Callable[..., None]:
         if as_json:
             print_json({"uri": artifact.uri, "reused": reused, "metrics": artifact.metrics})
         else:
-            print_results({stage: (artifact, reused)})
+            print_artifacts({stage: (artifact, reused)})
             print(f"Output: {artifact.uri}")
 
     return run

@@ -14,9 +14,7 @@ from kfp_rlhf.components.launch.settings import AUTO, POD_NAME_VARIABLE
 from kfp_rlhf.pipelines.recipe import wiring
 from kfp_rlhf.pipelines.recipe.file import STAGE_KEY, read_recipe
 from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, Head, NotifySettings
-from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType
-from kfp_rlhf.trainer.config.base import with_underscores
-from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType, RewardGateSettings, with_underscores
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.errors import InputError
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
-from kfp_rlhf.trainer.config import STAGES, Settings, Use
-from kfp_rlhf.trainer.config.base import with_underscores
+from kfp_rlhf.trainer.config import STAGES, Settings, Use, with_underscores
 from kfp_rlhf.trainer.config.files import parse_yaml, read_yaml
 from kfp_rlhf.trainer.config.paths import anchored, anchored_model
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings

@@ -7,9 +7,7 @@ from collections.abc import Collection
 from pydantic.fields import FieldInfo
 
 from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, NotifySettings
-from kfp_rlhf.trainer.config import STAGES, Settings, Use
-from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.config import STAGES, RewardGateSettings, Settings, TrainSettings, Use
 
 _INTRODUCTION = """# Settings
 

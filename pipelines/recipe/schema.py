@@ -8,8 +8,7 @@ from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE
 from kfp_rlhf.components.launch import all_settings
 from kfp_rlhf.pipelines.recipe.file import SECTION_NAME, STAGE_KEY
 from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, Head, NotifySettings
-from kfp_rlhf.trainer.config import STAGES, ArtifactType, Settings, Use
-from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.config import STAGES, ArtifactType, RewardGateSettings, Settings, Use
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 
 SCHEMA = Path(__file__).parents[1] / "recipe.schema.json"

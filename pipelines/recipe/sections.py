@@ -6,7 +6,8 @@ from pydantic import Field
 
 from kfp_rlhf.components.launch.settings import LAUNCHER_IMAGE, LaunchSettings
 from kfp_rlhf.components.launch.shapes import Endpoint, Image, Name, matching
-from kfp_rlhf.trainer.config.base import Settings, Uri
+from kfp_rlhf.trainer.config import Settings
+from kfp_rlhf.trainer.config.base import Uri
 
 
 class Head(Settings):

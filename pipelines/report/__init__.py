@@ -8,12 +8,9 @@ import jinja2
 from kfp_rlhf.components.summary import SAME_JUDGE, evenly_spaced, formatted
 from kfp_rlhf.pipelines.report import charts
 from kfp_rlhf.pipelines.report.charts import Chart, chart
-from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType
-from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.store.artifact import DROPPED, SAMPLES, STEPS, Artifact
-from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
+from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType, Metrics
+from kfp_rlhf.trainer.store import DROPPED, SAMPLES, STEPS, Artifact, Result, from_json_lines
 from kfp_rlhf.trainer.store.lineage import candidate_name, judge_was_optimised
-from kfp_rlhf.trainer.store.runs import Result
 
 _REPLIES_SHOWN = 12
 _DROPPED_SHOWN = 10

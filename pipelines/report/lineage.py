@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kfp_rlhf.trainer.config import STAGES, ArtifactType, Use
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact, Location, Registry
 from kfp_rlhf.trainer.store.lineage import evaluations, parent
-from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.registry import Registry
 
 Node = dict[str, Any]
 

@@ -9,10 +9,8 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.run.memory import memory_report
 from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.pipelines.run.step_pods import StepPods
-from kfp_rlhf.trainer.config import StageSettings, Use
-from kfp_rlhf.trainer.config.columns import ReadOptions
+from kfp_rlhf.trainer.config import HELDOUT, KINDS, ReadOptions, StageSettings, Use
 from kfp_rlhf.trainer.config.extras import require_extras
-from kfp_rlhf.trainer.config.kinds import HELDOUT, KINDS
 from kfp_rlhf.trainer.data.clean import first_fields, read_rows
 from kfp_rlhf.trainer.data.inputs import find_prepared
 from kfp_rlhf.trainer.data.prepare import named_splits

@@ -20,8 +20,7 @@ from kfp_rlhf.pipelines.run.start import START, start
 from kfp_rlhf.pipelines.run.step_pods import StepPods
 from kfp_rlhf.trainer.config import KINDS
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.runs import Run
+from kfp_rlhf.trainer.store import Run, locate
 
 FINISH = Component(
     "finish",

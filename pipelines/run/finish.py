@@ -9,10 +9,8 @@ from kfp_rlhf.pipelines.run.start import START
 from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import RlhfError, first_line
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import Location, locate
-from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import REPORT, Result, Run, StageResult, StepRecord
+from kfp_rlhf.trainer.store import Artifact, Location, Registry, Result, Run, locate
+from kfp_rlhf.trainer.store.runs import REPORT, StageResult, StepRecord
 
 
 class Finished(NamedTuple):

@@ -9,7 +9,7 @@ from kubernetes.utils import parse_quantity
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import descent
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel.memory import Memory
 

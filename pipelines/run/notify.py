@@ -12,8 +12,8 @@ from urllib3.util import parse_url
 
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.store import Result
 from kfp_rlhf.trainer.store.retry import Outage
-from kfp_rlhf.trainer.store.runs import Result
 
 WEBHOOK_VARIABLE = "RLHF_WEBHOOK"
 _PAUSES = (1, 4)  # The seconds before each retry.

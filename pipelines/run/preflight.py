@@ -7,16 +7,13 @@ from kfp_rlhf.components.definitions import REWARD_GATE
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION, descent
 from kfp_rlhf.pipelines.run.roots import require_own_line
-from kfp_rlhf.trainer.config import ArtifactType, StageSettings, Use
-from kfp_rlhf.trainer.config.kinds import HELDOUT, PROMPTS
-from kfp_rlhf.trainer.config.templates import read_template
-from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.config import HELDOUT, PROMPTS, ArtifactType, StageSettings, Use, read_template, scheme
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import reward_metrics
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.runtime.job import InputFinder
-from kfp_rlhf.trainer.store.location import locate
+from kfp_rlhf.trainer.store import locate
 from kfp_rlhf.trainer.store.runs import kept_pins
 
 

@@ -17,10 +17,8 @@ from kfp_rlhf.trainer.evaluation.gates import reward_gate, reward_metrics
 from kfp_rlhf.trainer.evaluation.replay import is_current
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import Result, Run, last_finished
+from kfp_rlhf.trainer.store import Artifact, Location, Registry, Result, Run
+from kfp_rlhf.trainer.store.runs import last_finished
 
 
 def repeated_run(recipe: Recipe, root: Location, found: Found) -> Result | None:

@@ -7,13 +7,11 @@ from pathlib import Path
 
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.file import built_in_names
-from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.config import scheme
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact, Location, Registry, locate
 from kfp_rlhf.trainer.store.lineage import data_sources
-from kfp_rlhf.trainer.store.location import Location, locate
-from kfp_rlhf.trainer.store.registry import Registry
 from kfp_rlhf.trainer.store.runs import all_runs
 
 DEFAULT_ROOT = "artifacts"

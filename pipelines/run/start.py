@@ -8,13 +8,11 @@ from kfp_rlhf.components.recorder import Recorder
 from kfp_rlhf.pipelines.recipe import Recipe, Section
 from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.pipelines.run.repeats import repeated_run
-from kfp_rlhf.trainer.config import ArtifactType
-from kfp_rlhf.trainer.config.kinds import PREFERENCES, PROMPTS
+from kfp_rlhf.trainer.config import PREFERENCES, PROMPTS, ArtifactType
 from kfp_rlhf.trainer.data.snapshot import freeze
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import SNAPSHOTS, HeldoutNeed, Plan, Run, keep_pins
+from kfp_rlhf.trainer.store import Location, Plan, Registry, Run
+from kfp_rlhf.trainer.store.runs import SNAPSHOTS, HeldoutNeed, keep_pins
 
 START = "start"
 

@@ -3,9 +3,13 @@
 One field gives a setting's flag, its recipe key, its help and its line in the reference page.
 """
 
-from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Use
-from kfp_rlhf.trainer.config.declaration import Phase, StageSettings
-from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Use, with_underscores
+from kfp_rlhf.trainer.config.columns import ReadOptions
+from kfp_rlhf.trainer.config.common import ModelSettings, SamplingSettings, TrainSettings
+from kfp_rlhf.trainer.config.declaration import Metrics, Phase, Processes, StageSettings
+from kfp_rlhf.trainer.config.kinds import HELDOUT, INSTRUCTIONS, KINDS, PREFERENCES, PROMPTS
+from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
 from kfp_rlhf.trainer.config.stages import STAGES
-
-__all__ = ["KINDS", "STAGES", "ArtifactType", "Input", "Phase", "Settings", "StageSettings", "Use"]
+from kfp_rlhf.trainer.config.strategies import Sharding, StrategySpec
+from kfp_rlhf.trainer.config.templates import read_template
+from kfp_rlhf.trainer.config.uris import is_hub_name, local_path, scheme

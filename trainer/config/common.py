@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use
 from kfp_rlhf.trainer.config.declaration import Processes, Role, StageSettings
-from kfp_rlhf.trainer.config.kinds import HELDOUT_FRACTION, PROMPTS
+from kfp_rlhf.trainer.config.kinds import HELDOUT_FRACTION
 from kfp_rlhf.trainer.config.mesh import Mesh
 from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, Execution, StrategyName
 from kfp_rlhf.trainer.errors import InputError
@@ -80,22 +80,6 @@ class ModelStageSettings(ModelSettings, DataStageSettings):
 
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the data order, new weights and sampling."""
-
-
-class ReplyStageSettings(SamplingSettings, ModelStageSettings):
-    """A stage that samples replies to prompts."""
-
-    @model_validator(mode="after")
-    def _leaves_room_for_a_prompt(self) -> Self:
-        if self.max_new_tokens >= self.max_length:
-            raise ValueError(
-                f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_length "
-                f"({self.max_length}). Lower the first, or raise the second"
-            )
-        return self
-
-    def kinds(self) -> tuple[str, ...]:
-        return (PROMPTS,)
 
 
 class TrainSettings(ModelStageSettings):

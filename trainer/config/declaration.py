@@ -3,7 +3,7 @@
 import enum
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Settings, Uri, Use
 from kfp_rlhf.trainer.config.columns import ReadOptions
@@ -11,7 +11,11 @@ from kfp_rlhf.trainer.config.labels import class_names, parse_label
 from kfp_rlhf.trainer.config.strategies import GroupShape
 from kfp_rlhf.trainer.errors import InputError
 
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.models.source import ModelSource
+
 Metrics = dict[str, Any]
+Models = Mapping[str, "ModelSource"]  # By the setting that names each. No weights have been fetched yet.
 
 
 class Phase(enum.IntEnum):
@@ -44,19 +48,6 @@ class Processes(NamedTuple):
     @property
     def total(self) -> int:
         return self.nodes * self.per_node
-
-
-class FoundModel(Protocol):
-    """What a check can know of a model before any weights load."""
-
-    @property
-    def uri(self) -> str: ...
-
-    @property
-    def function(self) -> str | None: ...
-
-    @property
-    def config(self) -> Callable[[], Any]: ...
 
 
 class StageSettings(Settings):
@@ -114,7 +105,7 @@ class StageSettings(Settings):
     def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
         """Refuse a number of processes that it cannot use. `model_config` gives config.json, if the model is known."""
 
-    def require_models(self, models: Mapping[str, FoundModel]) -> None:
+    def require_models(self, models: Models) -> None:
         """Refuse a model that is not of its input's type, or a classifier whose class to read is not named."""
         for name, model in models.items():
             declared, config = self.inputs()[name], model.config()
@@ -136,7 +127,7 @@ class StageSettings(Settings):
         """
         return self.model_dump(mode="json", exclude=set(self.marked(*Use)), exclude_none=True)
 
-    def fingerprint_notes(self, models: Mapping[str, FoundModel]) -> Iterator[tuple[str, str]]:
+    def fingerprint_notes(self, models: Models) -> Iterator[tuple[str, str]]:
         """The inputs whose model is not read in the usual way, each with a note that joins its content."""
         for name, model in models.items():
             config = model.config() if self.inputs()[name].label else {}

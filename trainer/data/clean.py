@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from kfp_rlhf.trainer.config.columns import SCORES, ReadOptions
-from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PREFERENCES, PROMPTS
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, ReadOptions
+from kfp_rlhf.trainer.config.columns import SCORES
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.pool import Pool, short_hash
 from kfp_rlhf.trainer.data.readers.formats import read_raw_rows
@@ -22,7 +22,7 @@ from kfp_rlhf.trainer.data.shapes.values import is_filled
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 T = TypeVar("T")
 

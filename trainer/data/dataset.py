@@ -10,10 +10,11 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
+from kfp_rlhf.trainer.config import Metrics
+from kfp_rlhf.trainer.data.records import Record, Unusable
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
 
-from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.config import scheme
 from kfp_rlhf.trainer.data.hub_requests import Revision, ask_hub
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.redact import redact_uri
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 _OPTIONS = ("config", "split", "revision")
 _downloads = functools.cache(scratch_folder)

@@ -5,17 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer.config import ArtifactType
-from kfp_rlhf.trainer.config.kinds import KINDS
+from kfp_rlhf.trainer.config import KINDS, ArtifactType, local_path, scheme
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
-from kfp_rlhf.trainer.config.uris import local_path, scheme
 from kfp_rlhf.trainer.data.records import Record, Split
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.manifest import digest
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import Artifact, digest, locate, scratch_folder
 
 
 def find_prepared(uri: str) -> Artifact | None:

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from wcmatch import glob
 
-from kfp_rlhf.trainer.config.uris import local_path, scheme
+from kfp_rlhf.trainer.config import local_path, scheme
 from kfp_rlhf.trainer.data.file_names import heldout_splits, is_hidden, is_not_data, is_note
 from kfp_rlhf.trainer.data.sources import first_bytes
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.manifest import MANIFEST
+from kfp_rlhf.trainer.store import MANIFEST
 
 if TYPE_CHECKING:
     from kfp_rlhf.trainer.store.bucket import ObjectVersion

@@ -6,10 +6,9 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer.config.columns import ReadOptions
-from kfp_rlhf.trainer.config.kinds import HELDOUT, KINDS, PROMPTS
+from kfp_rlhf.trainer.config import HELDOUT, KINDS, PROMPTS, Metrics, ReadOptions
 from kfp_rlhf.trainer.data.clean import Row, first_fields, read_rows
-from kfp_rlhf.trainer.data.records import Broken, Metrics, Record, Split
+from kfp_rlhf.trainer.data.records import Broken, Record, Split
 from kfp_rlhf.trainer.data.row_counts import RowCounts
 from kfp_rlhf.trainer.data.shapes.dialects import recognise
 from kfp_rlhf.trainer.data.shapes.readings import prompt_of
@@ -18,7 +17,7 @@ from kfp_rlhf.trainer.data.split import side
 from kfp_rlhf.trainer.data.writer import KindWriter, OtherColumns
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.artifact import DROPPED
+from kfp_rlhf.trainer.store import DROPPED
 
 
 def prepare_data(

@@ -19,7 +19,6 @@ Split = Literal["train", "heldout"]
 Record = dict[str, Any]
 
 Fields = dict[str, Any]  # A raw row, by the names of its columns.
-Metrics = dict[str, Any]
 
 
 class PromptRow(NamedTuple):

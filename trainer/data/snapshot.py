@@ -8,15 +8,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.config import scheme
 from kfp_rlhf.trainer.data.listing import Listed, list_files, local_copies, require_few, walk_bucket
 from kfp_rlhf.trainer.data.sources import TEST_SPLIT, Source, open_file, open_source
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.store.jsonfiles import to_json
-from kfp_rlhf.trainer.store.location import Location, in_parallel, locate
-from kfp_rlhf.trainer.store.manifest import FileEntry
+from kfp_rlhf.trainer.store import FileEntry, Location, in_parallel, locate, scratch_folder, to_json
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX
-from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
 def open_sources(uris: Iterable[str]) -> list[Source]:

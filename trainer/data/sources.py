@@ -9,14 +9,13 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from kfp_rlhf.trainer.config.uris import local_path, scheme
+from kfp_rlhf.trainer.config import local_path, scheme
 from kfp_rlhf.trainer.data.hub import HubSplit
 from kfp_rlhf.trainer.data.readers.compression import SUFFIX, open_bytes
 from kfp_rlhf.trainer.data.web import download
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.redact import redact_uri
-from kfp_rlhf.trainer.store.manifest import FileEntry
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import FileEntry, scratch_folder
 
 _ENDINGS = re.compile(r"((?:\.[a-z0-9]{1,7}){0,2})$", re.IGNORECASE)  # They can decide how a file is read.
 BUILTIN = Path(__file__).parent / "builtin"

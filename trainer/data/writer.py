@@ -15,12 +15,12 @@ from typing import Any, get_args
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from kfp_rlhf.trainer.config import KINDS, Metrics
 from kfp_rlhf.trainer.config.columns import as_flags
-from kfp_rlhf.trainer.config.kinds import KINDS
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.records import Fields, JsonNumber, Metrics, Record, Split
+from kfp_rlhf.trainer.data.records import Fields, JsonNumber, Record, Split
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 _CONVERSATION = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}

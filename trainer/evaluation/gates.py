@@ -5,12 +5,10 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kfp_rlhf.trainer.config import ArtifactType
-from kfp_rlhf.trainer.config.reward_gate import RewardGateSettings
+from kfp_rlhf.trainer.config import ArtifactType, Metrics, RewardGateSettings
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
-from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact
 from kfp_rlhf.trainer.store.runs import HeldoutNeed
 
 _TESTS = {"above": operator.gt, "at least": operator.ge, "at most": operator.le}

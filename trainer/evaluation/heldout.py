@@ -2,9 +2,9 @@
 
 import torch
 
+from kfp_rlhf.trainer.config import Metrics
+from kfp_rlhf.trainer.data import Comparison, Example
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.evaluation.statistics import preference_metrics
 from kfp_rlhf.trainer.log import progress
 from kfp_rlhf.trainer.models.language import LanguageModel

@@ -8,9 +8,9 @@ import math
 from collections import defaultdict
 from statistics import fmean, pstdev
 
-from kfp_rlhf.trainer.data.records import PromptRow
+from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.rewards.function import Score
-from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
+from kfp_rlhf.trainer.store import SAMPLES, Artifact
 
 _ASKED_TWICE = 20  # Of the scores that have moved, to tell a changed judge from a random one.
 _CHANCE = 3.5  # Standard errors.

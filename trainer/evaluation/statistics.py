@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import NormalDist, fmean
 
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.config import Metrics
 
 _Z = NormalDist().inv_cdf(0.975)
 _CONFIDENCE_EDGES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)

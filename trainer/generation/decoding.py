@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack, spread, to_device
-from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.generation.kv_cache import KvCache
 from kfp_rlhf.trainer.generation.step_runners import CpuStep, CudaGraphStep
 from kfp_rlhf.trainer.models.language import LanguageModel

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kfp_rlhf.trainer import losses
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.errors import InputError, NotFinite
 from kfp_rlhf.trainer.generation.sampler import Reply
 

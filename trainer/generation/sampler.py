@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kfp_rlhf.trainer.config.common import SamplingSettings
+from kfp_rlhf.trainer.config import SamplingSettings
 from kfp_rlhf.trainer.data.batch import to_device
 from kfp_rlhf.trainer.errors import NotFinite
 from kfp_rlhf.trainer.generation.decoding import Decoder, PackedDecoder, PaddedDecoder

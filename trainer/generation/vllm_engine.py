@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from kfp_rlhf.trainer.config.extras import require_vllm
 from kfp_rlhf.trainer.config.rollout import RolloutSettings
-from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.generation.mismatch import require_same_model
 from kfp_rlhf.trainer.generation.sampler import Advance, Prompts, Reply
@@ -27,7 +27,7 @@ from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.weights import Weights
 from kfp_rlhf.trainer.parallel import Strategy, World, scoring
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 _DISCARD_WEIGHTS = 2  # vLLM's level of sleep. Level 1 would copy them to host memory.
 _WITHOUT_IT = "Leave rollout_engine out, to use the built-in sampler."

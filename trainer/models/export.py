@@ -24,8 +24,8 @@ from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.tensor_file import TensorHeader, bytes_of, head_for
 from kfp_rlhf.trainer.models.weights import Weights
+from kfp_rlhf.trainer.store import scratch_folder
 from kfp_rlhf.trainer.store.folder import Folder
-from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 SHARD_BYTES = 5 * 10**9
 _SHARDS = "model{suffix}.safetensors"

@@ -9,8 +9,7 @@ from typing import Any
 from wcmatch import glob
 
 from kfp_rlhf.trainer.errors import InputError, first_line
-from kfp_rlhf.trainer.store.manifest import MANIFEST
-from kfp_rlhf.trainer.store.publishing import STARTED
+from kfp_rlhf.trainer.store import MANIFEST, STARTED
 
 CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
 SMALL_FILES = (

@@ -13,9 +13,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.output_capturing import OutputRecorder
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import TrainSettings
+from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import Batch, Segment, Shared, pack, spread
-from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import PACKED, Attend, SegmentAttention, VarlenAttention
 from kfp_rlhf.trainer.models.grouped import experts_in

@@ -13,7 +13,7 @@ from typing import Self
 
 from kfp_rlhf.trainer.data.hub_requests import Revision, ask_hub
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.location import in_parallel
+from kfp_rlhf.trainer.store import in_parallel
 
 # A model loads without these, and then computes something else.
 _OPTIONAL = ("chat_template.jinja", "generation_config.json", "tokenizer_config.json")

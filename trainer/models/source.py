@@ -7,18 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kfp_rlhf.trainer.config import is_hub_name, scheme
 from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
-from kfp_rlhf.trainer.config.uris import is_hub_name, scheme
 from kfp_rlhf.trainer.data.hub_requests import Revision
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.files import CONFIG, ModelFiles
 from kfp_rlhf.trainer.models.repository import Repository, split_address
 from kfp_rlhf.trainer.redact import redact_uri
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import in_parallel, locate
-from kfp_rlhf.trainer.store.manifest import FileEntry, digest
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import Artifact, FileEntry, digest, in_parallel, locate, scratch_folder
 
 TINY, TEST_OPENMOE = "builtin://tiny-llama", "builtin://openmoe-test"
 BUILT_IN: dict[str, dict[str, Any]] = {  # What checks need to know of them before they are built.

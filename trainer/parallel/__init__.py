@@ -2,7 +2,7 @@
 
 import importlib
 
-from kfp_rlhf.trainer.config.common import ModelSettings
+from kfp_rlhf.trainer.config import ModelSettings
 from kfp_rlhf.trainer.parallel.learner import Learner, Loss, StepLoss
 from kfp_rlhf.trainer.parallel.strategy import RunPass, Strategy
 from kfp_rlhf.trainer.parallel.world import World

@@ -2,8 +2,8 @@
 
 import torch
 
+from kfp_rlhf.trainer.config import Sharding
 from kfp_rlhf.trainer.config.common import MICRO_BATCH_TOKENS
-from kfp_rlhf.trainer.config.strategies import Sharding
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.adamw import AdamWLearner
 from kfp_rlhf.trainer.parallel.learner import Learner

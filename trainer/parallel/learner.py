@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.errors import InputError, Stopped
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.weights import Weights, tensor_at
 from kfp_rlhf.trainer.parallel import pieces, state_files
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import S, Strategy
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact
 
 # (model, some of a step's samples) -> their terms of `loss` and of other metrics. Terms add up over the step, so
 # each is already divided by the whole step's count of tokens or samples.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sized
 
-from kfp_rlhf.trainer.data.samples import Comparison
+from kfp_rlhf.trainer.data import Comparison
 
 _OPEN_GROUPS = 64  # How far back a sample looks for room. Without a limit, a large held-out set takes quadratic time.
 

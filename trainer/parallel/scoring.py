@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from kfp_rlhf.trainer.data import Comparison, Example
 from kfp_rlhf.trainer.data.batch import Batch, pack
-from kfp_rlhf.trainer.data.samples import Comparison, Example
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.reward import RewardModel

@@ -20,10 +20,8 @@ from kfp_rlhf.trainer.errors import Damaged, InputError, RlhfError
 from kfp_rlhf.trainer.models.tensor_file import LENGTH_BYTES, TensorHeader, bytes_of, head_of, head_size
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.world import World
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.location import Location, in_parallel
-from kfp_rlhf.trainer.store.manifest import Checksum, FileEntry
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import Artifact, FileEntry, Location, in_parallel, scratch_folder
+from kfp_rlhf.trainer.store.manifest import Checksum
 
 # Stores some files at a place, and lists them.
 Writer = Callable[[Location], dict[str, FileEntry]]

@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from kfp_rlhf.trainer.config.common import ModelSettings, Precision, TrainSettings
-from kfp_rlhf.trainer.config.strategies import Sharding, StrategySpec
+from kfp_rlhf.trainer.config import ModelSettings, Sharding, StrategySpec, TrainSettings
+from kfp_rlhf.trainer.config.common import Precision
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
 from kfp_rlhf.trainer.models.network import Network

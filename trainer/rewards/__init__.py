@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from kfp_rlhf.trainer.data.records import PromptRow
+from kfp_rlhf.trainer.data import PromptRow
 
 
 class Reward(Protocol):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from kfp_rlhf.trainer.data.records import Fields, PromptRow
+from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.source import ModelSource
 

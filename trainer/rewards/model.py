@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from kfp_rlhf.trainer.data.records import Conversation, PromptRow
-from kfp_rlhf.trainer.data.samples import Comparison
+from kfp_rlhf.trainer.data import Comparison, Conversation, PromptRow
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel
 from kfp_rlhf.trainer.parallel import Strategy

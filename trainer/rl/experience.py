@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from kfp_rlhf.trainer import losses
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.data import Example, Prompt
 from kfp_rlhf.trainer.generation.mismatch import gap_metrics, importance_weights
 from kfp_rlhf.trainer.generation.sampler import Reply
 from kfp_rlhf.trainer.rl.roles import Roles

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
+from kfp_rlhf.trainer.data import Prompt
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.data.samples import Prompt
 from kfp_rlhf.trainer.rl.experience import Buffer, make_experience
 from kfp_rlhf.trainer.rl.roles import Roles
 

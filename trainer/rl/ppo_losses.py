@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
+from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.parallel import Loss
 from kfp_rlhf.trainer.rl.experience import Experience
 

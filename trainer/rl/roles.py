@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self, TypeVarTuple
 import torch
 from torch import Tensor
 
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
-from kfp_rlhf.trainer.data.records import Metrics, PromptRow
-from kfp_rlhf.trainer.data.samples import Example, Prompt
+from kfp_rlhf.trainer.data import Example, Prompt, PromptRow
 from kfp_rlhf.trainer.generation.engine import start_engine
 from kfp_rlhf.trainer.generation.sampler import Reply
 from kfp_rlhf.trainer.models.language import LanguageModel

@@ -6,17 +6,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
-from kfp_rlhf.trainer.config.uris import scheme
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.config import Metrics, scheme
 from kfp_rlhf.trainer.errors import Damaged, RlhfError, first_line
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.state_files import Writer
 from kfp_rlhf.trainer.runtime.out_of_memory import explaining_out_of_memory
-from kfp_rlhf.trainer.store.artifact import STEPS, Artifact
-from kfp_rlhf.trainer.store.jsonfiles import to_json, to_json_lines
-from kfp_rlhf.trainer.store.manifest import FileEntry
-from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store import STEPS, Artifact, FileEntry, Output, to_json, to_json_lines
 
 STATE = "state.json"
 

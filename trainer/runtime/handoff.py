@@ -5,7 +5,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 Work = Callable[[], None]
 

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-from kfp_rlhf.trainer.config import StageSettings, Use
-from kfp_rlhf.trainer.config.templates import read_template
-from kfp_rlhf.trainer.config.uris import is_hub_name, scheme
+from kfp_rlhf.trainer.config import StageSettings, Use, is_hub_name, read_template, scheme
 from kfp_rlhf.trainer.data.hub import pinned_data
 from kfp_rlhf.trainer.data.inputs import DataInput
 from kfp_rlhf.trainer.data.snapshot import open_sources
@@ -17,10 +15,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.source import ModelSource, pinned_model
 from kfp_rlhf.trainer.redact import redact_uri
-from kfp_rlhf.trainer.store.location import locate
-from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest, digest
-from kfp_rlhf.trainer.store.output import Output
-from kfp_rlhf.trainer.store.publishing import STARTED
+from kfp_rlhf.trainer.store import STARTED, InputEntry, Manifest, Output, digest, locate
 
 S_co = TypeVar("S_co", bound=StageSettings, covariant=True)
 

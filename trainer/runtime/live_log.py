@@ -4,11 +4,9 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from kfp_rlhf.trainer.data.records import Metrics
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.artifact import STEPS
-from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
-from kfp_rlhf.trainer.store.output import Output
+from kfp_rlhf.trainer.store import STEPS, Output, to_json_lines
 
 
 class LiveLog:

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 
 from kfp_rlhf.trainer.errors import NO_ROOM, InputError, RlhfError, first_line
-from kfp_rlhf.trainer.store.scratch import cache_folder
+from kfp_rlhf.trainer.store import cache_folder
 
 LESS_MEMORY = "lower micro_batch_tokens, or set lora_rank, or shard the model with strategy fsdp"
 

@@ -18,7 +18,7 @@ from kfp_rlhf.trainer.runtime.handoff import Work
 from kfp_rlhf.trainer.runtime.heartbeat import heartbeat
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.out_of_memory import explaining_out_of_memory
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 
 def execute(job: Job[StageSettings], gpus: int = 0) -> None:

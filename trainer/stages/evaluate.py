@@ -4,13 +4,11 @@ import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer.config import templates
-from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics, templates
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
+from kfp_rlhf.trainer.data import Example, PromptRow, Record, count_cut
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.inputs import RawData
-from kfp_rlhf.trainer.data.records import Metrics, PromptRow, Record
-from kfp_rlhf.trainer.data.samples import Example, count_cut
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import promotion_gate
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
@@ -26,8 +24,7 @@ from kfp_rlhf.trainer.parallel import Strategy, scoring, strategy_for
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.rewards.loading import open_reward
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store.artifact import SAMPLES, Artifact
-from kfp_rlhf.trainer.store.jsonfiles import to_json_lines
+from kfp_rlhf.trainer.store import SAMPLES, Artifact, to_json_lines
 from kfp_rlhf.trainer.store.lineage import ancestry
 
 # What a config.json may say that does not change how its model computes.

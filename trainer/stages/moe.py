@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.mixtures import UPCYCLED
 from kfp_rlhf.trainer.config.stages.moe import MoeSettings
+from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.records import Metrics
-from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.experts import Routing, plan_routing, upcycle
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal

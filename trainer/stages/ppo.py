@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
+from kfp_rlhf.trainer.data import Example, Prompt, PromptRow, Record, count_cut
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics, PromptRow, Record
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.data.samples import Example, Prompt, count_cut
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.language import LanguageModel

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-from kfp_rlhf.trainer.config.kinds import PROMPTS
+from kfp_rlhf.trainer.config import PROMPTS, Metrics
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.data.prepare import prepare_data
-from kfp_rlhf.trainer.data.records import Metrics
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store.artifact import DROPPED
+from kfp_rlhf.trainer.store import DROPPED
 
 
 def prepare(job: Job[PrepareSettings], folder: Path) -> Metrics:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.reward import RewardSettings
+from kfp_rlhf.trainer.data import Comparison, Record, Unusable
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.records import Metrics, Record, Unusable
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.data.samples import Comparison
 from kfp_rlhf.trainer.evaluation.heldout import heldout_accuracy
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, require_scorable

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.sft import SftSettings
+from kfp_rlhf.trainer.data import Example, Record
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.data.records import Metrics, Record
-from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained

@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from kfp_rlhf.trainer.config import KINDS
+from kfp_rlhf.trainer.config import KINDS, Metrics
 from kfp_rlhf.trainer.config.common import SupervisedSettings
+from kfp_rlhf.trainer.data import Record
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics, Record
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained

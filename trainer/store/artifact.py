@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from kfp_rlhf.trainer.config import STAGES, ArtifactType
-from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.config import STAGES, ArtifactType, scheme
 from kfp_rlhf.trainer.errors import Damaged, InputError
 from kfp_rlhf.trainer.store import cache
 from kfp_rlhf.trainer.store.folder import Folder

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
-from kfp_rlhf.trainer.config.uris import local_path, scheme
+from kfp_rlhf.trainer.config import local_path, scheme
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.redact import redact_uri
 

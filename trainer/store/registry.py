@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from kfp_rlhf.trainer.config.uris import scheme
+from kfp_rlhf.trainer.config import scheme
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.lineage import data_sources

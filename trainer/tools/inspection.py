@@ -8,14 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from kfp_rlhf.trainer.config import KINDS
+from kfp_rlhf.trainer.config import KINDS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.commands import InspectSettings
-from kfp_rlhf.trainer.config.kinds import PROMPTS
+from kfp_rlhf.trainer.data import Conversation, Example, Record, Unusable
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
 from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
-from kfp_rlhf.trainer.data.records import Conversation, Metrics, Record, Unusable
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri, Use
 from kfp_rlhf.trainer.config.common import LearningRate, default_lr
-from kfp_rlhf.trainer.config.declaration import FoundModel, Metrics, Role
+from kfp_rlhf.trainer.config.declaration import Metrics, Models, Role
 from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
 from kfp_rlhf.trainer.config.labels import class_in, class_names, needs_label, parse_label
 from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
@@ -89,7 +89,7 @@ class PpoSettings(OnPolicySettings):
             "reward_model": Role("reward_model", trained=False, scalar_head=True),
         }
 
-    def require_models(self, models: Mapping[str, FoundModel]) -> None:
+    def require_models(self, models: Models) -> None:
         super().require_models(models)
         if critic := models.get("critic_model"):
             self.critic_label(critic.config(), critic.uri)

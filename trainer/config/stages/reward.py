@@ -1,13 +1,13 @@
 """Train a reward model on preferences, and measure it on held-out pairs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri
 from kfp_rlhf.trainer.config.common import SupervisedSettings
-from kfp_rlhf.trainer.config.declaration import FoundModel, Metrics, Phase, Role, with_interval
+from kfp_rlhf.trainer.config.declaration import Metrics, Models, Phase, Role, with_interval
 from kfp_rlhf.trainer.config.kinds import PREFERENCES
 from kfp_rlhf.trainer.config.labels import class_names, needs_label
 
@@ -42,7 +42,7 @@ class RewardSettings(SupervisedSettings):
         role = Role("model", scalar_head=True)
         return {"model": role._replace(frozen_layers=self.freeze_layer_ratio, frozen_embeddings=not self.added_tokens)}
 
-    def fingerprint_notes(self, models: Mapping[str, FoundModel]) -> Iterator[tuple[str, str]]:
+    def fingerprint_notes(self, models: Models) -> Iterator[tuple[str, str]]:
         start = models["model"].config()
         if len(class_names(start)) == 1 and needs_label(start):
             yield "model", "with a new head"

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.config.columns import ReadOptions, column_name
+from kfp_rlhf.trainer.config import ReadOptions
+from kfp_rlhf.trainer.config.columns import column_name
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.compression import SUFFIX, compression_of, open_bytes
 from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text
@@ -18,7 +19,7 @@ from kfp_rlhf.trainer.data.readers.json_rows import json_rows
 from kfp_rlhf.trainer.data.readers.table_rows import table_rows
 from kfp_rlhf.trainer.data.records import Broken, Fields
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store.scratch import scratch_folder
+from kfp_rlhf.trainer.store import scratch_folder
 
 _FOREIGN = {  # How files start that are not data in a format that we read.
     "an Excel workbook in the old format, or one with a password": (b"\xd0\xcf\x11\xe0",),

@@ -17,7 +17,7 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.worksheet.cell_range import CellRange
 from openpyxl.xml.constants import MAX_ROW
 
-from kfp_rlhf.trainer.config.columns import ReadOptions
+from kfp_rlhf.trainer.config import ReadOptions
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.header import HEAD_LINES, Header, candidates
 from kfp_rlhf.trainer.data.records import Fields

@@ -5,9 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.config import columns
+from kfp_rlhf.trainer.config import KINDS, PREFERENCES, PROMPTS, columns
 from kfp_rlhf.trainer.config.columns import as_flags, column_name
-from kfp_rlhf.trainer.config.kinds import KINDS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.replies import Form, forms_of

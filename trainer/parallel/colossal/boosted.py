@@ -13,7 +13,7 @@ from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
 from colossalai.nn.optimizer import HybridAdam
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.adamw import fused_adamw
 from kfp_rlhf.trainer.parallel.learner import BETAS, EPSILON, MOMENTS, Learner

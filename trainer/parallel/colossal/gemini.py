@@ -14,8 +14,7 @@ from colossalai.tensor.param_op_hook import ColoParamOpHook
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kfp_rlhf.trainer.config.common import ModelSettings, TrainSettings
-from kfp_rlhf.trainer.config.strategies import StrategySpec
+from kfp_rlhf.trainer.config import ModelSettings, StrategySpec, TrainSettings
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner, boost

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from colossalai.booster.plugin import LowLevelZeroPlugin
 from torch import Tensor
 
-from kfp_rlhf.trainer.config.common import TrainSettings
-from kfp_rlhf.trainer.config.strategies import Sharding
+from kfp_rlhf.trainer.config import Sharding, TrainSettings
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner
 from kfp_rlhf.trainer.parallel.ddp import Replicated

@@ -10,10 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import Sharding, StrategySpec, TrainSettings
 from kfp_rlhf.trainer.config.mesh import ModelShape, plan_mesh
 from kfp_rlhf.trainer.config.stages.moe import MoeSettings
-from kfp_rlhf.trainer.config.strategies import Sharding, StrategySpec
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.adamw import AdamWLearner

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from kfp_rlhf.trainer.config.common import TrainSettings
+from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network

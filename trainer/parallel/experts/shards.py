@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.config.strategies import Sharding
+from kfp_rlhf.trainer.config import Sharding
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.world import World
 

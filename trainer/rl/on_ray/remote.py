@@ -19,7 +19,7 @@ from kfp_rlhf.trainer.rl.on_ray.group import Group, Promise, reserve, wait
 from kfp_rlhf.trainer.rl.on_ray.worker import Assignment
 from kfp_rlhf.trainer.rl.roles import Answers, Roles, RoleSpec
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import Artifact
 
 _BYTES_AT_ONCE = 2**26
 

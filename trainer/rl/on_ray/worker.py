@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import ray
 
+from kfp_rlhf.trainer.config import read_template
 from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
-from kfp_rlhf.trainer.config.templates import read_template
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
@@ -21,12 +21,8 @@ from kfp_rlhf.trainer.rl.roles import Reference, RoleSpec
 from kfp_rlhf.trainer.runtime.console import log_to_console
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.runtime.rendezvous import host_store
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.store import MANIFEST, STARTED, Artifact, FileEntry, Location, scratch_folder
 from kfp_rlhf.trainer.store.folder import Folder
-from kfp_rlhf.trainer.store.location import Location
-from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry
-from kfp_rlhf.trainer.store.publishing import STARTED
-from kfp_rlhf.trainer.store.scratch import scratch_folder
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from kfp_rlhf.trainer.data.samples import Example
+from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.network import Network

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoModelForCausalLM
 
+from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.bench import BenchSettings
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
+from kfp_rlhf.trainer.data import Example, Prompt, Record
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.records import Metrics, Record
-from kfp_rlhf.trainer.data.samples import Example, Prompt
 from kfp_rlhf.trainer.log import progress
 from kfp_rlhf.trainer.loop import TrainStep
 from kfp_rlhf.trainer.models.language import LanguageModel
