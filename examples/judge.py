@@ -2,7 +2,7 @@
 
     rlhf run examples/custom-judge.yaml
 
-Only this file's bytes are in the evaluation's fingerprint, so keep all that decides a score in here.
+A judge may also take a column of the prompt's row, as in `score(prompt, reply, answer)`.
 """
 
 import re

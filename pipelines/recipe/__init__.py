@@ -50,7 +50,7 @@ class Recipe:
         given = {name: _take_wiring(own, f"{where}, {name}") for name, own in sections.items() if STAGE_KEY in own}
         left_out = {key for key, value in values.items() if value is False}
         for name, each in given.items():
-            for value in left_out.intersection([*each.inputs.values(), *each.candidates]):
+            if value := min(left_out.intersection([*each.inputs.values(), *each.candidates]), default=None):
                 raise InputError(f"{where}, {name}: it reads '{value}', and the recipe has no `{value}`.")
         steps = wiring.connect(given, has_base=head.model is not None, left_out=left_out, where=where)
         if sections.get(REWARD_GATE) and REWARD_GATE not in steps:
@@ -113,7 +113,7 @@ class Recipe:
         merged = dict(self.settings)
         for name in merged.keys() & settings.keys():
             override, step = with_underscores(settings[name], f"{name}_settings"), self.steps[name]
-            for key in override.keys() & (("output", *step.stage.inputs(), *KINDS) if step.makes else ()):
+            if step.makes and (key := min(override.keys() & {"output", *step.stage.inputs(), *KINDS}, default=None)):
                 raise InputError(f"{name}_settings cannot change {key}. Use the run's parameters, or the recipe.")
             merged[name] = merged[name] | override
         recipe = replace(self, settings=merged, **changes)
@@ -160,7 +160,7 @@ def _take_data(sections: dict[str, Section], where: str) -> dict[str, list[str]]
         if not any(data.values()):
             raise InputError(f"{where} needs data. Say where it is, as in: --set data.preferences=FILE")
         section = sections.setdefault(_DATA_STEP, {STAGE_KEY: _DATA_STEP})
-        for kind in sorted(data.keys() & section.keys()):
+        if kind := min(data.keys() & section.keys(), default=None):
             raise InputError(f"{where}: `{kind}` is given under both `data` and `prepare`. Keep the one in `data`.")
         section |= data
     return {kind: _listed(sections[_DATA_STEP].pop(kind, [])) for kind in KINDS} if _DATA_STEP in sections else {}

@@ -106,6 +106,6 @@ def _section(key: str, section: object, where: str) -> dict[str, Any]:
         raise InputError(f"{where}: `promote` is true or false. The limits of its gate are settings of `evaluate`.")
     if key == "data":
         kinds = PrepareSettings.marked(Use.SOURCES)
-        for name in section.keys() - kinds:
+        if name := min(section.keys() - kinds, default=None):
             raise InputError(f"{where}, data: unknown kind '{name}'. {suggest(name, kinds)}")
     return section

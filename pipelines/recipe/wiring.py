@@ -63,10 +63,10 @@ def connect(given: Mapping[str, Given], has_base: bool, left_out: Collection[str
         steps = _with_gates(steps, where)
     evaluations = [name for name, step in steps.items() if step.makes is ArtifactType.EVALUATION]
     if evaluations and PROMOTE not in left_out:
-        for name in (name for name in evaluations if steps[name].inputs.get("baseline", PRODUCTION) != PRODUCTION):
+        if others := [name for name in evaluations if steps[name].inputs.get("baseline", PRODUCTION) != PRODUCTION]:
             raise InputError(
                 f"{where}: only a model that has beaten the one in production can replace it. Leave "
-                f"{steps[name].section}.baseline unset, or set `promote: false`."
+                f"{steps[others[0]].section}.baseline unset, or set `promote: false`."
             )
         steps[PROMOTE] = Step(
             PROMOTE, PROMOTE, dict(zip(evaluation_inputs(len(evaluations)), evaluations, strict=True))

@@ -41,12 +41,13 @@ def start(recipe: Recipe, root: Location, run: Run, record: Recorder) -> Started
     settings = {name: recipe.section(name) for name in recipe.settings}
     if repeats:
         log.info(f"Every step would give what it gave in run {repeats.run}. There is nothing to do.")
-    for name, step in () if repeats else recipe.steps.items():
-        if production and recipe.model and recipe.promotes and step.makes is ArtifactType.EVALUATION:
-            # Production may be worse than a new base model.
-            settings[step.section]["base"] = plan.pins.get(recipe.model, recipe.model)
-        for setting, sources in found.sources.get(name, {}).items():
-            settings[name][setting] = freeze(sources, root / SNAPSHOTS, run.location, f"{name}.{setting}")
+    else:
+        for name, step in recipe.steps.items():
+            if production and recipe.model and recipe.promotes and step.makes is ArtifactType.EVALUATION:
+                # Production may be worse than a new base model.
+                settings[step.section]["base"] = plan.pins.get(recipe.model, recipe.model)
+            for setting, sources in found.sources.get(name, {}).items():
+                settings[name][setting] = freeze(sources, root / SNAPSHOTS, run.location, f"{name}.{setting}")
     record(done=True)
     return Started(not repeats, production.artifact if production else recipe.model or "", settings)
 

@@ -41,9 +41,9 @@ class StepPods:
 
     def require_mounted(self) -> None:
         """For a step to call, since a run's parameters may name a path that the compiler did not see."""
-        for place in (volume["mountPath"] for volume in self.required if not Path(volume["mountPath"]).exists()):
+        if absent := [volume["mountPath"] for volume in self.required if not Path(volume["mountPath"]).exists()]:
             raise InputError(
-                f"The run reads or writes under {place}, where the steps mount nothing. Compile the pipeline with a "
+                f"The run reads or writes under {absent[0]}, where the steps mount nothing. Compile the pipeline with a "
                 "root or an input on that volume."
             )
 

@@ -51,12 +51,12 @@ class Job(Generic[S_co]):
 
         The job's settings name what is on the hub by its commit.
         """
-        if not under_root and (resumed := cls._resumed(settings)):
-            return resumed
+        if not under_root and (earlier := cls._with_earlier_pins(settings)):
+            return earlier
         return cls.of(settings.model_copy(update=_new_pins(settings, {})), InputFinder(), under_root)
 
     @classmethod
-    def _resumed(cls, settings: S_co) -> Self | None:  # type: ignore[misc]
+    def _with_earlier_pins(cls, settings: S_co) -> Self | None:  # type: ignore[misc]
         """The job that left the output unfinished, if it is this one but for the branches that have moved since."""
         if not _reads_the_hub(settings) or not (started := Manifest.read(locate(settings.output), STARTED)):
             return None

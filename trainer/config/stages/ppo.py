@@ -16,6 +16,8 @@ from kfp_rlhf.trainer.errors import InputError
 
 
 class PpoSettings(OnPolicySettings):
+    """Its `model`, `data` and `makes` come from the classes in common.py, and its `phase` from on_policy.py."""
+
     stage = "ppo"
     function = "kfp_rlhf.trainer.stages.ppo:ppo"
     version = 2
