@@ -3,8 +3,8 @@
 import contextlib
 import os
 import secrets
+import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -31,19 +31,27 @@ from kfp_rlhf.trainer.store import Result, Run, cache_folder, digest, locate
 def run_locally(recipe: Recipe, root: str) -> Result:
     root, run_id = locate(root).uri, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
     _require_launchable(recipe, root)
-    stopping = threading.Event()
     # Standard output is for the result, and a judge function may print.
-    with _only_run_under(root), on_sigterm(lambda *_: stopping.set()), contextlib.redirect_stdout(sys.stderr):
+    with _only_run_under(root), contextlib.redirect_stdout(sys.stderr):
         try:
-            _run_steps(recipe, root, Run.of(root, run_id), stopping)
+            with on_sigterm(_stop):
+                _run_steps(recipe, root, Run.of(root, run_id))
         except (RlhfError, SystemExit):
             pass  # `finish` reports the step that failed.
         except Exception:
             print(redact(traceback.format_exc()), file=sys.stderr)
-        return finish(recipe.name, root, run_id, recipe.notify.get("webhook")).result
+        finally:
+            with on_sigterm(signal.SIG_IGN):
+                result = finish(recipe.name, root, run_id, recipe.notify.get("webhook")).result
+    return result
 
 
-def _run_steps(recipe: Recipe, root: str, run: Run, stopping: threading.Event) -> None:
+def _stop(*_: object) -> None:
+    """While a stage runs, its launcher handles the signal instead, and passes it on."""
+    raise Stopped("The run got SIGTERM. The same command resumes.")
+
+
+def _run_steps(recipe: Recipe, root: str, run: Run) -> None:
     with Recorder(run, START) as record:
         started = start(recipe, locate(root), run, record)
     if not started.has_work:
@@ -51,8 +59,6 @@ def _run_steps(recipe: Recipe, root: str, run: Run, stopping: threading.Event) -
     outputs = {BASE: recipe.model, PRODUCTION: started.production}
     for name, step in recipe.steps.items():
         with Recorder(run, name) as record:
-            if stopping.is_set():
-                raise Stopped(f"The run got SIGTERM before {name}. The same command resumes.")
             inputs = {setting: outputs.get(value, value) for setting, value in step.inputs.items()}
             settings = started.settings.get(step.section, {})
             outputs[name] = run_step(step.component, root, settings, inputs, record, isolated=True).value

@@ -23,6 +23,7 @@ def build_app() -> App:
         help_format="plaintext",
         default_parameter=Parameter(negative_iterable=(), negative_none=(), json_list=False),
         result_action="return_value",
+        suppress_keyboard_interrupt=False,
     )
     for title, commands in COMMANDS.items():
         group = Group.create_ordered(title)

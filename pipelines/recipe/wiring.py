@@ -1,6 +1,7 @@
 """Which step reads which. An input is an address, the name of another step, or one of the two words below."""
 
 import graphlib
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -47,14 +48,7 @@ def connect(given: Mapping[str, Given], has_base: bool, left_out: Collection[str
     steps = {name: Step(each.stage, name, dict(each.inputs)) for name, each in by_phase}
     _fill_defaults(steps, has_base, where)
     _in_order(steps, where)  # Refuses a cycle, which the next lines would follow without end.
-    for name, step in list(steps.items()):
-        if step.makes is ArtifactType.EVALUATION:
-            for place, model in enumerate(dict.fromkeys(given[name].candidates or _candidates(steps))):
-                evaluation = replace(step, inputs=step.inputs | {"model": model})
-                if place:
-                    _add(steps, f"{name}_{model if model in steps else place + 1}", evaluation, where)
-                else:
-                    steps[name] = evaluation
+    _add_candidates(steps, given, must_agree=PROMOTE not in left_out, where=where)
     for step in steps.values():
         _check_types(step, steps, has_base, f"{where}, {step.section}")
 
@@ -128,6 +122,24 @@ def _needs(name: str, steps: Steps) -> set[str]:
     return found
 
 
+def _add_candidates(steps: Steps, given: Mapping[str, Given], must_agree: bool, where: str) -> None:
+    """Gives each evaluation's section a step for each candidate. One that names none takes those of another."""
+    default = next((each.candidates for each in given.values() if each.candidates), None) or _candidates(steps)
+    for name, step in [(name, step) for name, step in steps.items() if step.makes is ArtifactType.EVALUATION]:
+        candidates = dict.fromkeys(given[name].candidates or default)
+        if must_agree and candidates.keys() != set(default):
+            raise InputError(
+                f"{where}, {name}: another evaluation names other models, and a candidate must pass them all. "
+                "Name the candidates in one, or set `promote: false`."
+            )
+        for place, model in enumerate(candidates):
+            evaluation = replace(step, inputs=step.inputs | {"model": model})
+            if place:
+                _add(steps, f"{name}_{model if model in steps else place + 1}", evaluation, where)
+            else:
+                steps[name] = evaluation
+
+
 def _candidates(steps: Steps) -> list[str]:
     """Every policy from alignment on, since a later step may undo what an earlier one gained. Or else every policy."""
     policies = [name for name, step in steps.items() if step.makes is ArtifactType.POLICY]
@@ -143,6 +155,8 @@ def _check_types(step: Step, steps: Steps, has_base: bool, where: str) -> None:
         if value in (BASE, PRODUCTION, *STAGES) and value not in made:
             lacking = BASE if value == PRODUCTION else value
             raise InputError(f"{where}: {name} is '{value}', and the recipe has no `{lacking}`.")
+        if value not in made and re.fullmatch(rf"{PROMOTE}|{REWARD_GATE}(_\w+)?", value):
+            raise InputError(f"{where}: {name} cannot be '{value}', which gives only yes or no.")
         declared = step.stage.inputs()[name]
         if value in made and not declared.takes(made[value]):
             raise InputError(

@@ -4,12 +4,10 @@ What is in production plays no part, or each promotion would be a change that ca
 planned with the model that was in production when the last run started.
 """
 
-import contextlib
-
 from kfp_rlhf.components.definitions import REWARD_GATE
 from kfp_rlhf.components.launch import Request
 from kfp_rlhf.pipelines.recipe import Recipe
-from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
+from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
 from kfp_rlhf.pipelines.run.preflight import Found
 from kfp_rlhf.trainer.config import ArtifactType, StageSettings
 from kfp_rlhf.trainer.errors import InputError
@@ -17,7 +15,7 @@ from kfp_rlhf.trainer.evaluation.gates import reward_gate, reward_metrics
 from kfp_rlhf.trainer.evaluation.replay import is_current
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store import Artifact, Location, Registry, Result, Run
+from kfp_rlhf.trainer.store import Artifact, Location, Plan, Registry, Result, Run
 from kfp_rlhf.trainer.store.runs import last_finished
 
 
@@ -28,46 +26,52 @@ def repeated_run(recipe: Recipe, root: Location, found: Found) -> Result | None:
         last = plan.repeats
     if not (last and last.settled and plan and set(plan.steps) == recipe.steps.keys()):
         return None
-    jobs = None
-    with contextlib.suppress(InputError):  # Something that the last run read is gone.
-        jobs = _same_jobs(recipe, root, found, last)
-    return last if jobs is not None and _judges_agree(jobs, recipe.requests(root.uri), Registry(root)) else None
-
-
-def _same_jobs(recipe: Recipe, root: Location, found: Found, last: Result) -> dict[str, Job[StageSettings]] | None:
-    """The jobs up to the end or to a gate that refuses, unless one of them or a gate's verdict differs."""
-    requests, records, jobs = recipe.requests(root.uri), Run.of(root.uri, last.run).records(), {}
+    registry, requests, records = Registry(root), recipe.requests(root.uri), Run.of(root.uri, last.run).records()
     addresses = found.pins | {name: stage.uri for name, stage in last.stages.items()}
+    jobs: dict[str, Job[StageSettings]] = {}
     for name, step in recipe.steps.items():
         if step.component == REWARD_GATE:
             reward = step.inputs["reward_model"]
             reasons = reward_gate(reward_metrics(addresses.get(reward, reward)), recipe.gate_limits())
             if name not in records or reasons != records[name].reasons:
                 return None
-            if reasons:
+            if reasons:  # The last run ended here too.
                 break
         elif name in requests:
             if name not in last.stages or not (earlier := Artifact.at(last.stages[name].uri)):
                 return None
-            settings = requests[name].settings
-            given = _inputs_as_then(settings, earlier, recipe, root)
-            settings = settings.model_copy(update={key: addresses.get(uri, uri) for key, uri in given.items()})
-            jobs[name] = Job.of(settings, found.finder, under_root=True)
+            given = _inputs_as_then(name, earlier, recipe, plan, registry)
+            settings = requests[name].settings.model_copy(update={k: addresses.get(v, v) for k, v in given.items()})
+            try:
+                jobs[name] = Job.of(settings, found.finder, under_root=True)
+            except InputError:  # Something that the last run read is gone.
+                return None
             if jobs[name].output.location.uri != earlier.uri:
                 return None
-    return jobs
+    return last if _judges_agree(jobs, requests, registry) else None
 
 
-def _inputs_as_then(settings: StageSettings, earlier: Artifact, recipe: Recipe, root: Location) -> dict[str, str]:
-    inputs = {name: uri for name, uri in settings if name in settings.inputs() and uri}
-    for name in inputs.keys() & earlier.manifest.inputs.keys():
-        if inputs[name] == PRODUCTION:
-            then = earlier.input(name)
-            was_promoted = any(entry.artifact == then.uri for entry in Registry(root).history())
-            inputs[name] = then.uri if was_promoted else str(recipe.model)
+def _inputs_as_then(step: str, earlier: Artifact, recipe: Recipe, plan: Plan, registry: Registry) -> dict[str, str]:
+    """A step's inputs, given the artifact that it made under this plan."""
+    base, read = (
+        str(recipe.model),
+        {name: entries[0].uri for name, entries in earlier.manifest.inputs.items() if entries},
+    )
+    inputs = {name: base if value == BASE else value for name, value in recipe.steps[step].inputs.items()}
+    for name in [name for name, value in inputs.items() if value == PRODUCTION]:
+        was_promoted = any(entry.artifact == read.get(name) for entry in registry.history())
+        if plan.from_production is None:  # Release 0.1.0 kept no such list, but put each other input in `reads`.
+            is_baseline = recipe.steps[step].stage.inputs()[name].defaults_to_production
+            was_production = is_baseline or was_promoted or read.get(name) not in plan.reads
+        else:
+            was_production = f"{step}.{name}" in plan.from_production
+        if was_production:
+            inputs[name] = read[name] if was_promoted else base
+        else:  # The recipe has changed, so today's production counts.
+            inputs[name] = registry.production.artifact if registry.production else base
     # A run gives an evaluation the base model only once another is in production.
-    had_base = settings.makes is ArtifactType.EVALUATION and "base" in earlier.manifest.inputs
-    return {"base": recipe.model, **inputs} if had_base and recipe.model and recipe.promotes else inputs
+    had_base = earlier.type is ArtifactType.EVALUATION and "base" in read
+    return {"base": base, **inputs} if had_base and recipe.model and recipe.promotes else inputs
 
 
 def _judges_agree(jobs: dict[str, Job[StageSettings]], requests: dict[str, Request], registry: Registry) -> bool:

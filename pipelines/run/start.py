@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kfp_rlhf.components.definitions import REWARD_GATE
 from kfp_rlhf.components.recorder import Recorder
 from kfp_rlhf.pipelines.recipe import Recipe, Section
+from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
 from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.pipelines.run.repeats import repeated_run
 from kfp_rlhf.trainer.config import PREFERENCES, PROMPTS, ArtifactType
@@ -31,6 +32,12 @@ def start(recipe: Recipe, root: Location, run: Run, record: Recorder) -> Started
         recipe=recipe.name,
         steps=list(recipe.steps),
         reads=list(dict.fromkeys([*found.reads, *([production.artifact] if production else [])])),
+        from_production=[
+            f"{name}.{key}"
+            for name, step in recipe.steps.items()
+            for key in step.inputs
+            if step.inputs[key] == PRODUCTION
+        ],
         pins=found.pins,
         heldout_needs=list(_heldout_needs(recipe, root)),
         repeats=repeats,

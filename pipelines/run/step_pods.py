@@ -43,8 +43,8 @@ class StepPods:
         """For a step to call, since a run's parameters may name a path that the compiler did not see."""
         if absent := [volume["mountPath"] for volume in self.required if not Path(volume["mountPath"]).exists()]:
             raise InputError(
-                f"The run reads or writes under {absent[0]}, where the steps mount nothing. Compile the pipeline with a "
-                "root or an input on that volume."
+                f"The run reads or writes under {absent[0]}, where the steps mount nothing. Compile the pipeline "
+                "with a root or an input on that volume."
             )
 
     def variables(self) -> dict[str, str]:

@@ -98,6 +98,9 @@ def test_an_evaluation_takes_a_list_of_candidates_and_a_second_one_judges_them_a
     steps = reads(load(ALL + "safety: {stage: evaluate, judge: org/guard}"))
     assert (steps["safety"], steps["safety_ppo"]) == ("moe production org/guard", "ppo production org/guard")
     assert steps["promote"] == "evaluate safety evaluate_ppo safety_ppo"
+    for named in ("evaluate", "safety"):
+        steps = reads(load(ALL + "safety: {stage: evaluate}", f"{named}.model=ppo"))
+        assert [steps[name].split()[0] for name in steps["promote"].split()] == ["ppo", "ppo"]
 
 
 def test_paths_start_at_the_recipe_and_those_of_overrides_where_they_are_typed(load, tmp_path, monkeypatch):
@@ -170,6 +173,12 @@ def test_a_stage_takes_the_cluster_section_unless_it_says_otherwise_or_runs_loca
         (ALL.replace("evaluate:", "evaluate: {model: [ppo, reward]}"), "evaluate: model cannot be 'reward'"),
         (ALL.replace("evaluate:", "evaluate: {model: [1]}"), "a name or an address, or a list of them"),
         (ALL + "polish: {stage: sft, model: evaluate}", "polish: model cannot be 'evaluate', which gives an eval"),
+        (ALL.replace("ppo:", "ppo: {model: reward_gate}"), "model cannot be 'reward_gate', which gives only yes or no"),
+        (ALL.replace("sft:", "sft: {model: promote}"), "model cannot be 'promote', which gives only yes or no"),
+        (
+            ALL.replace("evaluate:", "evaluate: {model: ppo}\nsafety: {stage: evaluate, model: moe}"),
+            "safety: another evaluation names other models",
+        ),
         (HEAD + "polish: {lr: 1}", "unknown key 'polish'.* as in `stage: sft`"),
         (HEAD + "polish: {stage: stf}", "there is no stage 'stf'"),
         (HEAD + "polish: {stage: sft, epoch: 1}", "polish: Unknown setting 'epoch'"),

@@ -8,8 +8,10 @@ import pytest
 
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.config import STAGES
+from kfp_rlhf.trainer.runtime.job import Job
 from tests import tiny
 from tests.graphs import GraphRun
+from tests.stages import settings_of
 
 IDS = map(str, itertools.count())
 
@@ -44,7 +46,13 @@ def test_a_setting_that_leaves_every_result_alone_is_no_change(promoted, same):
     [
         *("ppo.kl_coef=0.5", "evaluate.max_kl=9", "prepare.heldout_fraction=0.2", "sft.chat_template=plain"),
         *("moe=false", "promote=false", "reward_gate=false", "reward_gate.min_margin_over_longer=0.5"),
-        *("ppo.model=production", "evaluate.model=ppo", "model=builtin://openmoe-test", "polish={stage: sft}"),
+        *(
+            "ppo.model=production",
+            "sft.model=production",
+            "evaluate.model=ppo",
+            "model=builtin://openmoe-test",
+            "polish={stage: sft}",
+        ),
         "data.prompts=builtin://smoke/preferences.jsonl",
     ],
 )
@@ -58,6 +66,18 @@ def test_a_stages_new_version_is_a_change(promoted, monkeypatch, stage):
     assert has_work(promoted)
 
 
+def test_a_recipe_that_goes_on_from_production_does_not_take_its_own_promotion_for_a_change(tmp_path):
+    run = runner(tmp_path, "sft.model=production", "ppo.max_steps=2", "moe=false")
+    first = run()
+    assert (first.outcome, has_work(run)) == ("promoted", False)
+
+    plan = tmp_path / "root" / "runs" / first.run / "plan.json"  # As release 0.1.0 wrote it.
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"from_production": None, "reads": []}))
+    assert not has_work(run)
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"reads": ["builtin://tiny-llama"]}))
+    assert has_work(run)  # Then sft had named the base model.
+
+
 def test_weeks_without_a_change_all_name_the_run_that_did_the_work(promoted):
     first, second = promoted(), promoted()
     assert (second.outcome, second.reasons, second.stages) == ("unchanged", first.reasons, first.stages)
@@ -69,6 +89,16 @@ def test_with_a_capacity_factor_the_size_of_a_pass_is_a_change(tmp_path):
     run = runner(tmp_path, "model=builtin://openmoe-test", *left_out, *moe)
     assert [run().outcome, run().outcome] == ["finished", "unchanged"]
     assert has_work(run, "moe.micro_batch_tokens=64")
+
+
+@pytest.mark.parametrize("stage", ["sft", "reward", "moe"])
+@pytest.mark.parametrize(("factor", "fingerprints"), [(None, 1), (0.5, 2)])
+def test_so_it_is_with_a_capacity_factor_in_the_models_config(tmp_path, stage, factor, fingerprints):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "openmoe", "capacity_factor": factor}))
+    (tmp_path / "model.safetensors").touch()
+    values = {"model": tmp_path, "data": "builtin://smoke/preferences.jsonl", "output": tmp_path / "out"}
+    jobs = [Job.plan(settings_of(stage, **values, micro_batch_tokens=size)) for size in (None, 64)]
+    assert len({job.fingerprint for job in jobs}) == fingerprints
 
 
 @pytest.fixture

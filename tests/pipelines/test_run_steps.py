@@ -12,7 +12,7 @@ from kfp_rlhf.components.release.promotion import promote
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import digest
-from kfp_rlhf.trainer.store.runs import Plan, Run, StepRecord, last_finished
+from kfp_rlhf.trainer.store.runs import Plan, Run, StepRecord, all_runs, last_finished
 from kfp_rlhf.trainer.store.scratch import cache_folder
 from tests import artifacts, tiny
 from tests.graphs import GraphRun
@@ -147,7 +147,11 @@ def test_what_a_judge_prints_stays_out_of_the_result(rlhf, root, tmp_path):
     ]
 
 
-def test_sigterm_between_two_steps_ends_the_run_with_a_result(rlhf, root, monkeypatch):
-    monkeypatch.setattr("kfp_rlhf.pipelines.run.start.keep_pins", lambda *_: signal.raise_signal(signal.SIGTERM))
-    code, out, _ = rlhf("run", "smoke", "--root", root, "--json")
-    assert (code, json.loads(out)["failed_step"], json.loads(out)["stages"]) == (143, "prepare", {})
+@pytest.mark.parametrize(("number", "message"), [(signal.SIGTERM, "got SIGTERM"), (signal.SIGINT, "Interrupted")])
+def test_a_signal_while_a_step_is_planned_ends_the_run_with_a_result(rlhf, root, monkeypatch, number, message):
+    monkeypatch.setattr("kfp_rlhf.components.steps.Job.plan", lambda *_, **__: signal.raise_signal(number))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    code, _, err = rlhf("run", "smoke", "--root", root)
+    signal.signal(signal.SIGINT, previous)
+    [result] = [run.result() for run in all_runs(locate(root))]
+    assert (code, message in err, result.outcome, result.failed_step) == (128 + number, True, "failed", "prepare")

@@ -1,12 +1,12 @@
 """Groups of settings that several stages and commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use
-from kfp_rlhf.trainer.config.declaration import Processes, Role, StageSettings
+from kfp_rlhf.trainer.config.declaration import Models, Processes, Role, StageSettings
 from kfp_rlhf.trainer.config.kinds import HELDOUT_FRACTION
 from kfp_rlhf.trainer.config.mesh import Mesh
 from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, Execution, StrategyName
@@ -80,6 +80,13 @@ class ModelStageSettings(ModelSettings, DataStageSettings):
 
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the data order, new weights and sampling."""
+
+    def fingerprint_notes(self, models: Models) -> Iterator[tuple[str, str]]:
+        """Where a model's experts have a capacity, the tokens that they drop depend on the sizes of its passes."""
+        yield from super().fingerprint_notes(models)
+        sizes = self.model_dump(include={"micro_batch_tokens", "sampler_batch_size"}, exclude_defaults=True)
+        if sizes:
+            yield from ((name, f"{sizes}") for name, model in models.items() if model.config().get("capacity_factor"))
 
 
 class TrainSettings(ModelStageSettings):

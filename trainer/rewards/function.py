@@ -64,7 +64,7 @@ def _columns_for(parameters: list[inspect.Parameter], columns: Fields, judge: st
     named = [each for each in parameters[2:] if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
     if missing := [each.name for each in named if each.default is each.empty and each.name not in columns]:
         raise InputError(
-            f"The judge {judge} takes the column '{missing[0]}', and a prompt has no value there. Its other columns are: "
+            f"The judge {judge} takes the column '{missing[0]}', and a prompt has none. Its other columns are: "
             f"{', '.join(columns) or 'none'}. If only some rows have it, give the parameter a default. If it was read "
             "as a reply, give its file as --prompts too. Data that an earlier version prepared has no other columns: "
             "delete that artifact, or choose a new output or root, and prepare it again."

@@ -34,6 +34,7 @@ class Plan(Versioned):
     recipe: str | None = None  # Its name.
     steps: list[str]
     reads: list[str] = []  # The models and data from outside the run. The last is production, if there is one.
+    from_production: list[str] | None = None  # The inputs that are `production`, as STEP.SETTING.
     pins: dict[str, str] = {}  # For each input on the hub, the address of the commit that the run reads.
     heldout_needs: list[HeldoutNeed] = []
     repeats: "Result | None" = None  # An earlier run, if every step would give what it gave then.

@@ -43,6 +43,7 @@ class RewardSettings(SupervisedSettings):
         return {"model": role._replace(frozen_layers=self.freeze_layer_ratio, frozen_embeddings=not self.added_tokens)}
 
     def fingerprint_notes(self, models: Models) -> Iterator[tuple[str, str]]:
+        yield from super().fingerprint_notes(models)
         start = models["model"].config()
         if len(class_names(start)) == 1 and needs_label(start):
             yield "model", "with a new head"
