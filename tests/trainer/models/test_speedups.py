@@ -82,7 +82,8 @@ def test_a_fused_mixture_in_bf16_has_the_same_losses_and_warns_of_nothing(tiny_m
     values = {"model": tiny_model("mixtral"), "data": data, "heldout_fraction": 0, "batch_size": 3, "precision": "bf16"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
     command = [sys.executable, "-m", "kfp_rlhf.pipelines", "moe", *flags, "--use-kernels", f"--output={tmp_path}/fused"]
-    assert "Warning" not in subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert (ended.returncode, "Warning" in ended.stderr) == (0, False), ended.stderr
     fused, plain = Artifact.open(str(tmp_path / "fused")), run("moe", tmp_path / "plain", **values)
     assert curve(fused) == pytest.approx(curve(plain), abs=0.02)
 
