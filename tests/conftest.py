@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import uuid
@@ -36,6 +37,13 @@ log_to_console()
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["RLHF_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_garbage_collection():
+    """A collection that walks all of torch and transformers takes 0.4 s, and many tests cause one."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ After `install`, a Popen of `python -m kfp_rlhf...` or `python -m tests...` is f
 torch and done nothing else. It is still its caller's own child, with its own arguments, environment and streams, so
 signals and exit codes are the real ones. It does the same for the processes that it starts, such as torchrun's ranks.
 
-A process starts in the ordinary way if one of `_READ_AT_IMPORT` differs from the server's, and anywhere but on Linux.
+A process starts in the ordinary way if one of `READ_AT_IMPORT` differs from the server's, and anywhere but on Linux.
 """
 
 import atexit
@@ -25,7 +25,7 @@ import warnings
 from pathlib import Path
 
 NO_FORK = "RLHF_TEST_NO_FORK"  # Set this variable for a test of a process's start or of its command line.
-_READ_AT_IMPORT = ("HF_", "PYTHON", "LANG", "LC_", "CUDA_", "XDG_", "HOME", NO_FORK)
+READ_AT_IMPORT = ("HF_", "PYTHONPATH", "PYTHONIO", "PYTHONHASH", "LANG", "LC_", "CUDA_VISIBLE", "XDG_", "HOME", NO_FORK)
 _PRELOADED = [
     *(f"kfp_rlhf.trainer.stages.{stage}" for stage in ("prepare", "sft", "reward", "ppo", "moe", "evaluate")),
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mixtral", "gpt2")),
@@ -50,7 +50,7 @@ class _Server:
     def can_start(self, command, environment):
         words = [str(word) for word in command if word != "-u"] if isinstance(command, list | tuple) else []
         is_ours = words[:2] == [sys.executable, "-m"] and words[2].startswith(("kfp_rlhf.", "tests."))
-        names = [name for name in {*environment, *self.environment} if name.startswith(_READ_AT_IMPORT)]
+        names = [name for name in {*environment, *self.environment} if name.startswith(READ_AT_IMPORT)]
         return is_ours and all(environment.get(name) == self.environment.get(name) for name in names)
 
     def start(self, request, streams):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from kubernetes.utils import parse_quantity
 
@@ -11,7 +11,11 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import descent
 from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.parallel.memory import Memory
+
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.parallel.memory import Memory
+
+Roles = dict[str, "Memory"]
 
 
 def memory_report(recipe: Recipe, root: str, models: Mapping[str, ModelSource], on_cluster: bool) -> Iterator[str]:
@@ -36,7 +40,7 @@ def memory_report(recipe: Recipe, root: str, models: Mapping[str, ModelSource], 
             yield from (f"Warning: {name} cannot fit. {why}" for why in _excesses(roles, settings, launch, here))
 
 
-def _needs(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings) -> tuple[float, float]:
+def _needs(roles: Roles, settings: TrainSettings, launch: LaunchSettings) -> tuple[float, float]:
     """The bytes on the fullest device, and in a pod's host memory. Ray's workers count as spread evenly."""
     hosted = {role: need.host if launch.gpus else need.device + need.host for role, need in roles.items()}
     if not settings.ray_groups():
@@ -46,7 +50,7 @@ def _needs(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSett
     return max(need.device for need in roles.values()), in_all / launch.nodes
 
 
-def _excesses(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchSettings, here: bool) -> Iterator[str]:
+def _excesses(roles: Roles, settings: TrainSettings, launch: LaunchSettings, here: bool) -> Iterator[str]:
     on_device, on_host = _needs(roles, settings, launch)
     remedy = "Use lora_rank, or a strategy that shards over more processes"
     if launch.gpus and launch.gpu_memory:
@@ -59,7 +63,7 @@ def _excesses(roles: dict[str, Memory], settings: TrainSettings, launch: LaunchS
         yield f"It needs {_size(on_host)}, and this machine has {_size(room)}. {remedy}."
 
 
-def _shown(memory: Memory) -> str:
+def _shown(memory: "Memory") -> str:
     parts = [_size(memory.device)] * bool(memory.device) + [f"{_size(memory.host)} offloaded"] * bool(memory.host)
     return " and ".join(parts)
 

@@ -18,6 +18,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.cluster.client import ApiError
+from tests.fork_server import READ_AT_IMPORT
 from tests.s3_server import free_ports
 
 # Of the tests' environment, a pod gets only what keeps it away from clouds and from the user's own settings,
@@ -26,7 +27,6 @@ _GUARDS = (
     *("GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"),
 )
 # and what the fork server must share with it. A pod that sets one of these itself starts a new Python.
-_SHARED_WITH_FORK_SERVER = ("HF_", "PYTHON", "LANG", "LC_", "CUDA_", "XDG_", "HOME")
 
 
 def now():
@@ -130,9 +130,7 @@ class Pod:
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}",
             "RLHF_CACHE": str(self.folder / "cache"),
         }
-        inherited = {
-            name: text for name, text in os.environ.items() if name.startswith(_GUARDS + _SHARED_WITH_FORK_SERVER)
-        }
+        inherited = {name: text for name, text in os.environ.items() if name.startswith(_GUARDS + READ_AT_IMPORT)}
         self.start()
         self.process = subprocess.Popen(
             [sys.executable, *command[1:]] if command[0] == "python" else command,

@@ -158,6 +158,7 @@ def test_eight_racing_promotions_have_exactly_one_winner(store):
         baseline = Artifact.open(production(store)["artifact"])
 
 
+@pytest.mark.slow
 def test_a_line_longer_than_the_stack_is_promoted_and_shown_whole(root, rlhf, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     line = [BASE]

@@ -13,6 +13,8 @@ from tests import tiny
 from tests.graphs import GraphRun
 from tests.stages import settings_of
 
+pytestmark = pytest.mark.slow
+
 IDS = map(str, itertools.count())
 
 

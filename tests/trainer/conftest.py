@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 import sys
 from unittest.mock import patch
@@ -8,21 +7,6 @@ import pytest
 
 from tests import tiny
 from tests.stages import PROMPTS, VLLM_STAND_IN, run
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_garbage_collection():
-    """A collection that walks all of torch and transformers takes 0.4 s, and many tests cause one."""
-    gc.collect()
-    gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def _keep_the_fork_server_in_use():
-    """ColossalAI and Ray set these, and the fork server starts no process whose such variables differ from its own."""
-    yield
-    for name in ("CUDA_DEVICE_MAX_CONNECTIONS", "PYTHONBREAKPOINT"):
-        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")

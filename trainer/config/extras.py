@@ -19,7 +19,7 @@ def require_extras(settings: StageSettings) -> None:
 
 def _require_ray() -> None:
     if find_spec("ray") is None:
-        raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<3'")
+        raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<2.62'")
 
 
 def require_vllm() -> None:
