@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from wcmatch import glob
 
@@ -17,9 +17,7 @@ from kfp_rlhf.trainer.data.sources import first_bytes
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store import MANIFEST
-
-if TYPE_CHECKING:
-    from kfp_rlhf.trainer.store.bucket import ObjectVersion
+from kfp_rlhf.trainer.store.location import FileInfo, bucket_and_key
 
 MOST_FILES = 100_000  # In one setting.
 _NAMED = 10
@@ -34,7 +32,7 @@ class Listed(NamedTuple):
     uri: str
     name: str = ""  # What messages call it. It is empty for a source that is not listed here, such as the hub's.
     is_test_split: bool = False
-    version: "ObjectVersion | None" = None  # In a bucket.
+    version: FileInfo | None = None  # In a bucket.
 
 
 def list_files(uri: str) -> list[Listed]:
@@ -74,12 +72,11 @@ def local_copies(files: Sequence[Listed]) -> dict[str, Path]:
     paths, buckets = {file.uri: Path(file.uri) for file in files}, defaultdict(list)
     for file in files:
         if file.version:
-            _, _, bucket, key = file.uri.split("/", 3)
-            buckets[f"s3://{bucket}"].append((key, file.version))
+            _, _, name, key = file.uri.split("/", 3)
+            buckets[f"s3://{name}"].append((key, file.version))
     for uri, versions in buckets.items():
-        from kfp_rlhf.trainer.store.bucket import Bucket
-
-        paths |= {f"{uri}/{key}": path for key, path in Bucket(uri).copies(dict(versions)).items()}
+        bucket, _ = bucket_and_key(uri)
+        paths |= {f"{uri}/{key}": path for key, path in bucket.copies(dict(versions)).items()}
     return paths
 
 
@@ -97,10 +94,8 @@ def _below(folder: str, pattern: Sequence[str], address: str) -> list[Listed]:
         if not (folders if is_folder else files).match(plain):
             return False
         # As in a shell, a pattern reaches a hidden name by spelling out how it starts.
-        if any(is_hidden(part) and not any(each[:1] == part[0] for each in pattern) for part in parts):
-            left_out.add(name)
-            return False
-        if not is_folder and is_not_data(parts[-1]) and not is_not_data(pattern[-1]):
+        hidden = any(is_hidden(part) and not any(each[:1] == part[0] for each in pattern) for part in parts)
+        if hidden or (not is_folder and is_not_data(parts[-1]) and not is_not_data(pattern[-1])):
             left_out.add(name)
             return False
         return True
@@ -138,8 +133,6 @@ def _holds_json(name: str, path: Path) -> bool:
 def _absolute(uri: str) -> str:
     if scheme(uri) != "s3":
         return str(local_path(uri))
-    from kfp_rlhf.trainer.store.bucket import bucket_and_key
-
     bucket, key = bucket_and_key(uri)
     return f"{bucket.uri}/{key}".rstrip("/")
 
@@ -147,27 +140,21 @@ def _absolute(uri: str) -> str:
 def _exists(address: str) -> bool:
     """Whether an address exists as it is written. A name may hold a bracket without being a pattern."""
     if not scheme(address):
-        with contextlib.suppress(OSError):  # Listing the folder says what is wrong.
-            return Path(address).exists()
-        return False
+        return os.path.exists(address)  # noqa: PTH110 (it never raises, and listing the folder says what is wrong)
     return not re.search(r"[*?]", address) and bool(any(walk_bucket(address)) or _version(address, is_optional=True))
 
 
-def _version(address: str, is_optional: bool) -> "ObjectVersion | None":
+def _version(address: str, is_optional: bool) -> FileInfo | None:
     """Returns the version of a file in a bucket. A user who may read below a prefix is often refused the prefix."""
     if not scheme(address):
         return None
-    from kfp_rlhf.trainer.store.bucket import bucket_and_key
-
     bucket, key = bucket_and_key(address)
     with contextlib.suppress(*[InputError] if is_optional else []):
         return bucket.version(key) if key else None
     return None
 
 
-def walk_bucket(folder: str) -> Iterator[tuple[str, "ObjectVersion | None"]]:
-    from kfp_rlhf.trainer.store.bucket import bucket_and_key
-
+def walk_bucket(folder: str) -> Iterator[tuple[str, FileInfo | None]]:
     bucket, prefix = bucket_and_key(f"{folder}/")
     return ((key[len(prefix) :], version) for key, version in bucket.walk(prefix) if version.size or key[-1] != "/")
 

@@ -92,12 +92,10 @@ def _read_snapshot(uri: str) -> list[Source]:
         entries = TypeAdapter(list[dict[str, str]]).validate_json(locate(folder).read(name) or b"")
     except ValidationError:
         raise InputError(f"There is no run's snapshot at {uri}. A data file needs another ending.") from None
-    paths: dict[str, Path] = {}
+    fetched = functools.cache(functools.partial(_fetch, {entry["copy"] for entry in entries if "copy" in entry}))
 
     def files(entry: dict[str, str]) -> list[tuple[str, Path]]:
-        if not paths:
-            paths.update(_fetch({each["copy"] for each in entries if "copy" in each}))
-        copy = entry["copy"]
+        copy, paths = entry["copy"], fetched()
         if open_file(copy, "", paths[copy]).content != f"sha256:{_sha256(entry)}":
             raise InputError(f"{copy}, the snapshot's copy of {entry['uri']}, is damaged. Delete it, and run again.")
         return [(entry["name"], paths[copy])]

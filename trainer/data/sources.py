@@ -16,6 +16,7 @@ from kfp_rlhf.trainer.data.web import download
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.redact import redact_uri
 from kfp_rlhf.trainer.store import FileEntry, scratch_folder
+from kfp_rlhf.trainer.store.location import bucket_and_key
 
 _ENDINGS = re.compile(r"((?:\.[a-z0-9]{1,7}){0,2})$", re.IGNORECASE)  # They can decide how a file is read.
 BUILTIN = Path(__file__).parent / "builtin"
@@ -121,8 +122,6 @@ def _forced_format(name: str, path: Path) -> str:
 
 
 def _from_bucket(uri: str) -> Source:
-    from kfp_rlhf.trainer.store.bucket import bucket_and_key
-
     bucket, key = bucket_and_key(uri.rstrip("/") if uri.count("/") > 2 else uri)
     address = f"{bucket.uri}/{key}".rstrip("/")
     if key and (version := bucket.version(key)):

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, BinaryIO, get_args
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -85,15 +85,14 @@ class OtherColumns:
             )
         if self.types:
             log.info(f"The prompts keep these columns for a reward: {', '.join(self.types)}.")
-            for split in self.waiting:
-                self._rewrite(folder, split)
+            for split, waiting in self.waiting.items():
+                self._rewrite(folder / f"{split}.parquet", waiting)
 
     def close(self) -> None:
         for file in self.waiting.values():
             file.close()
 
-    def _rewrite(self, folder: Path, split: Split) -> None:
-        path, waiting = folder / f"{split}.parquet", self.waiting[split]
+    def _rewrite(self, path: Path, waiting: BinaryIO) -> None:
         as_json = {name for name, type_ in self.types.items() if type_ == _JSON}
         draft = path.with_suffix(".tmp")
         waiting.seek(0)

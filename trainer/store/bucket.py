@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
@@ -31,14 +31,6 @@ _ABSENT = ("NoSuchKey", "404")
 _UPGRADE = "Upgrade it to a release with conditional writes, or choose a root on another store."
 
 
-class ObjectVersion(NamedTuple):
-    """Identifies what a key holds now."""
-
-    size: int
-    modified: float
-    etag: str
-
-
 class Bucket(Location):
     def __init__(self, uri: str) -> None:
         self.bucket, _, prefix = uri[len("s3://") :].partition("/")
@@ -51,9 +43,9 @@ class Bucket(Location):
         return Bucket(f"{self.uri}/{name}")
 
     def files(self) -> dict[str, FileInfo]:
-        return {name: FileInfo(each.size, each.modified) for name, each in self.walk() if name[-1:] not in ("", "/")}
+        return {name: info for name, info in self.walk() if name[-1:] not in ("", "/")}
 
-    def walk(self, start: str = "") -> Iterator[tuple[str, ObjectVersion]]:
+    def walk(self, start: str = "") -> Iterator[tuple[str, FileInfo]]:
         """Each name that begins with `start`, exactly as it is stored. A page is requested when it is needed."""
         after: dict[str, Any] = {}
 
@@ -62,7 +54,7 @@ class Bucket(Location):
 
         while page := self._ask("list", start, list_page):
             for item in page.get("Contents", []):
-                version = ObjectVersion(item["Size"], item["LastModified"].timestamp(), item.get("ETag", ""))
+                version = FileInfo(item["Size"], item["LastModified"].timestamp(), item.get("ETag", ""))
                 yield item["Key"].removeprefix(self.prefix), version
             if not page.get("IsTruncated"):
                 return
@@ -125,7 +117,7 @@ class Bucket(Location):
 
         return self._cached(versions, {name: version.size for name, version in versions.items()}, download)
 
-    def copies(self, versions: Mapping[str, ObjectVersion]) -> dict[str, Path]:
+    def copies(self, versions: Mapping[str, FileInfo]) -> dict[str, Path]:
         """A local copy of each file, for one request each. Copies have hashes for names, since a key may be no path.
 
         They share one entry of the cache, since each entry keeps a file open and is counted by the next.
@@ -155,14 +147,14 @@ class Bucket(Location):
 
         return bool(self._ask("read", name, get))
 
-    def version(self, name: str) -> ObjectVersion | None:
-        def head(client: "S3Client", key: str) -> ObjectVersion:
+    def version(self, name: str) -> FileInfo | None:
+        def head(client: "S3Client", key: str) -> FileInfo:
             try:
                 answer = client.head_object(Bucket=self.bucket, Key=key)
             except ClientError:
                 client.get_object(Bucket=self.bucket, Key=key)["Body"].close()  # Its refusal says why.
                 answer = client.head_object(Bucket=self.bucket, Key=key)
-            return ObjectVersion(answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
+            return FileInfo(answer["ContentLength"], answer["LastModified"].timestamp(), answer["ETag"])
 
         return self._ask("read", name, head)
 
@@ -191,11 +183,9 @@ class Bucket(Location):
             try:
                 answer = client.get_object(Bucket=self.bucket, Key=key, **options)
             except ClientError as error:
-                if (
-                    error.response.get("Error", {}).get("Code") != "InvalidRange"
-                ):  # The file ends before the range starts.
+                if s3.error_code(error) != "InvalidRange":
                     raise
-                return b"", ""
+                return b"", ""  # The file ends before the range starts.
             return answer["Body"].read(), answer.get("ETag", "")
 
         return self._ask("read", name, get) or (None, "")
@@ -224,9 +214,3 @@ class Bucket(Location):
         """The result of a request about a key, or None if the key is absent or the error's code is in `also`."""
         key, failed = self.prefix + name, f"Cannot {action} {self.uri}/{name}"
         return s3.server().ask(lambda client: request(client, key), self.bucket, failed, (*_ABSENT, *also))
-
-
-def bucket_and_key(uri: str) -> tuple[Bucket, str]:
-    """The whole bucket, and the key as it is written. To S3, `a//b` and `a/b` are different keys."""
-    key = uri[len("s3://") :].partition("/")[2]
-    return Bucket(f"s3://{Bucket(uri).bucket}"), key

@@ -54,9 +54,8 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
     wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
     kept = _with_ancestors(root, wanted) | {path for run in running for path in _snapshots_of(run)}
     copies = _listed_snapshots(runs)
-    found = {path: list(_garbage(path, files, path in kept, path in alive)) for path, files in sorted(items.items())}
-    ours = (path for path in found if found[path] and (path in copies or _is_output(root, path, items[path])))
-    return [each for path in ours for each in found[path]]
+    found = {path: _garbage(path, files, path in kept, path in alive) for path, files in sorted(items.items())}
+    return [each for path, each in found.items() if each and (path in copies or _is_output(root, path, items[path]))]
 
 
 def remove(root: Location, garbage: Garbage) -> None:
@@ -155,12 +154,13 @@ def _snapshots_of(run: Run) -> Iterator[str]:
                 raise Damaged(f"{run.location.uri}/{name} is damaged, so what the run reads is not known.") from None
 
 
-def _garbage(path: str, files: Files, kept: bool, alive: bool) -> Iterator[Garbage]:
+def _garbage(path: str, files: Files, kept: bool, alive: bool) -> Garbage | None:
     size = sum(file.size for file in files.values())
     checkpoints = sum(file.size for name, file in files.items() if name.startswith(f"{CHECKPOINTS}/"))
     if not kept and path.startswith(f"{SNAPSHOTS}/"):
-        yield Garbage(path, "snapshot", size)
-    elif not kept and files.keys() & {MANIFEST, STARTED}:
-        yield Garbage(path, "artifact" if MANIFEST in files else "unfinished output", size)
-    elif MANIFEST in files and checkpoints and not alive:
-        yield Garbage(f"{path}/{CHECKPOINTS}", "checkpoints", checkpoints)
+        return Garbage(path, "snapshot", size)
+    if not kept and files.keys() & {MANIFEST, STARTED}:
+        return Garbage(path, "artifact" if MANIFEST in files else "unfinished output", size)
+    if MANIFEST in files and checkpoints and not alive:
+        return Garbage(f"{path}/{CHECKPOINTS}", "checkpoints", checkpoints)
+    return None

@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from kfp_rlhf.trainer.config import local_path, scheme
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.redact import redact_uri
+
+if TYPE_CHECKING:
+    from kfp_rlhf.trainer.store.bucket import Bucket
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -19,6 +22,7 @@ _FILES_AT_ONCE = 8
 class FileInfo(NamedTuple):
     size: int
     modified: float  # Seconds since 1970.
+    etag: str = ""  # In a bucket. With the size and the time, it identifies what a key holds now.
 
 
 class Location(Protocol):
@@ -80,3 +84,11 @@ def locate(uri: str) -> Location:
 
         return Folder(local_path(uri), is_users=os.path.isdir(local_path(uri)))  # noqa: PTH112 (it never raises)
     raise InputError(f"{redact_uri(uri)} cannot hold an artifact. Give a path, or a file:// or s3:// URI.")
+
+
+def bucket_and_key(uri: str) -> tuple["Bucket", str]:
+    """The whole bucket, and the key as it is written. To S3, `a//b` and `a/b` are different keys."""
+    from kfp_rlhf.trainer.store.bucket import Bucket
+
+    key = uri[len("s3://") :].partition("/")[2]
+    return Bucket(f"s3://{Bucket(uri).bucket}"), key

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,13 +53,12 @@ def remove_output(location: Location) -> None:
     """Delete what a stage wrote here. If this dies halfway, what is left is an unfinished output."""
     if manifest := publishing.decided(location) or Manifest.read(location, STARTED):
         location.write(STARTED, manifest.encode())
-        names = [name for name in location.names() if is_ours(name, manifest)]
-        location.delete(sorted(names, key=_deletion_order))
+        _delete_in_order(location, (name for name in location.names() if is_ours(name, manifest)))
 
 
 def remove_checkpoints(location: Location) -> None:
-    names = [name for name in location.names() if name.startswith(f"{CHECKPOINTS}/") and _OURS.fullmatch(name)]
-    location.delete(sorted(names, key=_deletion_order))
+    names = [name for name in location.names() if name.startswith(f"{CHECKPOINTS}/")]
+    _delete_in_order(location, filter(_OURS.fullmatch, names))
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ class Output:
         # The one before stays, to stand in for a damaged one. Later ones are damaged, or a faster run's.
         for name in [name for name in self._checkpoint_names() if name < _checkpoint_name(step)][1:]:
             old = [f"{name}/{file}" for file in (self.location / name).names() if not file.endswith(DRAFT)]
-            self.location.delete(sorted(filter(_OURS.fullmatch, old), key=_deletion_order))
+            _delete_in_order(self.location, filter(_OURS.fullmatch, old))
 
     def checkpoints(self) -> Iterator[Location]:
         """The complete checkpoints, newest first."""
@@ -165,8 +164,7 @@ class Output:
     def _clear_leftovers(self, finished: Manifest) -> None:
         kept = tuple(self._checkpoint_names()[:1]) if finished.settings.get("keep_checkpoint") else ()
         names = set(filter(_OURS.fullmatch, self.location.names())) - {MANIFEST, *finished.files}
-        left = [name for name in names if not name.startswith(kept) or name.endswith(DRAFT)]
-        self.location.delete(sorted(left, key=_deletion_order))
+        _delete_in_order(self.location, (name for name in names if not name.startswith(kept) or name.endswith(DRAFT)))
 
     def _require_same_work(self, theirs: Manifest, state: str) -> None:
         ours = self.manifest
@@ -188,9 +186,9 @@ class Output:
         )
 
 
-def _deletion_order(name: str) -> tuple[bool, bool]:
+def _delete_in_order(location: Location, names: Iterable[str]) -> None:
     """Manifests go first, so that nothing half deleted looks whole. The mark of an unfinished output goes last."""
-    return name == STARTED, not name.endswith((MANIFEST, publishing.CHOSEN))
+    location.delete(sorted(names, key=lambda name: (name == STARTED, not name.endswith((MANIFEST, publishing.CHOSEN)))))
 
 
 def _checkpoint_name(step: int) -> str:

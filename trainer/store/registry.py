@@ -153,12 +153,11 @@ class Registry:
     def _protect_from_gc(self, model: str) -> None:
         """Tell the root that holds a model, if that is another, so that its `gc` leaves the model alone."""
         if artifact := Artifact.at(model):
-            home = artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
+            path = f"{artifact.manifest.stage}/{artifact.manifest.fingerprint}"
+            home = artifact.uri.removesuffix(f"/{path}")
             if home not in (artifact.uri, self.root.uri):
                 note = f"{artifact.uri} was promoted in {self.root.uri}. Delete this file to let it go.\n"
-                (locate(home) / SERVED_ELSEWHERE / artifact.manifest.stage).write(
-                    artifact.manifest.fingerprint, note.encode()
-                )
+                (locate(home) / SERVED_ELSEWHERE).write(path, note.encode())
 
     def _recipe_of(self, run: str) -> str | None:
         return Run(self.root / "runs" / run.rpartition("/")[2]).recipe()

@@ -78,7 +78,7 @@ class S3Server:
             try:
                 return request(self.client)
             except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, HTTPError) as error:
-                if isinstance(error, exceptions.ClientError) and _code(error) in expected:
+                if isinstance(error, exceptions.ClientError) and error_code(error) in expected:
                     return None
                 raise _explained(error, bucket, failed) from None
 
@@ -166,7 +166,7 @@ def succeeds(transfer: Callable[[], object]) -> bool:
     return True
 
 
-def _code(error: exceptions.ClientError) -> str:
+def error_code(error: exceptions.ClientError) -> str:
     return error.response.get("Error", {}).get("Code", "")
 
 
@@ -174,7 +174,7 @@ def _explained(error: Exception, bucket: str, failed: str) -> Exception:
     # Managed transfers wrap the server's answer in an error of their own.
     answer = error.__context__ if isinstance(error, Boto3Error) else error
     if isinstance(answer, exceptions.ClientError):
-        code, status = _code(answer), answer.response["ResponseMetadata"]["HTTPStatusCode"]
+        code, status = error_code(answer), answer.response["ResponseMetadata"]["HTTPStatusCode"]
         if code in _REFUSALS:
             return InputError(f"{failed}: {_REFUSALS[code].format(bucket=bucket)}")
         if code == "InvalidRequest" and "Content-MD5" in str(answer):

@@ -1,6 +1,7 @@
 """Folders on the local disk, for downloads and for files on their way to a store."""
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -38,11 +39,8 @@ def _own_folder() -> Path:
     with FileLock(shared / "sweep.lock"):
         # The cache may be a disk with a scratch folder of its own. Only ours have this name and hold this lock.
         for lock in shared.glob(f"{_PREFIX}*/{_ALIVE}"):
-            try:
-                with FileLock(lock, timeout=0):
-                    shutil.rmtree(lock.parent, ignore_errors=True)
-            except (Timeout, OSError):
-                continue
+            with contextlib.suppress(Timeout, OSError), FileLock(lock, timeout=0):
+                shutil.rmtree(lock.parent, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=shared))
         alive = FileLock(folder / _ALIVE, thread_local=False)
         alive.acquire()
