@@ -22,11 +22,11 @@ from tests.fork_server import READ_AT_IMPORT
 from tests.s3_server import free_ports
 
 # Of the tests' environment, a pod gets only what keeps it away from clouds and from the user's own settings,
+# and what the fork server must share with it.
 _GUARDS = (
     *("AWS_EC2_METADATA_DISABLED", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_DEFAULT_REGION"),
     *("GLOO_SOCKET_IFNAME", "OMP_NUM_THREADS"),
 )
-# and what the fork server must share with it. A pod that sets one of these itself starts a new Python.
 
 
 def now():
