@@ -7,7 +7,7 @@ from kfp_rlhf.components.launch import diagnosis
 from kfp_rlhf.components.launch.api import EVENTS, PODS, Api, Refused
 from kfp_rlhf.components.launch.diagnosis import Cause, Fault, condition
 from kfp_rlhf.components.launch.kind import JobKind
-from kfp_rlhf.components.launch.logs import LogStream, last_lines
+from kfp_rlhf.components.launch.logs import LogStream
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
@@ -117,7 +117,7 @@ class Follower:
         fault = diagnosis.likeliest(self.faults.values(), self._events(f"involvedObject.uid={self.uid}"))
         if fault.cause is Cause.INPUT:
             return InputError(fault.text)
-        return JobFailed(fault.text + last_lines(self.api, fault, self.kind.container))
+        return JobFailed(fault.text + self.log.last_lines(fault))
 
     def _past_deadline(self, pods: list[Object]) -> RlhfError | None:
         """Enforce the deadline, as Trainer 2.1 does not. Other operators start counting earlier, and act first."""

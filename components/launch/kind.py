@@ -2,16 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from kfp_rlhf.components.launch.api import Resource
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
-
-
-class JobParts(NamedTuple):
-    spec: Object
-    runtime: Object | None = None  # An object that the spec names, which the launcher must create first.
 
 
 @dataclass(frozen=True)
@@ -23,8 +17,9 @@ class JobKind:
     success: str  # The type of the condition that a job has once it has succeeded.
     job_label: str  # The label in which a pod holds its job's name.
     leader_label: tuple[str, str]
-    # Builds them from the pods' template. The last argument is the cluster's schema, if the kind `varies`.
-    parts: Callable[[Object, LaunchSettings, Object | None], JobParts]
+    # (the pods' template, the settings, the cluster's schema if the kind `varies`) -> the job's spec, and any runtime
+    # that it names, which the launcher must create first
+    parts: Callable[[Object, LaunchSettings, Object | None], tuple[Object, Object | None]]
     nodes: Callable[[Object], int]
     is_suspended: Callable[[Object], bool]
     varies: bool = False  # Whether the operator's releases take different fields under one API version.

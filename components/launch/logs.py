@@ -29,9 +29,8 @@ class LogStream:
             stamp = lines[-1].partition(" ")[0]
             self._since, self._shown = {"sinceTime": re.sub(r"\.\d+", "", stamp)}, set(lines)
 
-
-def last_lines(api: Api, fault: Fault, container: str) -> str:
-    """A paragraph to follow a fault's text, or nothing when the log is gone."""
-    previous = str(fault.restarted).lower()
-    text = api.log(fault.pod, container=fault.container or container, tailLines=str(_LAST_LINES), previous=previous)
-    return "".join(["\nIts last lines:", *(f"\n  {line}" for line in text.splitlines())]) if text else ""
+    def last_lines(self, fault: Fault) -> str:
+        """A paragraph to follow a fault's text, or nothing when the log is gone."""
+        container, previous = fault.container or self._container, str(fault.restarted).lower()
+        text = self._api.log(fault.pod, container=container, tailLines=str(_LAST_LINES), previous=previous)
+        return "".join(["\nIts last lines:", *(f"\n  {line}" for line in text.splitlines())]) if text else ""

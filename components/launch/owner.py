@@ -48,11 +48,8 @@ class Owner:
             return True
         # Argo terminates a run by `shutdown`, and KFP by a deadline of zero.
         deadline, started = workflow["spec"].get("activeDeadlineSeconds"), workflow.get("status", {}).get("startedAt")
-        if deadline and started:
-            overdue = datetime.now(UTC) >= datetime.fromisoformat(started) + timedelta(seconds=deadline)
-        else:
-            overdue = deadline == 0
-        return overdue or bool(workflow["spec"].get("shutdown"))
+        ends = datetime.fromisoformat(started) + timedelta(seconds=deadline) if deadline and started else None
+        return bool(workflow["spec"].get("shutdown") or deadline == 0 or (ends and datetime.now(UTC) >= ends))
 
     @property
     def _id(self) -> str:

@@ -6,7 +6,7 @@ for its first node by itself.
 """
 
 from kfp_rlhf.components.launch.api import Resource
-from kfp_rlhf.components.launch.kind import JobKind, JobParts
+from kfp_rlhf.components.launch.kind import JobKind
 from kfp_rlhf.components.launch.merge import merged
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
@@ -23,15 +23,14 @@ _RENDEZVOUS = [
 ]
 
 
-def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> JobParts:
+def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> tuple[Object, None]:
     pod = {"automountServiceAccountToken": False, "containers": [{"name": _CONTAINER, "env": _RENDEZVOUS}]}
     # The operator would restart one pod at a time, which a process group does not survive.
     workers = {"replicas": launch.nodes, "restartPolicy": "Never", "template": merged({"spec": pod}, template)}
     # The launcher deletes its job. These two clear up when no launcher is left.
     policy = {"cleanPodPolicy": "Running", "ttlSecondsAfterFinished": _A_DAY}
     policy |= {"activeDeadlineSeconds": launch.deadline} if launch.deadline else {}
-    spec = {"nprocPerNode": str(launch.nproc), "runPolicy": policy, "pytorchReplicaSpecs": {"Worker": workers}}
-    return JobParts(spec)
+    return {"nprocPerNode": str(launch.nproc), "runPolicy": policy, "pytorchReplicaSpecs": {"Worker": workers}}, None
 
 
 PYTORCHJOB = JobKind(

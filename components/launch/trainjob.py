@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple, Self
 
 from kfp_rlhf.components.launch.api import Resource
-from kfp_rlhf.components.launch.kind import JobKind, JobParts
+from kfp_rlhf.components.launch.kind import JobKind
 from kfp_rlhf.components.launch.settings import LaunchSettings
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.trainer.store import digest
@@ -46,7 +46,7 @@ def _below(schema: Object, path: str) -> Object:
     return schema
 
 
-def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> JobParts:
+def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> tuple[Object, Object | None]:
     takes, template = _Fields.of(schema), copy.deepcopy(template)
     pod, container = template["spec"], template["spec"]["containers"][0]
     trainer = {name: container.pop(name) for name in _TRAINER_FIELDS if name in container}
@@ -72,9 +72,9 @@ def _parts(template: Object, launch: LaunchSettings, schema: Object | None) -> J
     if launch.deadline and "activeDeadlineSeconds" in takes.job:
         spec |= {"activeDeadlineSeconds": launch.deadline}
     if "runtimePatches" not in takes.job:
-        return JobParts(spec | {"podTemplateOverrides": [template | {"targetJobs": [{"name": _NODE}]}]}, runtime)
+        return spec | {"podTemplateOverrides": [template | {"targetJobs": [{"name": _NODE}]}]}, runtime
     patch = {"manager": "kfp-rlhf/launcher", "trainingRuntimeSpec": _job_set({"spec": {"template": template}})}
-    return JobParts(spec | {"runtimePatches": [patch]}, runtime)
+    return spec | {"runtimePatches": [patch]}, runtime
 
 
 def _take_out(fields: Object, but: Collection[str]) -> Object:

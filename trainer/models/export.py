@@ -36,7 +36,12 @@ class Export:
 
     def __init__(self, network: Network, weights: Weights | None) -> None:
         """Without `weights`, the network must be whole in this process."""
-        self.skeleton = _skeleton(network.model)
+        model = network.model
+        with torch.device("meta"):  # The same model with no values, no adapter and no engine.
+            self.skeleton = type(model)(copy.deepcopy(model.config)).float()
+        self.skeleton._weight_conversions = getattr(model, "_weight_conversions", None)
+        if model.can_generate():
+            self.skeleton.generation_config = copy.deepcopy(model.generation_config)
         self.shapes = {name: tensor.like for name, tensor in network.plain.items()}
         self.weights = network.whole_weights() if weights is None else weights
 
@@ -64,16 +69,6 @@ class Export:
         self.skeleton.save_pretrained(small := scratch_folder(), state_dict={})
         shutil.copytree(small, folder, ignore=shutil.ignore_patterns(f"{SAFE_WEIGHTS_NAME}*"), dirs_exist_ok=True)
         tokenizer.save_pretrained(folder)
-
-
-def _skeleton(model: PreTrainedModel) -> PreTrainedModel:
-    """The same model with no values, no adapter and no engine."""
-    with torch.device("meta"):
-        skeleton = type(model)(copy.deepcopy(model.config)).float()
-    skeleton._weight_conversions = getattr(model, "_weight_conversions", None)
-    if model.can_generate():
-        skeleton.generation_config = copy.deepcopy(model.generation_config)
-    return skeleton
 
 
 def _as_stored(

@@ -33,7 +33,7 @@ class Adapter:
         tables = [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
         routers = [module for module in names if type(module).__name__.endswith("Router")]
         whole = [m for m in names if m in routers or "pooler" in names[m] or (m not in body and m not in tables)]
-        self._whole = [parameter for module in whole for parameter in module.parameters(recurse=False)]
+        self.heads_and_routers = [weight for module in whole for weight in module.parameters(recurse=False)]
 
         # peft adds an expert's factors to its matrix in every pass, which costs as much as training the matrix.
         self._stacks = [(experts, name) for experts in experts_in(model) for name in MATRICES]
@@ -64,11 +64,6 @@ class Adapter:
     def adapted(self, tensor: PlainTensor) -> PlainTensor:
         """Where a tensor of the plain model is now, and what to merge into it."""
         return tensor._replace(held_as=self._renamed[tensor.held_as], updates=self._updates[tensor.held_as])
-
-    def train_heads_and_routers(self) -> None:
-        """Unfreezes heads and routers whole, since they are small, and often new."""
-        for parameter in self._whole:
-            parameter.requires_grad_(True)
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:

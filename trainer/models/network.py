@@ -47,7 +47,9 @@ class Network(nn.Module):
         self.logit_bytes = 0.0  # The memory that a pass has for its logits, where that is known.
         self.adapter: Adapter | None = None
         if model.config.model_type == "granitemoe":
-            _record_granite_routers(model)
+            # Earlier releases of transformers do not report the logits, which its routers return last.
+            router = type(model.base_model.layers[0].block_sparse_moe.router)
+            model.base_model._can_record_outputs.setdefault("router_logits", OutputRecorder(router, index=2))
         self.plain = plain_tensors(model)  # Noted now, before an adapter renames them or an engine cuts them.
         self.eval()
 
@@ -96,8 +98,9 @@ class Network(nn.Module):
         if settings.lora_rank:
             self.adapter = Adapter(self.model, settings.lora_rank, settings.lora_alpha, tokens)
             self.plain = {name: self.adapter.adapted(tensor) for name, tensor in self.plain.items()}
-            if not adapter_only:
-                self.adapter.train_heads_and_routers()
+            if not adapter_only:  # Heads and routers learn whole, since they are small, and often new.
+                for weight in self.adapter.heads_and_routers:
+                    weight.requires_grad_(True)
             self.eval()
         if settings.gradient_checkpointing:
             self.recomputes = True
@@ -146,12 +149,6 @@ class Network(nn.Module):
         """`Learner.whole_weights`, for a network that no engine has cut."""
         for name, tensor in self.plain.items():
             yield name, tensor.merged(tensor_at(self, part).cpu() for part in tensor.parts)
-
-
-def _record_granite_routers(model: PreTrainedModel) -> None:
-    """Earlier releases of transformers do not report the logits, which their routers return last."""
-    router = type(model.base_model.layers[0].block_sparse_moe.router)
-    model.base_model._can_record_outputs.setdefault("router_logits", OutputRecorder(router, index=2))
 
 
 def router_logits(output: Any, origin: Tensor | None) -> Tensor | None:

@@ -156,9 +156,8 @@ def _repository(address: str) -> Repository:
 
 def _published(source: ModelSource, files: ModelFiles, whole: Callable[[], ModelSource]) -> ModelSource:
     """A model that we did not write. `whole` gives it with every file that its own code may read."""
-    config = _config(files)
     source = replace(source, config=lambda: _config(files))
-    if not is_published_openmoe(config):
+    if not is_published_openmoe(source.config()):
         return replace(source, with_code=lambda source: _with_code(source, files, whole))
 
     def adopted() -> Path:

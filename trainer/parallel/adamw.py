@@ -12,7 +12,6 @@ from kfp_rlhf.trainer.parallel.learner import BETAS, EPSILON, MOMENTS, Learner
 
 
 class AdamWLearner(Learner):
-    moments: dict[str, list[Tensor]]
     wrapper: nn.Module
 
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
@@ -27,9 +26,6 @@ class AdamWLearner(Learner):
     def _allocate_moments(self) -> None:
         trained = (piece for piece in self._weights() if piece.name in self.decays)
         self.moments = {piece.name: [torch.zeros_like(piece.values) for _ in MOMENTS] for piece in trained}
-
-    def _moments(self, name: str) -> Sequence[Tensor]:
-        return self.moments[name]
 
     def _update(self, lr: float) -> float:
         gradients = self._gradients()

@@ -59,7 +59,6 @@ class Replicated(Strategy):
 class ReplicatedLearner(AdamWLearner):
     def __init__(self, strategy: Strategy, network: Network, settings: TrainSettings) -> None:
         super().__init__(strategy, network, settings)
-        self.weights = {name: network.get_parameter(name) for name in self.decays}
         self._allocate_moments()
         self.wrapper = PassModule(network)
         if self.world.size > 1:
@@ -89,7 +88,7 @@ class ReplicatedLearner(AdamWLearner):
             return super()._accumulate(compute, factor, last)
 
     def _gradients(self) -> dict[str, Tensor]:
-        return {name: w.grad.to_dense().view(-1) for name, w in self.weights.items() if w.grad is not None}
+        return {name: w.grad.to_dense().view(-1) for name, w in self.trained.items() if w.grad is not None}
 
     def _update(self, lr: float) -> float:
         norm = super()._update(lr)
@@ -101,5 +100,5 @@ class ReplicatedLearner(AdamWLearner):
         # The ranks take turns to own a weight, so that they share the work of saving.
         return [
             Piece(name, 0, weight.data.view(-1), owned=index % self.world.size == self.world.rank)
-            for index, (name, weight) in enumerate(self.weights.items())
+            for index, (name, weight) in enumerate(self.trained.items())
         ]

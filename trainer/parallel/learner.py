@@ -46,11 +46,10 @@ class Learner(ABC):
         network.learns = True
         self.max_grad_norm = settings.max_grad_norm or math.inf
         self.shapes = {name: weight.shape for name, weight in network.named_parameters()}
-        self.decays = {
-            name: settings.weight_decay if weight.ndim > 1 else 0.0
-            for name, weight in network.named_parameters()
-            if weight.requires_grad
-        }
+        self.trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+        self.decays = {name: settings.weight_decay if w.ndim > 1 else 0.0 for name, w in self.trained.items()}
+        # AdamW's two moments for this rank's piece of each weight. They may be padded at the end.
+        self.moments: dict[str, list[Tensor]] = {}
         self.counters = Counters()
 
     @property
@@ -112,20 +111,20 @@ class Learner(ABC):
 
         return restore
 
-    def whole_weights(self, device: torch.device | str = "cpu") -> Weights:
+    def whole_weights(self) -> Weights:
         """The model as it is now, one whole tensor at a time. It changes nothing, so training can go on afterwards.
 
-        Every rank must call this between steps, with the same kind of device, and iterate to the end. The leader gets
-        (name, tensor) pairs, and the other ranks get none: iterating is what sends their pieces.
+        Every rank must call this between steps, and iterate to the end. The leader gets (name, tensor) pairs, and the
+        other ranks get none: iterating is what sends their pieces.
 
         The names are those of the plain transformers model's `state_dict()`, so experts are fused, as in
         `model.layers.0.mlp.experts.gate_up_proj`. A tied weight comes once, and any LoRA adapter is merged in.
-        Parameters are fp32, and persistent buffers keep their type. All are on `device`, over which they also travel.
+        Parameters are fp32, and persistent buffers keep their type. All are in host memory.
 
         A tensor may be a view of the live weight. Do not write to it, and copy it if it must outlast the next step.
         """
         # `filter` keeps no tensor while the next one is gathered.
-        return typing.cast(Weights, filter(lambda pair: pair[1] is not None, self._gathered(torch.device(device))))
+        return typing.cast(Weights, filter(lambda pair: pair[1] is not None, self._gathered(torch.device("cpu"))))
 
     def weights_on_every_rank(self) -> Weights:
         """`whole_weights` for a rollout engine. Each tensor reaches every rank's device before the next is gathered."""
@@ -173,7 +172,7 @@ class Learner(ABC):
         state = trained + [
             piece._replace(name=f"{piece.name}/{kind}", values=moment.view(-1)[: len(piece.values)])
             for piece in trained
-            for kind, moment in zip(MOMENTS, self._moments(piece.name), strict=True)
+            for kind, moment in zip(MOMENTS, self.moments[piece.name], strict=True)
         ]
         return [run for piece in state for run in self._located(piece)]
 
@@ -192,10 +191,6 @@ class Learner(ABC):
     @abstractmethod
     def _weights(self) -> list[Piece]:
         """This rank's piece of each trained weight, in fp32, and of each frozen one that it does not hold whole."""
-
-    @abstractmethod
-    def _moments(self, name: str) -> Sequence[Tensor]:
-        """AdamW's two moments for this rank's piece of a weight. They may be padded at the end."""
 
     def _refresh_copies(self) -> None:  # noqa: B027  # Only an engine that keeps copies has something to do.
         """Brings the engine's copies up to date, after the pieces and the counters have changed."""

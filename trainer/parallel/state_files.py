@@ -10,7 +10,6 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -91,16 +90,11 @@ class _Overlap(NamedTuple):
     target: memoryview
 
 
-@dataclass
-class _Block:
+class _Block(NamedTuple):
     file: str
-    start: int
+    span: range
     checksum: Checksum
-    overlaps: list[_Overlap] = field(default_factory=list)
-
-    @property
-    def span(self) -> range:
-        return range(self.start, self.start + self.checksum.size)
+    overlaps: list[_Overlap]
 
 
 class _Reader:
@@ -155,7 +149,7 @@ class _Reader:
     def _read_blocks(self, blocks: Sequence[_Block]) -> None:
         if self.stopped.is_set():
             return
-        file, start = blocks[0].file, blocks[0].start
+        file, start = blocks[0].file, blocks[0].span.start
         content = self.checkpoint.read_blocks(file, start, [block.checksum for block in blocks])
         for block in blocks:
             for _, _, span, target in block.overlaps:
@@ -193,7 +187,7 @@ def _blocks(file: str, header: TensorHeader, overlaps: Sequence[_Overlap]) -> li
         for number in range((overlap.span.start - run.start) // size, (overlap.span[-1] - run.start) // size + 1):
             span = run[number * size :][:size]
             checksum = Checksum(size=len(span), sha256=listed["sha256"][overlap.key][number])
-            blocks.setdefault(span.start, _Block(file, span.start, checksum)).overlaps.append(overlap)
+            blocks.setdefault(span.start, _Block(file, span, checksum, [])).overlaps.append(overlap)
     return [blocks[start] for start in sorted(blocks)]
 
 
@@ -202,8 +196,8 @@ def _requests(blocks: Sequence[_Block]) -> list[list[_Block]]:
     requests: list[list[_Block]] = []
     for block in blocks:
         last = requests[-1] if requests else []
-        follows = last and (last[-1].file, last[-1].span.stop) == (block.file, block.start)
-        if follows and block.span.stop - last[0].start <= _REQUEST_BYTES:
+        follows = last and (last[-1].file, last[-1].span.stop) == (block.file, block.span.start)
+        if follows and block.span.stop - last[0].span.start <= _REQUEST_BYTES:
             last.append(block)
         else:
             requests.append([block])

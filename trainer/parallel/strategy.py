@@ -107,10 +107,8 @@ class Strategy(ABC):
     def fuse_if_worthwhile(self, tokens: float) -> bool:
         """Fuse the networks if `use_kernels` is unset, and this many tokens repay that. Returns whether it did."""
         unfused = [network for network in self.networks if network.packed and not network.fused]
-        repays = (
-            self.use_kernels is None and self.fuses and repays_fusing(unfused, tokens / self.world.size, self.device)
-        )
-        if repays:
+        may_fuse = self.use_kernels is None and self.fuses
+        if repays := may_fuse and repays_fusing(unfused, tokens / self.world.size, self.device):
             log.info("This run is long enough to repay fused kernels, so its first steps wait for the compiler.")
             for network in unfused:
                 fuse(network)

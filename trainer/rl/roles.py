@@ -21,7 +21,6 @@ from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.value import ValueModel
 from kfp_rlhf.trainer.parallel import Learner, StepLoss, Strategy, World, scoring
-from kfp_rlhf.trainer.rewards import Reward
 from kfp_rlhf.trainer.rewards.model import ModelReward
 
 Answers = TypeVarTuple("Answers")
@@ -107,14 +106,11 @@ class Reference:
             return scoring.logprobs(self.model, rollout.examples, self.strategy, rollout.temperature)
 
 
-class Scorer:
+class Scorer(ModelReward):
     """The role that holds the reward model."""
 
     def __init__(self, pretrained: Pretrained, settings: OnPolicySettings, strategy: Strategy, **options: Any) -> None:
-        self.reward: Reward = ModelReward(pretrained, strategy, **options)
-
-    def score(self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]]) -> list[list[float]]:
-        return self.reward.score(prompts, replies)
+        super().__init__(pretrained, strategy, **options)
 
     def scores(self, rollout: Rollout) -> list[float]:
         return [score for [score] in self.score(rollout.prompts, [[text] for text in rollout.texts])]

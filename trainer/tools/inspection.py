@@ -20,6 +20,7 @@ from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.stages.reward import render_pair
 
+_SIDES = ("chosen", "rejected")
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -87,7 +88,7 @@ def _first_rows(settings: InspectSettings) -> tuple[str, list[Row]]:
 
 def _conversations(record: Record) -> list[Conversation]:
     if "chosen" in record:
-        return [record["prompt"] + record[side] for side in ("chosen", "rejected")]
+        return [record["prompt"] + record[side] for side in _SIDES]
     return [record["messages"] if "messages" in record else record["prompt"]]
 
 
@@ -97,10 +98,7 @@ def _sequences(renderer: Renderer, record: Record, settings: InspectSettings) ->
         return {"conversation": renderer.example(record["messages"], settings.train_on)}
     if "chosen" in record:
         pair = render_pair(renderer, record)
-        return {
-            "chosen": Example.of(pair.prompt, pair.replies[0]),
-            "rejected": Example.of(pair.prompt, pair.replies[1]),
-        }
+        return {side: Example.of(pair.prompt, reply) for side, reply in zip(_SIDES, pair.replies, strict=True)}
     return {"prompt": Example.of(renderer.prompt(record["prompt"], settings.max_new_tokens).ids, [])}
 
 

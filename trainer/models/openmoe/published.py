@@ -53,19 +53,16 @@ def adopted_config(published: dict[str, Any]) -> OpenMoeConfig:
         raise InputError(f"Its config.json is wrong: {error.__cause__}.") from None
 
 
-def _download_tokenizer() -> Path:
-    """Without tokenizer.json, T5's class would make up an empty vocabulary."""
-    repository = Repository(TOKENIZER, TOKENIZER_COMMIT)
-    return repository.local({"tokenizer.json", *(name for name in _TOKENIZER_FILES if name in repository.names)})
-
-
 def _tokenizer(published: Path) -> PreTrainedTokenizerFast:
     """umT5's, made to start a text with <pad> and to add no </s>. T5's class would undo that whenever it loads."""
     remedy = f"Put the tokenizer.json and tokenizer_config.json of {TOKENIZER} beside the weights."
-    try:
-        folder = published if (published / "tokenizer.json").exists() else _download_tokenizer()
-    except InputError as error:
-        raise InputError(f"It has no tokenizer. {error} {remedy}") from None
+    folder = published
+    if not (published / "tokenizer.json").exists():  # Without it, T5's class would make up an empty vocabulary.
+        umt5 = Repository(TOKENIZER, TOKENIZER_COMMIT)
+        try:
+            folder = umt5.local({"tokenizer.json", *(name for name in _TOKENIZER_FILES if name in umt5.names)})
+        except InputError as error:
+            raise InputError(f"It has no tokenizer. {error} {remedy}") from None
     try:
         t5 = T5Tokenizer.from_pretrained(folder)
     except Exception as error:  # A damaged file makes the libraries fail in ways of all kinds.

@@ -1,9 +1,7 @@
 """What ZeRO and Gemini share: a Booster, HybridAdam, and fp32 master weights behind working ones."""
 
-import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +9,7 @@ import torch
 from colossalai.booster import Booster
 from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
 from colossalai.nn.optimizer import HybridAdam
-from torch import Tensor, nn
+from torch import Tensor
 
 from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.models.network import Network
@@ -36,25 +34,26 @@ def boost(plugin: Any, strategy: Strategy, network: Network, optimizer: Any = No
 
 
 class BoostedLearner(Learner):
+    precision_mixin: str  # The optimizer's attribute that holds the plugin's loss scaler, under fp16 only.
+
     def __init__(self, strategy: Strategy, network: Network, settings: TrainSettings, plugin: Any) -> None:
         super().__init__(strategy, network, settings)
-        self.weights: dict[str, nn.Parameter] = {name: network.get_parameter(name) for name in self.decays}
         stored = {name: weight.data for name, weight in network.named_parameters()}
         groups = [
-            {"params": [w for name, w in self.weights.items() if self.decays[name] == decay], "weight_decay": decay}
+            {"params": [w for name, w in self.trained.items() if self.decays[name] == decay], "weight_decay": decay}
             for decay in sorted(set(self.decays.values()))
         ]
         if strategy.dtype == torch.float32:
             strategy.cast(network, network, may_round=False)
         self.wrapper, self.optimizer = boost(plugin, strategy, network, hybrid_adam(groups))
 
-        self.states: dict[str, dict[str, Any]] = {}
         for piece, key in self._masters():
             # The plugins make their master weights from the rounded ones, which loses what earlier stages learned.
             piece.values.copy_(stored[piece.name].reshape(-1)[piece.start : piece.start + len(piece.values)])
             length = max(len(piece.values), len(key))  # ZeRO's key has the padding too, and Gemini's is empty.
             moments = {kind: piece.values.new_zeros(length) for kind in MOMENTS}
-            self.states[piece.name] = self.optimizer.optim.state[key] = {"step": 0} | moments
+            self.moments[piece.name] = list(moments.values())
+            self.optimizer.optim.state[key] = {"step": 0} | moments
         # The plugins round frozen weights too. Where that loses something, the export takes them as they were stored.
         self.frozen = {
             name: weight.data if weight.dtype in (stored[name].dtype, torch.float32) else stored[name]
@@ -66,13 +65,9 @@ class BoostedLearner(Learner):
     def _masters(self) -> list[tuple[Piece, Tensor]]:
         """This rank's piece of each master weight, and the tensor that HybridAdam knows it by."""
 
-    @abstractmethod
-    def _scaler(self) -> Any:
-        """The plugin's loss scaler. It has one under fp16 only."""
-
     def _backward(self, loss: Tensor) -> None:
         if self.strategy.dtype == torch.half:
-            self._scaler().scale.fill_(self.loss_scale)
+            getattr(self.optimizer, self.precision_mixin).grad_scaler.scale.fill_(self.loss_scale)
         self.optimizer.backward(loss)
 
     def _update(self, lr: float) -> float:
@@ -87,11 +82,8 @@ class BoostedLearner(Learner):
         frozen = [Piece(name, 0, values.reshape(-1), self.world.is_leader) for name, values in self.frozen.items()]
         return [piece for piece, _ in self._masters()] + frozen
 
-    def _moments(self, name: str) -> Sequence[Tensor]:
-        return [self.states[name][kind] for kind in MOMENTS]
-
     def _refresh_copies(self) -> None:
-        for state in self.states.values():
+        for state in self.optimizer.optim.state.values():
             state["step"] = self.counters.updates
 
 
@@ -101,11 +93,13 @@ def hybrid_adam(groups: list[dict[str, Any]]) -> Any:
     Gemini takes no subclass, so this patches an instance.
     """
     host = SimpleNamespace(CPUAdamOptimizer=lambda *settings: SimpleNamespace(step=_on_the_host))
-    with (
-        _loading(CPUAdamLoader, host),
-        _loading(FusedOptimizerLoader, SimpleNamespace(multi_tensor_adam=_on_the_device)),
-    ):
+    # The loaders inherit their `load`, which is hidden meanwhile.
+    CPUAdamLoader.load = lambda _: host
+    FusedOptimizerLoader.load = lambda _: SimpleNamespace(multi_tensor_adam=_on_the_device)
+    try:
         optimizer = HybridAdam(groups, betas=BETAS, eps=EPSILON)
+    finally:
+        del CPUAdamLoader.load, FusedOptimizerLoader.load
     step, update = optimizer.step, optimizer.torch_adam_update
 
     def step_that_clips(div_scale: float = -1) -> None:
@@ -117,16 +111,6 @@ def hybrid_adam(groups: list[dict[str, Any]]) -> Any:
 
     optimizer.step = step_that_clips
     return optimizer
-
-
-@contextlib.contextmanager
-def _loading(loader: Any, kernels: object) -> Iterator[None]:
-    """The loader inherits its `load`, which is hidden meanwhile."""
-    loader.load = lambda _: kernels
-    try:
-        yield
-    finally:
-        del loader.load
 
 
 # Both kernels take a `div_scale` of -1 for none.

@@ -80,24 +80,25 @@ class Gemini(Strategy):
         # A model smaller than one chunk would not be sharded at all.
         size = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
         chunk = min(32, size / 32 / _MEGA)
-        self.plugins.append(
-            GeminiPlugin(
-                precision=PRECISIONS[self.dtype],
-                placement_policy="static",
-                offload_param_frac=float(offload),
-                offload_optim_frac=float(offload),
-                pin_memory=offload and self.device.type == "cuda",
-                min_chunk_size_m=chunk,
-                search_range_m=chunk,
-                enable_async_reduce=False,
-                **FIXED_SCALE,
-                **options,
-            )
+        plugin = GeminiPlugin(
+            precision=PRECISIONS[self.dtype],
+            placement_policy="static",
+            offload_param_frac=float(offload),
+            offload_optim_frac=float(offload),
+            pin_memory=offload and self.device.type == "cuda",
+            min_chunk_size_m=chunk,
+            search_range_m=chunk,
+            enable_async_reduce=False,
+            **FIXED_SCALE,
+            **options,
         )
-        return self.plugins[-1]
+        self.plugins.append(plugin)
+        return plugin
 
 
 class GeminiLearner(BoostedLearner):
+    precision_mixin = "mix_precision_mixin"
+
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
         metrics = _through(self.wrapper, compute)
         try:
@@ -117,7 +118,7 @@ class GeminiLearner(BoostedLearner):
         return norm
 
     def _masters(self) -> list[tuple[Piece, Tensor]]:
-        optimizer, names = self.optimizer, {id(weight): name for name, weight in self.weights.items()}
+        optimizer, names = self.optimizer, {id(weight): name for name, weight in self.trained.items()}
         masters = []
         for number, key in optimizer.id_to_fake_params.items():
             weight, chunk = optimizer.id_to_real_params[number], optimizer.param_to_chunk16[key]
@@ -125,9 +126,6 @@ class GeminiLearner(BoostedLearner):
             start = chunk.shard_begin + begin - chunk.tensors_info[weight].offset
             masters.append((Piece(names[id(weight)], start, chunk.paired_chunk.payload[begin:end]), key))
         return masters
-
-    def _scaler(self) -> Any:
-        return self.optimizer.mix_precision_mixin.grad_scaler
 
     def _refresh_copies(self) -> None:
         super()._refresh_copies()

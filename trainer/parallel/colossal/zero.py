@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 from colossalai.booster.plugin import LowLevelZeroPlugin
@@ -33,6 +32,8 @@ class Zero(Replicated):
 
 
 class ZeroLearner(BoostedLearner):
+    precision_mixin = "mixed_precision_mixin"
+
     def _accumulate(self, compute: Callable[[], dict[str, Tensor]], factor: float, last: bool) -> dict[str, Tensor]:
         keeps_whole_gradients = self.strategy.spec.sharding == Sharding.OPTIMIZER
         with self.optimizer.no_sync() if keeps_whole_gradients and not last else contextlib.nullcontext():
@@ -42,17 +43,14 @@ class ZeroLearner(BoostedLearner):
 
     def _masters(self) -> list[tuple[Piece, Tensor]]:
         masters = []
-        for name, weight in self.weights.items():
+        for name, weight in self.trained.items():
             master = self.optimizer.working_to_master_param[id(weight)]  # Flat, and padded to divide evenly.
             start = self.world.rank * len(master)
             masters.append((Piece(name, start, master.data[: max(0, self.shapes[name].numel() - start)]), master))
         return masters
 
-    def _scaler(self) -> Any:
-        return self.optimizer.mixed_precision_mixin.grad_scaler
-
     def _refresh_copies(self) -> None:
         super()._refresh_copies()
         for piece, master in self._masters():
-            working = self.optimizer._working_param_to_padded_working_param[self.weights[piece.name]]
+            working = self.optimizer._working_param_to_padded_working_param[self.trained[piece.name]]
             dist.all_gather(list(working.chunk(self.world.size)), master.to(working))

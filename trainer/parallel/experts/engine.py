@@ -37,7 +37,6 @@ class ExpertParallel(Strategy):
         mesh = plan_mesh(settings, world.size, self.per_node)
         self.groups = Groups.form(world, mesh, self.per_node if settings.hierarchical_alltoall else None)
         self.data_parallel, self.micro_batch_samples = self.groups.stage, settings.microbatch_size
-        self.balance_every = settings.load_balance_interval if settings.load_balance else 0
 
     def loading(self) -> contextlib.AbstractContextManager[None]:
         return experts_left_unread()
@@ -79,7 +78,7 @@ class ExpertLearner(AdamWLearner):
 
     def __init__(self, strategy: ExpertParallel, network: Network, settings: TrainSettings) -> None:
         super().__init__(strategy, network, settings)  # It notes the shapes while the model is whole.
-        self.groups, self.balance_every = strategy.groups, strategy.balance_every
+        self.groups, self.settings = strategy.groups, strategy.settings
         self.layers = strategy.place(network, may_round=False)
         self.names = {weight: name for name, weight in network.named_parameters()}
         self.layer_of = {self.names[weight]: layer for layer in self.layers for weight in layer.module.parameters()}
@@ -93,8 +92,9 @@ class ExpertLearner(AdamWLearner):
 
     def step(self, lr: float) -> float:
         norm = super().step(lr)
+        self._refresh_copies()
         # A checkpoint holds no placement, so the first step of a run, new or resumed, is followed by a balancing.
-        if self.balance_every and self._steps % self.balance_every == 0 and self.layers:
+        if self.settings.load_balance and self._steps % self.settings.load_balance_interval == 0 and self.layers:
             for layer, tokens in zip(self.layers, self._tokens.tolist(), strict=True):
                 self._move(layer, balanced(layer.placement, tokens, layer.group.size))
             self._tokens.zero_()
@@ -159,21 +159,14 @@ class ExpertLearner(AdamWLearner):
     def _gradients(self) -> dict[str, Tensor]:
         return {name: gradient for shards in self.shards for name, gradient in shards.gradients().items()}
 
-    def _update(self, lr: float) -> float:
-        norm = super()._update(lr)
-        self._refresh_copies()
-        return norm
-
     def _refresh_copies(self) -> None:
         for shards in self.shards:
             shards.share()
 
     def _weights(self) -> list[Piece]:
-        frozen = [
-            Piece(name, 0, self.network.get_parameter(name).data.view(-1), owned=self.groups.replicas.rank == 0)
-            for name in self.layer_of
-            if name not in self.decays
-        ]
+        owned = self.groups.replicas.rank == 0
+        unchanging = (name for name in self.layer_of if name not in self.trained)
+        frozen = [Piece(name, 0, self.network.get_parameter(name).data.view(-1), owned) for name in unchanging]
         return [piece for shards in self.shards for piece in shards.pieces()] + frozen
 
     def _located(self, piece: Piece) -> Sequence[Piece]:

@@ -75,14 +75,16 @@ def _round_trip(rows: Tensor, route: list[_Hop], counts: Tensor, products: Produ
 
 def _send(rows: Tensor, transfer: "_AllToAll") -> Callable[[], Tensor]:
     """Starts a transfer, and returns a function that waits for the rows that arrive."""
-    link = _Start.apply(rows, transfer)  # type: ignore[no-untyped-call]  # It is empty, and joins the ends for autograd.
-    return functools.partial(_Finish.apply, link, transfer)
+    start, start_back = (functools.partial(transfer.start, backward=backward) for backward in (False, True))
+    # The link is empty, and joins the two ends for autograd.
+    link = _WithBackward.apply(rows, start, lambda _: transfer.wait())  # type: ignore[no-untyped-call]
+    return functools.partial(_WithBackward.apply, link, lambda _: transfer.wait(), start_back)
 
 
 class _AllToAll:
     """An all-to-all that starts now and is awaited later, in the backward pass as in the forward one.
 
-    Autograd runs a pass's steps in reverse, so what ran between `_Start` and `_Finish` does so again.
+    Autograd runs a pass's steps in reverse, so what ran between the start and the wait does so again.
     """
 
     def __init__(self, sent: list[int], received: list[int], group: World) -> None:
@@ -102,23 +104,14 @@ class _AllToAll:
         return arrived
 
 
-class _Start(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, transfer: _AllToAll) -> Tensor:
-        context.transfer = transfer
-        return transfer.start(rows.detach(), backward=False)
+class _WithBackward(torch.autograd.Function):
+    """Applies one function to the values, and another to their gradient."""
 
     @staticmethod
-    def backward(context: Any, *_: Tensor) -> tuple[Tensor, None]:
-        return context.transfer.wait(), None
-
-
-class _Finish(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, _: Tensor, transfer: _AllToAll) -> Tensor:
-        context.transfer = transfer
-        return transfer.wait()
+    def forward(context: Any, values: Tensor, on_values: Callable[[Tensor], Tensor], on_gradient: Any) -> Tensor:
+        context.on_gradient = on_gradient
+        return on_values(values.detach())
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return context.transfer.start(gradients[0], backward=True), None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return context.on_gradient(gradients[0]), None, None

@@ -1,5 +1,6 @@
 """The groups that a rank belongs to."""
 
+import functools
 from typing import NamedTuple, Self
 
 import torch
@@ -21,14 +22,11 @@ class Groups(NamedTuple):
     @classmethod
     def form(cls, world: World, mesh: Mesh, per_node: int | None) -> Self:
         """All ranks form the groups together. With `per_node`, an exchange that spans nodes takes two hops."""
-        formed: dict[str, World] = {}
+        form_once = functools.cache(functools.partial(_form, world))
 
         def among(rows: Tensor) -> World:
             """Each row of ranks becomes a group. This rank's is returned."""
-            members = rows.flatten(0, -2).tolist()
-            if str(members) not in formed:
-                formed[str(members)] = _form(world, members)
-            return formed[str(members)]
+            return form_once(*map(tuple, rows.flatten(0, -2).tolist()))
 
         ranks = torch.arange(world.size).view(mesh)  # [pp, dp, ep]
         hops = [ranks]
@@ -45,9 +43,9 @@ class Groups(NamedTuple):
         )
 
 
-def _form(world: World, members: list[list[int]]) -> World:
+def _form(world: World, *members: tuple[int, ...]) -> World:
     """A rank that is in no group, or alone in one, gets a world of its own, in which nothing is ever sent."""
-    channel = dist.new_subgroups_by_enumeration(members)[0] if len(members[0]) > 1 else None
+    channel = dist.new_subgroups_by_enumeration(list(map(list, members)))[0] if len(members[0]) > 1 else None
     if channel is None:
         return World(0, 1, world.device)
     return World(channel.rank(), channel.size(), world.device, channel)

@@ -24,7 +24,6 @@ class Shards:
         self.index, self.count = (group.rank, group.size) if sharding else (0, 1)
         self.widths = {name: math.ceil(weight.numel() / self.count) for name, weight in weights.items()}
         self._summed: Tensor | None = None  # This rank's row of the gradient.
-        self._ready = 0
         if sharding >= Sharding.GRADIENTS and group.size > 1:
             for weight in weights.values():
                 weight.register_post_accumulate_grad_hook(self._reduce_once_all_are_ready)
@@ -63,12 +62,10 @@ class Shards:
                 weight.data.view(-1).copy_(runs.flatten()[: weight.numel()])
 
     def _reduce_once_all_are_ready(self, _: Tensor) -> None:
-        self._ready += 1
-        if self._ready == len(self.weights):
+        if all(weight.grad is not None for weight in self.weights.values()):
             self._reduce()
 
     def _reduce(self) -> None:
-        self._ready = 0
         if not (gradients := self._take()):
             return
         columns = (_padded(gradients[name], self.count * width) for name, width in self.widths.items())

@@ -1,6 +1,6 @@
 """A role's group of Ray workers: its reserved resources, and calls to it, which end if any worker fails."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -23,10 +23,8 @@ class Placement(NamedTuple):
     places: dict[str, PlacementGroup]  # One bundle for each of a group's nodes. Bundles may share a machine.
 
 
-class Promise(NamedTuple):
+class Promise(dict["ray.ObjectRef[Any]", str]):
     """A call that is under way. It maps each rank's future answer, in order, to that worker's name."""
-
-    answers: dict["ray.ObjectRef[Any]", str]
 
 
 class Group:
@@ -48,7 +46,7 @@ class Group:
 
     def ask(self, method: str, *arguments: Any, first_only: bool = False) -> Promise:
         """Every argument goes by reference: it is stored once for all ranks. A promise's value skips the driver."""
-        references = [next(iter(each.answers)) if isinstance(each, Promise) else ray.put(each) for each in arguments]
+        references = [next(iter(each)) if isinstance(each, Promise) else ray.put(each) for each in arguments]
         workers = list(self.workers.items())[: 1 if first_only else None]
         return Promise({getattr(worker, method).remote(*references): name for name, worker in workers})
 
@@ -57,11 +55,10 @@ class Group:
         return wait([self.ask(method, *arguments, first_only=first_only)], [self])[0]
 
 
-def wait(promises: Iterable[Promise], watched: Iterable[Group]) -> list[list[Any]]:
+def wait(promises: Sequence[Promise], watched: Iterable[Group]) -> list[list[Any]]:
     """Each promise's answers, by rank. The first failure ends the wait, and so does a death in a watched group."""
-    promises = list(promises)
-    pending = {answer: name for promise in promises for answer, name in promise.answers.items()}
-    lives = {answer: name for group in watched for answer, name in group.life.answers.items()}
+    pending = {answer: name for promise in promises for answer, name in promise.items()}
+    lives = {answer: name for group in watched for answer, name in group.life.items()}
     values = {}
     while pending:
         [done], _ = ray.wait([*lives, *pending])
@@ -71,7 +68,7 @@ def wait(promises: Iterable[Promise], watched: Iterable[Group]) -> list[list[Any
             # The cause holds the worker's own traceback.
             raise _explained(error, (lives | pending)[done], lives) from error
         del pending[done]
-    return [[values[answer] for answer in promise.answers] for promise in promises]
+    return [[values[answer] for answer in promise] for promise in promises]
 
 
 def _explained(error: RayError, worker: str, lives: Mapping["ray.ObjectRef[Any]", str]) -> BaseException:

@@ -48,7 +48,12 @@ class Assignment:
     def open(self) -> Pretrained:
         """The role's model, as this machine finds it."""
         try:
-            source = self._source()
+            # A folder that is not shared would take this worker's checkpoints without complaint.
+            if self.settings.roles()[self.role].trained and not any(map(self.output.read, (STARTED, MANIFEST))):
+                raise InputError(f"It cannot see the output {self.output.uri}, where its checkpoints go.")
+            source = ModelSource.find(self.model).trusting(self.settings.trust_remote_code)
+            if source.content != self.content:
+                raise InputError(f"It finds another model at {self.model} than the driver does.")
         except InputError as error:
             raise InputError(
                 f"A Ray worker of the {self.role} group, on {socket.gethostname()}: {error} "
@@ -57,15 +62,6 @@ class Assignment:
         template = scratch_folder() / "template.jinja"
         template.write_text(self.template or "", encoding="utf-8", newline="")
         return Pretrained(source, self.settings.max_length, "auto" if self.template is None else str(template))
-
-    def _source(self) -> ModelSource:
-        # A folder that is not shared would take this worker's checkpoints without complaint.
-        if self.settings.roles()[self.role].trained and not (self.output.read(STARTED) or self.output.read(MANIFEST)):
-            raise InputError(f"It cannot see the output {self.output.uri}, where its checkpoints go.")
-        source = ModelSource.find(self.model).trusting(self.settings.trust_remote_code)
-        if source.content != self.content:
-            raise InputError(f"It finds another model at {self.model} than the driver does.")
-        return source
 
 
 class Worker:

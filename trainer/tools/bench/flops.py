@@ -25,14 +25,12 @@ class Cost(NamedTuple):
         config = network.model.config.get_text_config()
         stacked = {weight for experts in experts_in(network) for weight in experts.parameters(recurse=False)}
         # Of a stack of experts, a token visits only a few.
-        visited = (
-            w.numel() * config.num_experts_per_tok / len(w) if w in stacked else w.numel()
-            for w in network.projections()
-        )
+        visited = [w.numel() * config.num_experts_per_tok / len(w) for w in stacked]
+        dense = [w.numel() for w in network.projections() - stacked]
         head = network.model.get_output_embeddings().weight.numel() if isinstance(network, LanguageModel) else 0
         heads = getattr(config, "num_attention_heads", 0)
         width = heads and heads * network.head_width
-        return cls(sum(visited), head, 2 * width * config.num_hidden_layers)
+        return cls(sum(dense + visited), head, 2 * width * config.num_hidden_layers)
 
     def forward(self, examples: Iterable[Example]) -> float:
         """The FLOPs of a forward pass. With a KV cache, writing a reply takes as many."""
