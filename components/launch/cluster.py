@@ -11,7 +11,7 @@ import yaml
 from kfp_rlhf.components.launch import discovery, manifest
 from kfp_rlhf.components.launch.api import Api
 from kfp_rlhf.components.launch.follow import Cancelled, Follower, JobFailed
-from kfp_rlhf.components.launch.jobs import Jobs
+from kfp_rlhf.components.launch.jobs import ClusterJobs
 from kfp_rlhf.components.launch.network_policy import policy_for
 from kfp_rlhf.components.launch.owner import Owner
 from kfp_rlhf.components.launch.reach import for_pods, require_reachable
@@ -50,7 +50,7 @@ def run(job: Job[StageSettings], launch: LaunchSettings, isolated: bool = True) 
     request = for_pods(Request(job.settings, _with_disk_request(job, launch)))
     require_reachable(request)
     api = Api(launch.namespace)
-    jobs = Jobs(api, Owner.find(api), discovery.with_launcher(api, request), job.fingerprint)
+    jobs = ClusterJobs(api, Owner.find(api), discovery.with_launcher(api, request), job.fingerprint)
     with on_sigterm(lambda *_: sys.exit(128 + signal.SIGTERM)):
         try:
             _run_to_end(jobs, job.output, launch)
@@ -69,10 +69,10 @@ def _with_disk_request(job: Job[StageSettings], launch: LaunchSettings) -> Launc
     return launch.model_copy(update={"ephemeral_storage": f"{ceil(size / 2**20)}Mi"})
 
 
-def _run_to_end(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
+def _run_to_end(jobs: ClusterJobs, output: Output, launch: LaunchSettings) -> None:
     while True:
-        job = jobs.next()
-        error = Follower(jobs.api, jobs.kind, launch, jobs.owner, job).follow()
+        k8s_job = jobs.next()
+        error = Follower(jobs.api, jobs.kind, launch, jobs.owner, k8s_job).follow()
         is_own = bool(jobs.own)
         jobs.delete_own()
         if isinstance(error, Cancelled):
@@ -80,7 +80,7 @@ def _run_to_end(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
         if output.finished():  # A finished artifact counts as success, whatever the job's status.
             return
         if not is_own:
-            if not jobs.await_removal(job):
+            if not jobs.await_removal(k8s_job):
                 raise RlhfError(f"{error or ''} The job is another run's, so it was not deleted.")
         elif error is None:
             raise RlhfError(
@@ -92,12 +92,12 @@ def _run_to_end(jobs: Jobs, output: Output, launch: LaunchSettings) -> None:
         elif jobs.restarts >= launch.max_restarts:
             raise RlhfError(f"The job failed, and max_restarts is {launch.max_restarts}. {error}")
         else:
-            jobs.restarts += 1
+            jobs.restarts += 1  # The next job has the same output, where the training loop finds its checkpoint.
             log.info(str(error))
             log.info(f"Restart {jobs.restarts} of {launch.max_restarts}, from the last checkpoint.")
 
 
-def _clean_up_after_signal(jobs: Jobs, interrupted: bool) -> None:
+def _clean_up_after_signal(jobs: ClusterJobs, interrupted: bool) -> None:
     """Delete the job if the run is over. A step has about a second after SIGTERM, so no request is retried."""
     if not (name := jobs.own):
         return

@@ -23,7 +23,7 @@ _RESTARTS = "kfp-rlhf/restarts"
 _NO_POLICY = "kfp-rlhf/no-network-policy"
 
 
-class Jobs:
+class ClusterJobs:
     def __init__(self, api: Api, owner: Owner, request: Request, fingerprint: str) -> None:
         self.api, self.owner, self.request, self.fingerprint = api, owner, request, fingerprint
         self.kind = KINDS[request.launch.launcher]

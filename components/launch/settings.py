@@ -93,7 +93,7 @@ class PlacementSettings(Settings):
 
     @model_validator(mode="after")
     def _holds_no_credential(self) -> Self:
-        for name in sorted(self.variables().keys() & _CREDENTIALS):
+        if name := min(self.variables().keys() & _CREDENTIALS, default=None):
             raise ValueError(f"env sets {name}, which the job would show to all. Name a Secret in {_CREDENTIALS[name]}")
         if self.s3_endpoint and redact_uri(self.s3_endpoint) != self.s3_endpoint:
             raise ValueError("s3_endpoint holds credentials or a query. Give the address alone, and set s3_secret")

@@ -69,7 +69,7 @@ class Result(Versioned):
     report: str | None = None
     failed_step: str | None = None
     exit_code: int = 0
-    # Whether the same steps would end the same way again. Format 1 may say so by having a `key`.
+    # False if it failed or production changed under it, so the next run must work. Release 0.1.0 stored a `key`.
     settled: Annotated[bool, BeforeValidator(bool)] = Field(False, validation_alias=AliasChoices("settled", "key"))
     at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
 

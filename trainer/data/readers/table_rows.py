@@ -105,6 +105,6 @@ def _unquoted(text: str) -> str:
 
 
 def _is_spaced(lines: list[str], delimiter: str) -> bool:
-    """Whether a space leads every unquoted cell, in the header and the rows. Then it is syntax, and not text."""
+    """Whether a space leads every unquoted cell, in the header and the rows. Then it is not text."""
     bare = re.compile(re.escape(delimiter) + r"[^ \n]")
     return f"{delimiter} " in lines[0] and not bare.search(_unquoted("".join(lines)))

@@ -107,7 +107,8 @@ def _dialect(names: tuple[str, ...], are_filled: tuple[bool, ...], kind: str) ->
     read = [*systems, *prompt_parts, *reply_parts, *filter(None, [grade])]
     family = next((f"{family} " for marks, family in _FAMILIES.items() if set(marks) <= set(read)), "")
     placed = {*read, *columns.TOOLS}
-    if kind == PROMPTS and filled.keys() & prompt_parts:  # Otherwise the prompt is taken from the replies.
+    # A prompt keeps a reply's column, such as `answer`, for a judge, unless the prompt is taken from that column.
+    if kind == PROMPTS and filled.keys() & prompt_parts:
         placed -= set(reply_parts)
     others = tuple(name for name in filled if name not in placed)
     return Dialect(family + "/".join(dict.fromkeys(read)), tuple(forms), grade, blank, others, bool(prompt_parts))
