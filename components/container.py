@@ -6,27 +6,19 @@ import json
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from kfp_rlhf.components import steps
 from kfp_rlhf.components.definitions import ARTIFACT_TYPES, OUTPUT
 from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
-from kfp_rlhf.components.recorder import Recorder
+from kfp_rlhf.components.steps import Outputs, Recorder, run_step
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.console import log_to_console
 from kfp_rlhf.trainer.store import Run, locate
 
 _HIDDEN = "RLHF_STEP_"
-
-
-class Outputs(NamedTuple):
-    values: Mapping[str, str]
-    pages: Mapping[str, str] = {}  # The text of its `summary` and its `report`.
-    metrics: Mapping[str, float] = {}
-    exit_code: int = 0
 
 
 def hidden(variable: str) -> str:
@@ -66,12 +58,11 @@ def call_from_kfp(function: str, arguments: dict[str, Any]) -> object:
     return collections.namedtuple("Outputs", outputs.values)(**outputs.values)
 
 
-def run_step(
+def run_component(
     component: str, root: str = "", settings: str = "{}", run: str = "", step: str = "", **inputs: Any
 ) -> Outputs:
     with Recorder(Run(locate(run)) if run else None, step) as record:
-        output = steps.run_step(component, root, parse_json(settings, f"The settings of {component}"), inputs, record)
-    return Outputs({OUTPUT: output.value}, {"summary": output.summary}, output.metrics)
+        return run_step(component, root, parse_json(settings, f"The settings of {component}"), inputs, record)
 
 
 def parse_json(text: str, what: str) -> dict[str, Any]:

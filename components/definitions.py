@@ -29,7 +29,7 @@ _RECORD = {"run": OPTIONAL_TEXT, "step": OPTIONAL_TEXT}
 class Component(NamedTuple):
     name: str
     description: str
-    function: str  # As `module:name`. It takes `constants` and the inputs as keywords, and gives `container.Outputs`.
+    function: str  # As `module:name`. It takes `constants` and the inputs as keywords, and gives `steps.Outputs`.
     inputs: Mapping[str, InputSpec]
     shows: tuple[str, ...] = ("summary",)  # Keys of ARTIFACT_TYPES.
     outputs: tuple[str, ...] = (OUTPUT,)  # Each is text.
@@ -37,7 +37,7 @@ class Component(NamedTuple):
 
 
 def _step(name: str, description: str, inputs: Mapping[str, InputSpec]) -> Component:
-    function = "kfp_rlhf.components.container:run_step"
+    function = "kfp_rlhf.components.container:run_component"
     return Component(name, description, function, {**inputs, **_RECORD}, constants={"component": name})
 
 

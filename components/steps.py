@@ -1,35 +1,58 @@
 """What a step does, in a container and in `rlhf run` alike: run a stage, gate a reward model, or promote."""
 
+import contextlib
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE, evaluation_inputs
+from kfp_rlhf.components.definitions import OUTPUT, PROMOTE, REWARD_GATE, evaluation_inputs
 from kfp_rlhf.components.launch import Request, launch
-from kfp_rlhf.components.recorder import Recorder
 from kfp_rlhf.components.release import promotion
 from kfp_rlhf.components.summary import markdown, numbers_in, stage_summary
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.evaluation.gates import require_heldout, reward_gate, reward_metrics
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store import Artifact, Plan, locate
+from kfp_rlhf.trainer.store import Artifact, Plan, Run, StepRecord, locate
 
 YES, NO = "yes", "no"  # A condition compares text, which KFP and Argo do alike.
 
 Values = Mapping[str, Any]
 
 
-class StepOutput(NamedTuple):
-    value: str  # The address of a stage's artifact, or else YES or NO.
-    summary: str  # As Markdown.
+class Outputs(NamedTuple):
+    values: Mapping[str, str]  # Under OUTPUT, a stage gives the address of its artifact, and other steps YES or NO.
+    pages: Mapping[str, str] = {}  # The text of its `summary` and its `report`.
     metrics: Mapping[str, float] = {}
+    exit_code: int = 0
+
+
+class Recorder:
+    """Keeps a step's record, and as a context its error, in its run's folder. A user's own pipeline has no run."""
+
+    def __init__(self, run: Run | None = None, step: str = "") -> None:
+        self.run, self.step = run, step
+        self._record = StepRecord()
+
+    def __call__(self, **fields: Any) -> None:
+        self._record = self._record.model_copy(update=fields)
+        if self.run:
+            self.run.record(self.step, self._record)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            known = error if isinstance(error, RlhfError) else RlhfError(f"{type(error).__name__}: {first_line(error)}")
+            with contextlib.suppress(RlhfError):  # The store may be what failed.
+                self(error=str(known), exit_code=known.exit_code, done=False)
 
 
 def run_step(
     component: str, root: str, settings: Values, inputs: Values, record: Recorder, isolated: bool = False
-) -> StepOutput:
+) -> Outputs:
     """An input that is empty counts as not given. `isolated` is as for `launch`."""
     inputs = {name: value for name, value in inputs.items() if value}
     if component == REWARD_GATE:
@@ -40,7 +63,7 @@ def run_step(
     return _stage(component, root, settings, inputs, record, isolated)
 
 
-def _stage(stage: str, root: str, settings: Values, inputs: Values, record: Recorder, isolated: bool) -> StepOutput:
+def _stage(stage: str, root: str, settings: Values, inputs: Values, record: Recorder, isolated: bool) -> Outputs:
     plan = (record.run and record.run.plan()) or Plan(steps=[])
     # Every step of a run reads the same commit of what is on the hub.
     pinned = {name: plan.pins.get(inputs[name], inputs[name]) for name in inputs.keys() & STAGES[stage].inputs()}
@@ -55,21 +78,21 @@ def _stage(stage: str, root: str, settings: Values, inputs: Values, record: Reco
     artifact, reused = launch(job, request.launch, isolated)
     record(reused=reused, done=True)
     require_heldout(artifact.metrics, [need for need in plan.heldout_needs if need.step == record.step])
-    return StepOutput(artifact.uri, stage_summary(artifact, reused), numbers_in(artifact.metrics))
+    return Outputs({OUTPUT: artifact.uri}, {"summary": stage_summary(artifact, reused)}, numbers_in(artifact.metrics))
 
 
-def _gate(reward_model: str, settings: Values, record: Recorder) -> StepOutput:
+def _gate(reward_model: str, settings: Values, record: Recorder) -> Outputs:
     limits = RewardGateSettings.parse(settings, REWARD_GATE)
     reasons = reward_gate(reward_metrics(reward_model), limits)
     record(reasons=reasons, done=True)
     sentences = ["The reward model is refused." if reasons else "The reward model passes its gate.", *reasons]
     log.info(" ".join(sentences))
-    return StepOutput(NO if reasons else YES, "\n\n".join(map(markdown, sentences)))
+    return Outputs({OUTPUT: NO if reasons else YES}, {"summary": "\n\n".join(map(markdown, sentences))})
 
 
-def _promote(root: str, evaluations: list[Artifact], record: Recorder) -> StepOutput:
+def _promote(root: str, evaluations: list[Artifact], record: Recorder) -> Outputs:
     decision = promotion.promote(locate(root), evaluations, record.run)
     version = decision.entry.version if decision.entry else None
     record(uri=decision.evaluation.uri, reasons=decision.reasons, version=version, settled=decision.settled, done=True)
     log.info(str(decision))
-    return StepOutput(YES if decision.entry else NO, markdown(str(decision)))
+    return Outputs({OUTPUT: YES if decision.entry else NO}, {"summary": markdown(str(decision))})

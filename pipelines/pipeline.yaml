@@ -1032,7 +1032,7 @@ deploymentSpec:
           \  run: str = '',\n    step: str = '',\n) -> str:\n    'Compare a candidate\
           \ with a baseline on held-out prompts.'\n    arguments = dict(locals(),\
           \ **{'component': 'evaluate'})\n    from kfp_rlhf.components.container import\
-          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
@@ -1065,7 +1065,7 @@ deploymentSpec:
           \  run: str = '',\n    step: str = '',\n) -> str:\n    'Compare a candidate\
           \ with a baseline on held-out prompts.'\n    arguments = dict(locals(),\
           \ **{'component': 'evaluate'})\n    from kfp_rlhf.components.container import\
-          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
@@ -1129,7 +1129,7 @@ deploymentSpec:
           \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
           \ a mixture of experts, or first make one of a dense model.'\n    arguments\
           \ = dict(locals(), **{'component': 'moe'})\n    from kfp_rlhf.components.container\
-          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
@@ -1162,8 +1162,8 @@ deploymentSpec:
           \ '',\n    step: str = '',\n) -> str:\n    'Optimise a policy against a\
           \ reward model with PPO.'\n    arguments = dict(locals(), **{'component':\
           \ 'ppo'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
-          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
-          \n"
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1195,7 +1195,7 @@ deploymentSpec:
           \    run: str = '',\n    step: str = '',\n) -> str:\n    'Clean raw files,\
           \ and split them into training and held-out data.'\n    arguments = dict(locals(),\
           \ **{'component': 'prepare'})\n    from kfp_rlhf.components.container import\
-          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
@@ -1227,7 +1227,7 @@ deploymentSpec:
           \    step: str = '',\n) -> str:\n    'Put the best candidate that passed\
           \ its evaluations into production: \"yes\" or \"no\".'\n    arguments =\
           \ dict(locals(), **{'component': 'promote'})\n    from kfp_rlhf.components.container\
-          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
@@ -1259,7 +1259,7 @@ deploymentSpec:
           \ str = '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Train\
           \ a reward model on preferences, and measure it on held-out pairs.'\n  \
           \  arguments = dict(locals(), **{'component': 'reward'})\n    from kfp_rlhf.components.container\
-          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
@@ -1291,7 +1291,8 @@ deploymentSpec:
           \ str:\n    'Whether a reward model is good enough to optimise against:\
           \ \"yes\" or \"no\".'\n    arguments = dict(locals(), **{'component': 'reward_gate'})\n\
           \    from kfp_rlhf.components.container import call_from_kfp\n\n    return\
-          \ call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\n"
+          \ call_from_kfp('kfp_rlhf.components.container:run_component', arguments)\n\
+          \n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1
@@ -1322,8 +1323,8 @@ deploymentSpec:
           \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
           \ a causal model on conversations.'\n    arguments = dict(locals(), **{'component':\
           \ 'sft'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
-          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
-          \n"
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
+          \ arguments)\n\n"
         image: '{{$.inputs.parameters[''pipelinechannel--launcher_image'']}}'
         resources:
           cpuRequest: 0.1

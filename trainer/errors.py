@@ -1,9 +1,10 @@
 """The kinds of failure that have an explanation. Anything else is a bug, and keeps its traceback."""
 
+import contextlib
 import difflib
 import errno
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kfp_rlhf.trainer.redact import redact
 
@@ -48,6 +49,15 @@ class Stopped(RlhfError):
 def error_for(exit_code: int, message: str) -> RlhfError:
     """Rebuild a failure that another process reported."""
     return {kind.exit_code: kind for kind in (InputError, Stopped)}.get(exit_code, RlhfError)(message)
+
+
+@contextlib.contextmanager
+def prefixed(words: str) -> Iterator[None]:
+    """Puts these words before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{words} {error}") from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

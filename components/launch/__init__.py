@@ -69,6 +69,3 @@ def _as_address(value: object) -> object:
 
 def _launcher(where: LaunchSettings) -> ModuleType:
     return local if where.launcher == "local" else cluster
-
-
-__all__ = ["LaunchSettings", "Launched", "Request", "all_settings", "describe", "launch", "run_stage"]

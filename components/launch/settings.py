@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from kfp_rlhf.components.launch import shapes
 from kfp_rlhf.trainer.config import STAGES, Processes, Settings, StageSettings
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import prefixed
 from kfp_rlhf.trainer.redact import redact_uri
 
 Launcher = Literal["local", "pytorchjob", "trainjob", "auto"]
@@ -176,7 +176,5 @@ class Request:
 
     def require_processes(self, where: str, model_config: Callable[[], Any] = dict) -> None:
         """Refuse a number of processes that the stage cannot use, perhaps on the model whose config.json is given."""
-        try:
+        with prefixed(f"{where}:"):
             self.settings.require_processes(self.launch.processes, model_config)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None

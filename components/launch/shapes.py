@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from kfp_rlhf.trainer.config.files import parse_yaml
+from kfp_rlhf.trainer.config import parse_yaml
 from kfp_rlhf.trainer.errors import InputError
 
 Object = dict[str, Any]

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from kfp_rlhf.components.release.card import model_card
 from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store import Artifact, Location, Registry, Run
+from kfp_rlhf.trainer.store import Artifact, HistoryEntry, Location, Registry, Run
 from kfp_rlhf.trainer.store.lineage import candidate_name, descent
-from kfp_rlhf.trainer.store.registry import HistoryEntry
 
 _WITHDRAWN = "It was rolled back, or comes from a model that was. Only `rlhf rollback --to VERSION` restores one."
 _OVERTAKEN = "It was judged against a model that is not the one in production now."

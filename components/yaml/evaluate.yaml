@@ -86,7 +86,7 @@ deploymentSpec:
           \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Compare\
           \ a candidate with a baseline on held-out prompts.'\n    arguments = dict(locals(),\
           \ **{'component': 'evaluate'})\n    from kfp_rlhf.components.container import\
-          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:

@@ -74,7 +74,7 @@ deploymentSpec:
           \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
           \ a mixture of experts, or first make one of a dense model.'\n    arguments\
           \ = dict(locals(), **{'component': 'moe'})\n    from kfp_rlhf.components.container\
-          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:

@@ -83,8 +83,8 @@ deploymentSpec:
           \ '',\n    step: str = '',\n) -> str:\n    'Optimise a policy against a\
           \ reward model with PPO.'\n    arguments = dict(locals(), **{'component':\
           \ 'ppo'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
-          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
-          \n"
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: ppo

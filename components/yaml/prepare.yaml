@@ -84,7 +84,7 @@ deploymentSpec:
           \    run: str = '',\n    step: str = '',\n) -> str:\n    'Clean raw files,\
           \ and split them into training and held-out data.'\n    arguments = dict(locals(),\
           \ **{'component': 'prepare'})\n    from kfp_rlhf.components.container import\
-          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:

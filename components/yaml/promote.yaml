@@ -66,7 +66,7 @@ deploymentSpec:
           \    step: str = '',\n) -> str:\n    'Put the best candidate that passed\
           \ its evaluations into production: \"yes\" or \"no\".'\n    arguments =\
           \ dict(locals(), **{'component': 'promote'})\n    from kfp_rlhf.components.container\
-          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:

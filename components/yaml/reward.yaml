@@ -74,7 +74,7 @@ deploymentSpec:
           \ str = '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Train\
           \ a reward model on preferences, and measure it on held-out pairs.'\n  \
           \  arguments = dict(locals(), **{'component': 'reward'})\n    from kfp_rlhf.components.container\
-          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_step',\
+          \ import call_from_kfp\n\n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
           \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:

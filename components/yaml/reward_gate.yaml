@@ -63,7 +63,8 @@ deploymentSpec:
           \ str:\n    'Whether a reward model is good enough to optimise against:\
           \ \"yes\" or \"no\".'\n    arguments = dict(locals(), **{'component': 'reward_gate'})\n\
           \    from kfp_rlhf.components.container import call_from_kfp\n\n    return\
-          \ call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\n"
+          \ call_from_kfp('kfp_rlhf.components.container:run_component', arguments)\n\
+          \n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: reward-gate

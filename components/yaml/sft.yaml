@@ -74,8 +74,8 @@ deploymentSpec:
           \ '{}',\n    run: str = '',\n    step: str = '',\n) -> str:\n    'Fine-tune\
           \ a causal model on conversations.'\n    arguments = dict(locals(), **{'component':\
           \ 'sft'})\n    from kfp_rlhf.components.container import call_from_kfp\n\
-          \n    return call_from_kfp('kfp_rlhf.components.container:run_step', arguments)\n\
-          \n"
+          \n    return call_from_kfp('kfp_rlhf.components.container:run_component',\
+          \ arguments)\n\n"
         image: kfp-rlhf-launcher:0.2.0
 pipelineInfo:
   name: sft

@@ -40,11 +40,7 @@ def _workflow(recipe: Recipe, root: str | None) -> dict[str, Any]:
     recipe.require_no_credentials(root)
     graph = build_graph(recipe.on(None), root)
     cluster = graph.pods.cluster
-    executor = (
-        {"containers": ["supervisor"]}
-        if cluster.argo_initless
-        else {"initContainers": ["init"], "containers": ["wait"]}
-    )
+    own = {"containers": "supervisor"} if cluster.argo_initless else {"initContainers": "init", "containers": "wait"}
     chain = zip([None, *graph.tasks], graph.tasks, strict=False)
     return {
         "name": graph.name,
@@ -58,18 +54,13 @@ def _workflow(recipe: Recipe, root: str | None) -> dict[str, Any]:
         "tolerations": list(map(argo.Toleration.model_validate, cluster.tolerations)) or None,
         "pod_priority_class_name": cluster.priority_class,
         "security_context": argo.PodSecurityContext.model_validate(_POD_SECURITY),
-        "pod_spec_patch": json.dumps(
-            {
-                key: [{"name": name, "securityContext": _LOCKED_DOWN} for name in names]
-                for key, names in executor.items()
-            }
-        ),
+        "pod_spec_patch": json.dumps({key: [{"name": own[key], "securityContext": _LOCKED_DOWN}] for key in own}),
         "pod_metadata": argo.Metadata(annotations={"sidecar.istio.io/inject": "false"}),
-        "volumes": [argo.Volume.model_validate(volume) for volume, _ in _shared_volumes(graph)] or None,
+        "volumes": list(map(argo.Volume.model_validate, _volumes(graph, as_mounts=False))) or None,
         "templates": [
             argo.Template(name="run", dag=argo.DAGTemplate(tasks=[_task(task, before) for before, task in chain])),
             argo.Template(name="exit", dag=argo.DAGTemplate(tasks=[_task(graph.last, None)])),
-            *(_container(task, graph) for task in (*graph.tasks, graph.last)),
+            *(_template(task, graph) for task in (*graph.tasks, graph.last)),
         ],
     }
 
@@ -81,66 +72,46 @@ def _declared(parameter: Parameter) -> argo.Parameter:
 
 
 def _task(task: Task, before: Task | None) -> argo.DAGTask:
-    # A task whose condition fails is skipped, and those that wait for its success are then left out.
+    """A task whose condition fails is skipped, and those that wait for its success are then left out."""
     return argo.DAGTask(
         name=_name(task.name),
         template=_name(task.name),
         depends=f"{_name(before.name)}.Succeeded" if before else None,
         when=" && ".join(f"{_value(condition)} == {YES}" for condition in task.conditions) or None,
-        arguments=argo.Arguments(
-            parameters=[argo.Parameter(name=name, value=_value(each)) for name, each in task.arguments.items()]
-        ),
+        arguments={"parameters": [{"name": name, "value": _value(each)} for name, each in task.arguments.items()]},
     )
 
 
-def _container(task: Task, graph: Graph) -> argo.Template:
+def _template(task: Task, graph: Graph) -> argo.Template:
     """Arguments reach the step as files, since Kubernetes rewrites `$(NAME)` in a command line and in variables."""
-    return argo.Template(
-        name=_name(task.name),
-        inputs=argo.Inputs(
-            parameters=[argo.Parameter(name=name) for name in task.arguments],
-            artifacts=[
-                argo.Artifact(
-                    name=name, path=f"{INPUTS}/{name}", raw=argo.RawArtifact(data=f"{{{{inputs.parameters.{name}}}}}")
-                )
-                for name in task.arguments
-            ],
-        ),
-        outputs=argo.Outputs(
-            parameters=[
-                argo.Parameter(name=name, value_from=argo.ValueFrom(path=f"{OUTPUTS}/{name}"))
-                for name in task.component.outputs
-            ]
-        ),
-        retry_strategy=argo.RetryStrategy.model_validate(RETRY_STRATEGY),
-        container=argo.Container.model_validate(
-            {
-                "image": "{{workflow.parameters.launcher_image}}",
-                "command": ["python3", "-m", argo_step.__name__, task.component.name, INPUTS, OUTPUTS],
-                "env": _environment(task, graph),
-                "securityContext": _LOCKED_DOWN,
-                "resources": {"requests": STEP_REQUESTS},
-                "volumeMounts": [mount for _, mount in _shared_volumes(graph)] or None,
-            }
-        ),
-    )
-
-
-def _environment(task: Task, graph: Graph) -> list[dict[str, Any]]:
-    return [
+    texts = {name: f"{{{{inputs.parameters.{name}}}}}" for name in task.arguments}
+    files = [{"name": name, "path": f"{INPUTS}/{name}", "raw": {"data": text}} for name, text in texts.items()]
+    outputs = [{"name": name, "valueFrom": {"path": f"{OUTPUTS}/{name}"}} for name in task.component.outputs]
+    environment = [
         {"name": POD_NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         *({"name": name, "value": text} for name, text in graph.pods.variables().items()),
         *(secret_variable(name, secret, key) for secret, keys in task.secrets.items() for name, key in keys.items()),
     ]
+    return argo.Template(
+        name=_name(task.name),
+        inputs={"parameters": [{"name": name} for name in task.arguments], "artifacts": files},
+        outputs={"parameters": outputs},
+        retry_strategy=RETRY_STRATEGY,
+        container={
+            "image": "{{workflow.parameters.launcher_image}}",
+            "command": ["python3", "-m", argo_step.__name__, task.component.name, INPUTS, OUTPUTS],
+            "env": environment,
+            "securityContext": _LOCKED_DOWN,
+            "resources": {"requests": STEP_REQUESTS},
+            "volumeMounts": _volumes(graph, as_mounts=True) or None,
+        },
+    )
 
 
-def _shared_volumes(graph: Graph) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each as a volume and its mount."""
+def _volumes(graph: Graph, as_mounts: bool) -> list[dict[str, Any]]:
+    """A recipe gives a volume and its mount as one mapping, and Kubernetes takes them apart."""
     return [
-        (
-            {key: value for key, value in volume.items() if key not in MOUNT_KEYS} | {"name": f"shared-{number}"},
-            {key: value for key, value in volume.items() if key in MOUNT_KEYS} | {"name": f"shared-{number}"},
-        )
+        {key: value for key, value in volume.items() if (key in MOUNT_KEYS) == as_mounts} | {"name": f"shared-{number}"}
         for number, volume in enumerate(graph.pods.volumes)
     ]
 

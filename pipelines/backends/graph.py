@@ -1,6 +1,6 @@
 """A recipe as a graph of tasks. The KFP and the Argo back end each translate it, and decide nothing."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from kfp_rlhf.components.definitions import COMPONENTS, OPTIONAL_TEXT, OUTPUT, REWARD_GATE, Component
@@ -51,11 +51,7 @@ def build_graph(recipe: Recipe, root: str | None) -> Graph:
     parameters, secrets = {each.name: each for each in _parameters(recipe, root, pods.cluster)}, pods.cluster.secrets()
     run = {"root": parameters["root"], "run_id": RunId()}
     # The parameters carry the model and the data, so the recipe's own copy of them is left out.
-    values: dict[str, Any] = recipe.to_dict() | {
-        "model": None,
-        "data": {kind: [] for kind in recipe.data},
-        "notify": {},
-    }
+    values = asdict(replace(recipe, model=None, data={kind: [] for kind in recipe.data}, notify={}))
     given = {name: each for name, each in parameters.items() if name != "launcher_image"}
     tasks = [Task(START, start_component(recipe.settings), given | run | {"recipe": to_safe_json(values)}, secrets)]
 
@@ -84,19 +80,14 @@ def build_graph(recipe: Recipe, root: str | None) -> Graph:
 
 def _parameters(recipe: Recipe, root: str | None, cluster: ClusterSettings) -> list[Parameter]:
     model = [Parameter("model", recipe.model, "The base model: a hub name, or a folder or an artifact in S3.")]
+    of_settings = "A JSON object of settings for {}, over those of the recipe."
     return [
         Parameter("root", root, "Where the stages, the registry and the reports go: an s3:// prefix."),
         *(model if recipe.model else []),
-        *(
-            Parameter(kind, sources, f"Sources of {kind}: files, prefixes or globs.")
-            for kind, sources in recipe.data.items()
-        ),
+        *(Parameter(kind, uris, f"Sources of {kind}: files, prefixes or globs.") for kind, uris in recipe.data.items()),
         Parameter("trainer_image", cluster.image, "The image of the training jobs."),
         Parameter("launcher_image", cluster.launcher_image, "The image of the pipeline's own steps."),
         Parameter("nodes", cluster.nodes, "Pods in each job, unless its stage's settings say otherwise."),
         Parameter("gpus", cluster.gpus, "GPUs on each node, unless its stage's settings say otherwise."),
-        *(
-            Parameter(f"{name}_settings", "{}", f"A JSON object of settings for {name}, over those of the recipe.")
-            for name in recipe.settings
-        ),
+        *(Parameter(f"{name}_settings", "{}", of_settings.format(name)) for name in recipe.settings),
     ]

@@ -12,10 +12,9 @@ from dataclasses import replace
 
 from filelock import FileLock, Timeout
 
-from kfp_rlhf.components.definitions import REWARD_GATE
+from kfp_rlhf.components.definitions import OUTPUT, REWARD_GATE
 from kfp_rlhf.components.launch.reach import for_pods
-from kfp_rlhf.components.recorder import Recorder
-from kfp_rlhf.components.steps import NO, run_step
+from kfp_rlhf.components.steps import NO, Recorder, run_step
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
 from kfp_rlhf.pipelines.run.finish import finish
@@ -42,7 +41,7 @@ def run_locally(recipe: Recipe, root: str) -> Result:
             print(redact(traceback.format_exc()), file=sys.stderr)
         finally:
             with on_sigterm(signal.SIG_IGN):
-                result = finish(recipe.name, root, run_id, recipe.notify.get("webhook")).result
+                result, *_ = finish(recipe.name, root, run_id, recipe.notify.get("webhook"))
     return result
 
 
@@ -61,7 +60,7 @@ def _run_steps(recipe: Recipe, root: str, run: Run) -> None:
         with Recorder(run, name) as record:
             inputs = {setting: outputs.get(value, value) for setting, value in step.inputs.items()}
             settings = started.settings.get(step.section, {})
-            outputs[name] = run_step(step.component, root, settings, inputs, record, isolated=True).value
+            outputs[name] = run_step(step.component, root, settings, inputs, record, isolated=True).values[OUTPUT]
         if step.component == REWARD_GATE and outputs[name] == NO:
             return
 

@@ -7,9 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Parameter, Token
 
-from kfp_rlhf.trainer.config import Settings, with_underscores
-from kfp_rlhf.trainer.config.files import read_yaml
-from kfp_rlhf.trainer.config.paths import anchored
+from kfp_rlhf.trainer.config import Settings, anchored, read_yaml, with_underscores
 
 F = TypeVar("F", bound=Callable[..., None])
 

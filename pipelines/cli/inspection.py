@@ -55,8 +55,7 @@ def _summary(result: Metrics) -> list[str]:
         lines.append(f"{each['from']:>7,} to {each['to']:<7,} {each['rows']:>7,} {bar}".rstrip())
         if each["to"] == result["room"]:
             reserved = result["max_length"] - result["room"]
-            lines.append(
-                f"--- max_length {result['max_length']:,}" + f", less {reserved:,} for the reply" * bool(reserved)
-            )
+            for_reply = f", less {reserved:,} for the reply" * bool(reserved)
+            lines.append(f"--- max_length {result['max_length']:,}{for_reply}")
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in result["dropped"].items())
     return [*lines, f"Cut: {result['cut']:,}. Dropped: {dropped or 'none'}."]

@@ -53,9 +53,8 @@ def _file(recipe: str) -> Path | None:
 
 
 def _print_run(result: Result) -> None:
-    print_artifacts(
-        {name: (Artifact.open(stage.uri), stage.reused) for name, stage in result.stages.items()}, result.model
-    )
+    artifacts = {name: (Artifact.open(stage.uri), stage.reused) for name, stage in result.stages.items()}
+    print_artifacts(artifacts, result.model)
     print(f"\nOutcome: {result.outcome}" + (f" as version {result.version}" if result.version else ""))
     for reason in result.reasons:
         print(f"  {printable(reason)}")

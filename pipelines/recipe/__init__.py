@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,18 +57,14 @@ class Recipe:
             raise InputError(f"{where}: `reward_gate` sets limits, and no stage reads a reward model. Remove it.")
         settings = {step.section: sections.get(step.section, {}) for step in steps.values() if step.section != PROMOTE}
         _share_labels(steps, settings)
-        recipe = cls(
-            head.name, head.model, data, steps, settings, sections.get("cluster", {}), sections.get("notify", {})
-        )
+        cluster, notify = sections.get("cluster", {}), sections.get("notify", {})
+        recipe = cls(head.name, head.model, data, steps, settings, cluster, notify)
         recipe.check(where)
         return recipe
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         return cls(**{**values, "steps": {name: wiring.Step(**step) for name, step in values["steps"].items()}})
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
     @property
     def promotes(self) -> bool:

@@ -7,9 +7,8 @@ from typing import Any
 
 from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
-from kfp_rlhf.trainer.config import STAGES, Settings, Use, with_underscores
-from kfp_rlhf.trainer.config.files import parse_yaml, read_yaml
-from kfp_rlhf.trainer.config.paths import anchored, anchored_model
+from kfp_rlhf.trainer.config import STAGES, Settings, Use, anchored, parse_yaml, read_yaml, with_underscores
+from kfp_rlhf.trainer.config.files import anchored_model
 from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
 

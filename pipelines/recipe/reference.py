@@ -1,14 +1,16 @@
 """The reference page of all settings, from the classes that define them."""
 
 import json
-import typing
 from collections.abc import Collection
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from kfp_rlhf.components.definitions import REWARD_GATE
 from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, NotifySettings
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings, Settings, TrainSettings, Use
 
+_OTHERS: dict[str, Any] = {REWARD_GATE: RewardGateSettings, "cluster": ClusterSettings, "notify": NotifySettings}
 _INTRODUCTION = """# Settings
 
 <!-- Written by `make generated`. Change the settings classes, not this page. -->
@@ -24,12 +26,8 @@ def settings_page() -> str:
         shared = TrainSettings.model_fields if issubclass(settings, TrainSettings) else {}
         same = [name for name, field in shared.items() if _row(name, field) == _row(name, settings.model_fields[name])]
         sections += [f"## {stage}", settings.description(), _table(settings, without=same)]
-    for title, others in (
-        ("reward_gate", RewardGateSettings),
-        ("cluster", ClusterSettings),
-        ("notify", NotifySettings),
-    ):
-        sections += [f"## {title}", str(others.__doc__), _table(others)]
+    for title, own in _OTHERS.items():
+        sections += [f"## {title}", str(own.__doc__), _table(own)]
     return "\n\n".join(sections) + "\n"
 
 
@@ -40,7 +38,7 @@ def _table(settings: type[Settings], without: Collection[str] = ()) -> str:
 
 def _row(name: str, field: FieldInfo) -> str:
     default = "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
-    is_choice = typing.get_origin(field.annotation) is typing.Literal
-    choices = f" One of {', '.join(f'`{each}`' for each in typing.get_args(field.annotation))}." if is_choice else ""
+    is_choice = get_origin(field.annotation) is Literal
+    choices = f" One of {', '.join(f'`{each}`' for each in get_args(field.annotation))}." if is_choice else ""
     mark = " †" if Use.PLACEMENT in field.metadata else ""
     return f"| `{name}`{mark} | {default.replace(chr(34), '')} | {field.description}{choices} |"

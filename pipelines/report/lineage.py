@@ -65,9 +65,8 @@ def tree_lines(node: Node) -> Iterator[str]:
     yield f"  result: {node['result']}"
     for verdict in node["verdicts"]:
         promoted = "".join(f", promoted as version {version}" for version in verdict["promoted_as"])
-        yield " ".join(
-            [f"  verdict: {'passed' if verdict['passed'] else 'not passed'}{promoted}.", *verdict["reasons"]]
-        )
+        passed = "passed" if verdict["passed"] else "not passed"
+        yield " ".join([f"  verdict: {passed}{promoted}.", *verdict["reasons"]])
     yield f"  image: {node['image'] or 'none (a local run)'}"
     yield "  settings: " + " ".join(f"{name}={value}" for name, value in node["settings"].items())
     for each in node["inputs"]:

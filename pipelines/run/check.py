@@ -11,10 +11,9 @@ from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.pipelines.run.step_pods import StepPods
 from kfp_rlhf.trainer.config import HELDOUT, KINDS, ReadOptions, StageSettings, Use
 from kfp_rlhf.trainer.config.extras import require_extras
+from kfp_rlhf.trainer.data import Source, find_prepared, open_source
 from kfp_rlhf.trainer.data.clean import first_fields, read_rows
-from kfp_rlhf.trainer.data.inputs import find_prepared
 from kfp_rlhf.trainer.data.prepare import named_splits
-from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
 
 _ROWS = 200

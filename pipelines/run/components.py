@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from kfp_rlhf.components.container import Outputs, parse_json
+from kfp_rlhf.components.container import parse_json
 from kfp_rlhf.components.definitions import JSON_OBJECT, NUMBER, OPTIONAL_TEXT, OUTPUT, SOURCES, TEXT, Component
 from kfp_rlhf.components.launch.settings import POD_NAME_VARIABLE
-from kfp_rlhf.components.recorder import Recorder
-from kfp_rlhf.components.steps import NO, YES
+from kfp_rlhf.components.steps import NO, YES, Outputs, Recorder
 from kfp_rlhf.components.summary import markdown
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.run import lost_steps

@@ -1,7 +1,5 @@
 """A run's last step, however the others ended: work out the outcome, write the report, and tell the webhook."""
 
-from typing import NamedTuple
-
 from kfp_rlhf.components.definitions import PROMOTE
 from kfp_rlhf.pipelines.report import render_report
 from kfp_rlhf.pipelines.run.notify import notify
@@ -9,17 +7,12 @@ from kfp_rlhf.pipelines.run.start import START
 from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import RlhfError, first_line
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store import Artifact, Location, Registry, Result, Run, locate
-from kfp_rlhf.trainer.store.runs import REPORT, StageResult, StepRecord
+from kfp_rlhf.trainer.store import Artifact, Location, Registry, Result, Run, StepRecord, locate
+from kfp_rlhf.trainer.store.runs import REPORT, StageResult
 
 
-class Finished(NamedTuple):
-    result: Result
-    report: str  # As HTML, or empty.
-    stored: bool  # Whether the root has the result.
-
-
-def finish(name: str, root: str, run_id: str, webhook: str | None) -> Finished:
+def finish(name: str, root: str, run_id: str, webhook: str | None) -> tuple[Result, str, bool]:
+    """Gives the result, the report's HTML if there is one, and whether the root has the result."""
     result, page, stored = Result(name=name, run=run_id, outcome="failed"), "", False
     try:
         location, run = locate(root), Run.of(root, run_id)
@@ -32,7 +25,7 @@ def finish(name: str, root: str, run_id: str, webhook: str | None) -> Finished:
         if result.outcome != "promoted":
             result.outcome, result.exit_code = "failed", error.exit_code
     notify(result, webhook, finish_failed=not stored)
-    return Finished(result, page, stored)
+    return result, page, stored
 
 
 def _write_report(run: Run, result: Result) -> str:

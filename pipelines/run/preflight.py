@@ -8,7 +8,7 @@ from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION, descent
 from kfp_rlhf.pipelines.run.roots import require_own_line
 from kfp_rlhf.trainer.config import HELDOUT, PROMPTS, ArtifactType, StageSettings, Use, read_template, scheme
-from kfp_rlhf.trainer.data.sources import Source
+from kfp_rlhf.trainer.data import Source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import reward_metrics
 from kfp_rlhf.trainer.models.source import ModelSource

@@ -53,10 +53,7 @@ def repeated_run(recipe: Recipe, root: Location, found: Found) -> Result | None:
 
 def _inputs_as_then(step: str, earlier: Artifact, recipe: Recipe, plan: Plan, registry: Registry) -> dict[str, str]:
     """A step's inputs, given the artifact that it made under this plan."""
-    base, read = (
-        str(recipe.model),
-        {name: entries[0].uri for name, entries in earlier.manifest.inputs.items() if entries},
-    )
+    base, read = str(recipe.model), {name: each[0].uri for name, each in earlier.manifest.inputs.items() if each}
     inputs = {name: base if value == BASE else value for name, value in recipe.steps[step].inputs.items()}
     for name in [name for name, value in inputs.items() if value == PRODUCTION]:
         was_promoted = any(entry.artifact == read.get(name) for entry in registry.history())

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kfp_rlhf.components.definitions import REWARD_GATE
-from kfp_rlhf.components.recorder import Recorder
+from kfp_rlhf.components.steps import Recorder
 from kfp_rlhf.pipelines.recipe import Recipe, Section
 from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
 from kfp_rlhf.pipelines.run.preflight import preflight
 from kfp_rlhf.pipelines.run.repeats import repeated_run
 from kfp_rlhf.trainer.config import PREFERENCES, PROMPTS, ArtifactType
-from kfp_rlhf.trainer.data.snapshot import freeze
+from kfp_rlhf.trainer.data import freeze
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store import Location, Plan, Registry, Run
-from kfp_rlhf.trainer.store.runs import SNAPSHOTS, HeldoutNeed, keep_pins
+from kfp_rlhf.trainer.store import HeldoutNeed, Location, Plan, Registry, Run
+from kfp_rlhf.trainer.store.runs import SNAPSHOTS, keep_pins
 
 START = "start"
 
@@ -28,16 +28,12 @@ def start(recipe: Recipe, root: Location, run: Run, record: Recorder) -> Started
     found = preflight(recipe, root.uri)
     repeats = repeated_run(recipe, root, found)
     production = None if repeats else Registry(root).production
+    inputs = {f"{name}.{key}": value for name, step in recipe.steps.items() for key, value in step.inputs.items()}
     plan = Plan(
         recipe=recipe.name,
         steps=list(recipe.steps),
         reads=list(dict.fromkeys([*found.reads, *([production.artifact] if production else [])])),
-        from_production=[
-            f"{name}.{key}"
-            for name, step in recipe.steps.items()
-            for key in step.inputs
-            if step.inputs[key] == PRODUCTION
-        ],
+        from_production=[name for name, value in inputs.items() if value == PRODUCTION],
         pins=found.pins,
         heldout_needs=list(_heldout_needs(recipe, root)),
         repeats=repeats,

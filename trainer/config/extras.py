@@ -12,14 +12,12 @@ _VLLM_FROM, _VLLM_BELOW = 32, 37  # Releases 0.N. Its interface changes between 
 
 def require_extras(settings: StageSettings) -> None:
     """Refuse a stage that this machine lacks a package for."""
-    for name, require in {"ray": _require_ray, "vllm": require_vllm, "colossalai": require_colossalai}.items():
-        if name in settings.extras():
-            require()
-
-
-def _require_ray() -> None:
-    if find_spec("ray") is None:
+    if "ray" in settings.extras() and find_spec("ray") is None:
         raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<2.62'")
+    if "vllm" in settings.extras():
+        require_vllm()
+    if "colossalai" in settings.extras():
+        require_colossalai()
 
 
 def require_vllm() -> None:

@@ -1,20 +1,7 @@
 """What each strategy spreads over the ranks. Settings and the memory estimate read this without importing torch."""
 
 import enum
-from typing import Literal, NamedTuple
-
-StrategyName = Literal[
-    "ddp",
-    "naive",
-    "fsdp",
-    "fsdp_cpu",
-    "colossalai_zero1",
-    "colossalai_zero1_cpu",
-    "colossalai_zero2",
-    "colossalai_zero2_cpu",
-    "colossalai_gemini",
-    "colossalai_gemini_cpu",
-]
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 
 class Sharding(enum.IntEnum):
@@ -37,7 +24,7 @@ class GroupShape(NamedTuple):
 
     nodes: int
     per_node: int
-    strategy: StrategyName
+    strategy: str
 
     @property
     def size(self) -> int:
@@ -54,7 +41,7 @@ class Execution(NamedTuple):
 
 
 GEMINI = "colossal.gemini.Gemini"
-STRATEGIES: dict[StrategyName, StrategySpec] = {
+STRATEGIES: dict[str, StrategySpec] = {
     "ddp": StrategySpec("ddp.Replicated", Sharding.NOTHING),
     "naive": StrategySpec("ddp.Replicated", Sharding.NOTHING),
     "fsdp": StrategySpec("fsdp.FullySharded", Sharding.WEIGHTS),
@@ -66,3 +53,7 @@ STRATEGIES: dict[StrategyName, StrategySpec] = {
     "colossalai_gemini": StrategySpec(GEMINI, Sharding.WEIGHTS),
     "colossalai_gemini_cpu": StrategySpec(GEMINI, Sharding.WEIGHTS, offload=True),
 }
+if TYPE_CHECKING:
+    StrategyName = str
+else:
+    StrategyName = Literal[*STRATEGIES]

@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, ReadOptions
-from kfp_rlhf.trainer.config.columns import SCORES
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, SCORES, ReadOptions
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.pool import Pool, short_hash
 from kfp_rlhf.trainer.data.readers.formats import read_raw_rows

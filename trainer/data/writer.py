@@ -15,8 +15,7 @@ from typing import Any, BinaryIO, get_args
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from kfp_rlhf.trainer.config import KINDS, Metrics
-from kfp_rlhf.trainer.config.columns import as_flags
+from kfp_rlhf.trainer.config import KINDS, Metrics, as_flags
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, JsonNumber, Record, Split
 from kfp_rlhf.trainer.log import log

@@ -8,8 +8,7 @@ from typing import Any
 from kfp_rlhf.trainer.config import ArtifactType, Metrics, RewardGateSettings
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store import Artifact
-from kfp_rlhf.trainer.store.runs import HeldoutNeed
+from kfp_rlhf.trainer.store import Artifact, HeldoutNeed
 
 _TESTS = {"above": operator.gt, "at least": operator.ge, "at most": operator.le}
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from kfp_rlhf.trainer.config.mixtures import MIXTURES, UPCYCLED, UPCYCLED_EXPERTS
+from kfp_rlhf.trainer.config import MIXTURES, UPCYCLED
+from kfp_rlhf.trainer.config.mixtures import UPCYCLED_EXPERTS
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.attention import attention_options

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.integrations.moe import ExpertsInterface, _grouped_mm
 
-from kfp_rlhf.trainer.config.mixtures import MIXTURES
+from kfp_rlhf.trainer.config import MIXTURES
 
 GROUPED = "kfp_rlhf_grouped"
 MATRICES = ("gate_up_proj", "down_proj")  # Each is [E, out, in].

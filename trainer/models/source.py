@@ -2,16 +2,16 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config import is_hub_name, scheme
 from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
+from kfp_rlhf.trainer.data import open_source
 from kfp_rlhf.trainer.data.hub_requests import Revision
-from kfp_rlhf.trainer.data.sources import open_source
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, prefixed
 from kfp_rlhf.trainer.models.files import CONFIG, ModelFiles
 from kfp_rlhf.trainer.models.repository import Repository, split_address
 from kfp_rlhf.trainer.redact import redact_uri
@@ -69,12 +69,8 @@ def pinned_model(uri: str, setting: str, earlier: str = "") -> str:
         return f"{name}@{Revision(revision.ref, revision.commit or _repository(uri).commit)}"
 
 
-@contextlib.contextmanager
-def _named(uri: str, setting: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"Cannot use '{redact_uri(uri)}' as the {setting.replace('_', ' ')}. {error}") from None
+def _named(uri: str, setting: str) -> contextlib.AbstractContextManager[None]:
+    return prefixed(f"Cannot use '{redact_uri(uri)}' as the {setting.replace('_', ' ')}.")
 
 
 def _build_tiny(uri: str) -> Path:
@@ -148,10 +144,8 @@ def _on_the_hub(address: str) -> ModelSource:
 
 
 def _repository(address: str) -> Repository:
-    try:
+    with prefixed("It is not a folder here, and the Hugging Face hub gave no such model."):
         return Repository.find(address)
-    except InputError as error:
-        raise InputError(f"It is not a folder here, and the Hugging Face hub gave no such model. {error}") from None
 
 
 def _published(source: ModelSource, files: ModelFiles, whole: Callable[[], ModelSource]) -> ModelSource:
@@ -165,10 +159,8 @@ def _published(source: ModelSource, files: ModelFiles, whole: Callable[[], Model
         from kfp_rlhf.trainer.models.openmoe.published import adopt
 
         published = source.fetch()
-        try:
+        with prefixed(f"Cannot load {source.uri} as OpenMoE."):
             return adopt(published, scratch_folder())
-        except InputError as error:
-            raise InputError(f"Cannot load {source.uri} as OpenMoE. {error}") from None
 
     return replace(source, fetch=adopted, fetch_small=None)
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, AutoModelForCausalLM, PreTrainedConfig
 
-from kfp_rlhf.trainer.config import Processes, TrainSettings
+from kfp_rlhf.trainer.config import UPCYCLED, Processes, TrainSettings
 from kfp_rlhf.trainer.config.declaration import Role
-from kfp_rlhf.trainer.config.mixtures import UPCYCLED
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.models.experts import mixture_config, plan_routing
 from kfp_rlhf.trainer.models.grouped import experts_in

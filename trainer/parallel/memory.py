@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kfp_rlhf.trainer.config import Sharding, StrategySpec
-from kfp_rlhf.trainer.config.mesh import Mesh
+from kfp_rlhf.trainer.config import Mesh, Sharding, StrategySpec
 from kfp_rlhf.trainer.config.strategies import GEMINI
 from kfp_rlhf.trainer.models.network import Network
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 
-from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.config import OnPolicySettings
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rl.roles import Roles, RoleSpec
 from kfp_rlhf.trainer.runtime.job import Job

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVarTuple
 import torch
 from torch import Tensor
 
-from kfp_rlhf.trainer.config import Metrics
-from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.config import Metrics, OnPolicySettings
 from kfp_rlhf.trainer.data import Example, Prompt, PromptRow
 from kfp_rlhf.trainer.generation.engine import start_engine
 from kfp_rlhf.trainer.generation.sampler import Reply

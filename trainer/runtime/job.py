@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
 from kfp_rlhf.trainer.config import StageSettings, Use, is_hub_name, read_template, scheme
+from kfp_rlhf.trainer.data import DataInput, Source, open_sources
 from kfp_rlhf.trainer.data.hub import pinned_data
-from kfp_rlhf.trainer.data.inputs import DataInput
-from kfp_rlhf.trainer.data.snapshot import open_sources
-from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.source import ModelSource, pinned_model

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics, templates
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
-from kfp_rlhf.trainer.data import Example, PromptRow, Record, count_cut
+from kfp_rlhf.trainer.data import Example, PromptRow, RawData, Record, count_cut
 from kfp_rlhf.trainer.data.dataset import Dataset
-from kfp_rlhf.trainer.data.inputs import RawData
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import promotion_gate
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss

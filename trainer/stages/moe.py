@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kfp_rlhf.trainer import losses
-from kfp_rlhf.trainer.config import Metrics
-from kfp_rlhf.trainer.config.mixtures import UPCYCLED
+from kfp_rlhf.trainer.config import UPCYCLED, Metrics
 from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack

@@ -6,6 +6,6 @@ from kfp_rlhf.trainer.store.location import Location, in_parallel, locate
 from kfp_rlhf.trainer.store.manifest import MANIFEST, FileEntry, InputEntry, Manifest, digest
 from kfp_rlhf.trainer.store.output import Output
 from kfp_rlhf.trainer.store.publishing import STARTED
-from kfp_rlhf.trainer.store.registry import Registry
-from kfp_rlhf.trainer.store.runs import Plan, Result, Run
+from kfp_rlhf.trainer.store.registry import HistoryEntry, Registry
+from kfp_rlhf.trainer.store.runs import HeldoutNeed, Plan, Result, Run, StepRecord
 from kfp_rlhf.trainer.store.scratch import cache_folder, scratch_folder

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, Metrics, ReadOptions
-from kfp_rlhf.trainer.config.columns import IGNORE, SCORES
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, SCORES, Metrics, ReadOptions
+from kfp_rlhf.trainer.config.columns import IGNORE
 from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
-from kfp_rlhf.trainer.data import Message, PromptRow, Record, count_cut
+from kfp_rlhf.trainer.data import Message, PreparedData, PromptRow, Record, count_cut, find_prepared, open_source
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
-from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
-from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.statistics import wilson_interval
 from kfp_rlhf.trainer.generation.sampler import Sampler

@@ -10,11 +10,9 @@ from typing import Any
 
 from kfp_rlhf.trainer.config import KINDS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.commands import InspectSettings
-from kfp_rlhf.trainer.data import Conversation, Example, Record, Unusable
+from kfp_rlhf.trainer.data import Conversation, Example, PreparedData, Record, Unusable, find_prepared, open_source
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
-from kfp_rlhf.trainer.data.inputs import PreparedData, find_prepared
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.data.sources import open_source
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource

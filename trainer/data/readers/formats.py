@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.config import ReadOptions
-from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.config import ReadOptions, column_name
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.compression import SUFFIX, compression_of, open_bytes
 from kfp_rlhf.trainer.data.readers.encoding import find_encoding, open_text

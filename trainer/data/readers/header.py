@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.config import column_name
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from kfp_rlhf.trainer.config.columns import column_name
+from kfp_rlhf.trainer.config import column_name
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.readers.header import first_repeat
 from kfp_rlhf.trainer.data.records import Broken, JsonNumber

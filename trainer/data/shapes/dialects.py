@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.config import KINDS, PREFERENCES, PROMPTS, columns
-from kfp_rlhf.trainer.config.columns import as_flags, column_name
+from kfp_rlhf.trainer.config import KINDS, PREFERENCES, PROMPTS, as_flags, column_name, columns
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.replies import Form, forms_of

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, columns
-from kfp_rlhf.trainer.config.columns import as_flags
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, as_flags, columns
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Conversation, Fields, Record, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect

@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, columns
-from kfp_rlhf.trainer.config.columns import as_flags, column_name
+from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, as_flags, column_name, columns
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Fields, Unusable
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, listed, number, score

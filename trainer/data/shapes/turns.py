@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from kfp_rlhf.trainer.config import columns
-from kfp_rlhf.trainer.config.columns import as_flags, column_name
+from kfp_rlhf.trainer.config import as_flags, column_name, columns
 from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Conversation, Fields, Message, Unusable

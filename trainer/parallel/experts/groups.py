@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kfp_rlhf.trainer.config.mesh import Mesh
+from kfp_rlhf.trainer.config import Mesh
 from kfp_rlhf.trainer.parallel.world import World
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
-from kfp_rlhf.trainer.config.mixtures import MIXTURES
+from kfp_rlhf.trainer.config import MIXTURES
 
 _READERS = "_unread_experts"
 

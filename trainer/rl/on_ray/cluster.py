@@ -17,8 +17,7 @@ from datetime import timedelta
 import ray
 from torch.distributed import DistStoreError, PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from kfp_rlhf.trainer.config import StageSettings
-from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.config import OnPolicySettings, StageSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.rl.on_ray import node
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.config import OnPolicySettings
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.parallel import World
 from kfp_rlhf.trainer.parallel.state_files import Writer

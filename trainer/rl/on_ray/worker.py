@@ -10,8 +10,7 @@ from typing import Any, Self
 
 import ray
 
-from kfp_rlhf.trainer.config import read_template
-from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
+from kfp_rlhf.trainer.config import OnPolicySettings, read_template
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
