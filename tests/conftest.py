@@ -1,7 +1,9 @@
 import functools
 import gc
+import inspect
 import json
 import os
+import traceback
 import uuid
 from pathlib import Path
 from typing import NamedTuple
@@ -44,6 +46,13 @@ def _quick_garbage_collection():
     """A collection that walks all of torch and transformers takes 0.4 s, and many tests cause one."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_stack_inspection():
+    """KFP's compiler often calls inspect.stack, which searches every module for each frame that has no file."""
+    for frame, _ in traceback.walk_stack(None):
+        inspect.modulesbyfile.setdefault(frame.f_code.co_filename, frame.f_globals.get("__name__"))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
+from huggingface_hub import HfFileSystem
 
 ROUTE = re.compile(
     r"(?:/api)?(?:/models|/datasets)?/([^/]+/[^/]+)(?:/(revision|tree|paths-info|resolve)/([^/]+)/?(.*))?"
@@ -114,6 +115,16 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in constants.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        for name, value in {
+            "HF_ENDPOINT": server.endpoint,
+            "HF_HUB_OFFLINE": False,
+            "HF_DATASETS_CACHE": tmp_path / "datasets-cache",
+            "HUB_DATASETS_URL": server.endpoint + "/datasets/{repo_id}/resolve/{revision}/{path}",
+            "S3_DATASETS_BUCKET_PREFIX": f"{server.endpoint}/counter",
+        }.items():
+            monkeypatch.setattr(f"datasets.config.{name}", value)
+        monkeypatch.setattr("kfp_rlhf.trainer.data.hub._downloads", lambda: tmp_path / "downloads")
+        HfFileSystem.clear_instance_cache()
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.endpoint)
         monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         monkeypatch.setenv("HF_TOKEN", "stand-in")

@@ -92,10 +92,11 @@ def _read_snapshot(uri: str) -> list[Source]:
         entries = TypeAdapter(list[dict[str, str]]).validate_json(locate(folder).read(name) or b"")
     except ValidationError:
         raise InputError(f"There is no run's snapshot at {uri}. A data file needs another ending.") from None
-    fetched = functools.cache(functools.partial(_fetch, {entry["copy"] for entry in entries if "copy" in entry}))
+    paths: dict[str, Path] = {}  # Not functools.cache, which could not be handed to another process.
 
     def files(entry: dict[str, str]) -> list[tuple[str, Path]]:
-        copy, paths = entry["copy"], fetched()
+        if (copy := entry["copy"]) not in paths:
+            paths.update(_fetch({each["copy"] for each in entries if "copy" in each}))
         if open_file(copy, "", paths[copy]).content != f"sha256:{_sha256(entry)}":
             raise InputError(f"{copy}, the snapshot's copy of {entry['uri']}, is damaged. Delete it, and run again.")
         return [(entry["name"], paths[copy])]

@@ -35,18 +35,8 @@ STEPS = ["revision/main", "README.md", "data.py", "tree/", "train-1.csv"]
 
 
 @pytest.fixture
-def commits(hub, tmp_path, monkeypatch):
-    from huggingface_hub import HfFileSystem
-
-    for name, value in {"ENDPOINT": hub.endpoint, "HUB_OFFLINE": False, "DATASETS_CACHE": tmp_path / "cache"}.items():
-        monkeypatch.setattr(f"datasets.config.HF_{name}", value)
-    monkeypatch.setattr(
-        "datasets.config.HUB_DATASETS_URL", hub.endpoint + "/datasets/{repo_id}/resolve/{revision}/{path}"
-    )
-    monkeypatch.setattr("datasets.config.S3_DATASETS_BUCKET_PREFIX", f"{hub.endpoint}/counter")
-    monkeypatch.setattr("kfp_rlhf.trainer.data.hub._downloads", lambda: tmp_path / "downloads")
+def commits(hub, monkeypatch):
     monkeypatch.setattr("kfp_rlhf.trainer.store.retry._FIRST_PAUSE", 0.001)
-    HfFileSystem.clear_instance_cache()
     hub.fail("team/busy", 503)
     second = FIRST | {"train-1.csv": "prompt\nNA\n"}
     return {"old": hub.push("team/data", FIRST, "v1"), "new": hub.push("team/data", second)}
