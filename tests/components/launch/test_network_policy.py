@@ -34,7 +34,7 @@ def selects(selector, pod):
     return selector["matchLabels"].items() <= pod.manifest["metadata"]["labels"].items()
 
 
-def crash(play, monkeypatch, where=(jobs.Jobs, "_send"), **values):
+def crash(play, monkeypatch, where=(jobs.ClusterJobs, "_send"), **values):
     def die(*_):
         raise CrashError
 
@@ -103,7 +103,9 @@ def test_a_job_that_is_refused_leaves_no_policy(play, cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("where", [(jobs.Jobs, "_send"), (network_policy.Policies, "bind")], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "where", [(jobs.ClusterJobs, "_send"), (network_policy.Policies, "bind")], ids=["before", "after"]
+)
 def test_a_policy_that_a_crash_left_goes_with_the_next_launchers_job(play, cluster, monkeypatch, where):
     crash(play, monkeypatch, where)
     [left] = policies(cluster).values()
