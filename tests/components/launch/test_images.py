@@ -27,8 +27,8 @@ def test_a_step_plans_and_follows_a_job_without_the_packages_that_the_launcher_i
 import sys
 sys.modules.update(dict.fromkeys({sorted(LOCK["TRAINER_ONLY"])}))
 import kfp.dsl.executor_main, kfp_rlhf.pipelines.cli, kfp_rlhf.pipelines.run.components
-from kfp_rlhf.components.container import run_step
-run_step("sft", {play.values["output"]!r}, {json.dumps(play.values)!r})
+from kfp_rlhf.components.container import run_component
+run_component("sft", {play.values["output"]!r}, {json.dumps(play.values)!r})
 """
     with subprocess.Popen([sys.executable, "-c", code]) as step:
         try:

@@ -16,14 +16,14 @@ pytestmark = pytest.mark.slow
 _STEP = """
 import sys
 from types import SimpleNamespace
-from kfp_rlhf.components.container import call_from_kfp, run_step
+from kfp_rlhf.components.container import call_from_kfp, run_component
 name, root, settings = sys.argv[1:]
 if name == "finish":
     pages = dict.fromkeys(["summary", "report"], SimpleNamespace(path="/dev/null"))
     inputs = {"root": root, "run_id": "run", "name": "recipe", "settings": "{}"}
     call_from_kfp("kfp_rlhf.pipelines.run.components:finish_step", inputs | pages)
 else:
-    run_step("sft", root, settings)
+    run_component("sft", root, settings)
 """
 
 
