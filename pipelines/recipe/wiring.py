@@ -47,7 +47,7 @@ def connect(given: Mapping[str, Given], has_base: bool, left_out: Collection[str
     by_phase = sorted(given.items(), key=lambda item: STAGES[item[1].stage].phase)
     steps = {name: Step(each.stage, name, dict(each.inputs)) for name, each in by_phase}
     _fill_defaults(steps, has_base, where)
-    _in_order(steps, where)  # Refuses a cycle, which the next lines would follow without end.
+    _in_order(steps, where)  # Refuses a cycle, since the candidates are chosen by which step comes last.
     _add_candidates(steps, given, must_agree=PROMOTE not in left_out, where=where)
     for step in steps.values():
         _check_types(step, steps, has_base, f"{where}, {step.section}")
