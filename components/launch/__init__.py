@@ -8,7 +8,7 @@ from kfp_rlhf.components.launch import cluster, local
 from kfp_rlhf.components.launch.settings import LaunchSettings, Request, all_settings
 from kfp_rlhf.trainer.config import STAGES, StageSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.evaluation.replay import is_current
+from kfp_rlhf.trainer.evaluation.replay import has_other_limits, is_current, with_new_limits
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.console import log_to_console
@@ -44,6 +44,9 @@ def launch(job: Job[StageSettings], where: LaunchSettings, isolated: bool = Fals
         # A function that is for a cluster is not called here. Its job asks it, and keeps the verdict if it agrees.
         if not judge or (where.launcher == "local" and is_current(artifact, load_function(judge))):
             log.info(f"{stage}: reusing {uri}")
+            if has_other_limits(artifact, job):
+                log.info(f"{stage}: the limits have changed, so the gate reads the stored replies again.")
+                artifact = with_new_limits(artifact, job)
             return Launched(artifact, reused=True)
         _launcher(where).require_usable(request)  # This may refuse, so it comes before the output changes.
         log.info(f"{stage}: {judge.uri} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")

@@ -27,6 +27,7 @@ class Use(enum.Enum):
     """Marks a field whose value does not enter the fingerprint as it is typed."""
 
     PLACEMENT = enum.auto()  # Says where or how the work runs, and leaves the result alone.
+    LIMIT = enum.auto()  # A gate's. It changes the verdict, and nothing that was generated or judged.
     MODEL = enum.auto()  # An `Input` that names a model. Its content counts.
     DATA = enum.auto()  # An `Input` that names prepared data or a raw file. The kinds that the stage reads count.
     SOURCES = enum.auto()  # Names raw files. Their bytes count.
@@ -67,12 +68,12 @@ def _not_blank(value: str) -> str:
     return value
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
 Uri = Annotated[str, AfterValidator(_not_blank)]
-Sources = Annotated[list[Uri], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+Sources = Annotated[list[Uri], BeforeValidator(listed, json_schema_input_type=list[str] | str)]
 
 
 def with_underscores(values: Mapping[Any, Any], where: str) -> dict[str, Any]:

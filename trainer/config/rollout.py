@@ -9,7 +9,7 @@ from kfp_rlhf.trainer.config.common import ModelStageSettings, SamplingSettings
 from kfp_rlhf.trainer.config.kinds import PROMPTS
 
 # vLLM refuses a higher one, and raises a lower one to 0.01 with only a warning.
-_VLLM_TEMPERATURES = (0.01, 2.0)
+VLLM_TEMPERATURES = (0.01, 2.0)
 
 
 class RolloutSettings(SamplingSettings, ModelStageSettings):
@@ -22,7 +22,7 @@ class RolloutSettings(SamplingSettings, ModelStageSettings):
 
     @model_validator(mode="after")
     def _leaves_room_for_a_prompt(self) -> Self:
-        if self.max_new_tokens >= self.max_length:
+        if self.max_new_tokens and self.max_new_tokens >= self.max_length:
             raise ValueError(
                 f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_length "
                 f"({self.max_length}). Lower the first, or raise the second"
@@ -36,9 +36,9 @@ class RolloutSettings(SamplingSettings, ModelStageSettings):
     def _vllm_can_do_it(self) -> Self:
         if self.rollout_engine is None:
             self._refuse_without_vllm("vllm_gpu_memory_utilization")
-        elif not _VLLM_TEMPERATURES[0] <= self.temperature <= _VLLM_TEMPERATURES[1]:
+        elif self.temperature and not VLLM_TEMPERATURES[0] <= self.temperature <= VLLM_TEMPERATURES[1]:
             raise ValueError(
-                "vLLM samples only at temperatures from {:g} to {:g}. ".format(*_VLLM_TEMPERATURES)
+                "vLLM samples only at temperatures from {:g} to {:g}. ".format(*VLLM_TEMPERATURES)
                 + "Change temperature, or leave rollout_engine out"
             )
         return self

@@ -1,5 +1,7 @@
 """What a stage's `data` setting names: a prepared artifact, or a raw file to prepare on the way."""
 
+import copy
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,7 +12,7 @@ from kfp_rlhf.trainer.config.stages.prepare import PrepareSettings
 from kfp_rlhf.trainer.data.records import Record, Split
 from kfp_rlhf.trainer.data.sources import Source, open_source
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.store import Artifact, digest, locate, scratch_folder
+from kfp_rlhf.trainer.store import HELDOUT_SOURCES, Artifact, digest, locate, scratch_folder
 
 
 def find_prepared(uri: str) -> Artifact | None:
@@ -49,19 +51,37 @@ class DataInput(ABC):
         """Prepare a raw file now, and not when its rows are first read."""
         return
 
+    def for_evaluation(self) -> "DataInput":
+        """The same data, with the `content` of what an evaluation reads of it."""
+        return self
+
     @abstractmethod
     def _folder(self, kind: str) -> Path: ...
 
 
 class PreparedData(DataInput):
     def __init__(self, artifact: Artifact, kinds: Sequence[str]) -> None:
+        self.artifact, self.uri = artifact, artifact.uri
         for kind in kinds:
-            if not artifact.files(f"{kind}/"):
+            if not self.has(kind):
                 raise InputError(f"The prepared data at {artifact.uri} holds no {kind}. Prepare it with --{kind}.")
-        self.artifact = artifact
-        self.uri = artifact.uri
         # Only the kinds that the stage reads, so that new preferences do not rerun SFT.
         self.content = f"sha256:{digest([artifact.content(f'{kind}/') for kind in kinds])}"
+
+    def has(self, kind: str) -> bool:
+        return bool(self.artifact.files(f"{kind}/"))
+
+    def for_evaluation(self) -> "PreparedData":
+        data, names = copy.copy(self), [HELDOUT_SOURCES, *(f"{kind}/heldout" for kind in KINDS)]
+        data.content = f"sha256:{digest([self.artifact.content(name) for name in names])}"
+        return data
+
+    def heldout_sources(self, kind: str) -> Iterator[str]:
+        """The name of each held-out row's source. Data of format 1 does not have them."""
+        if not self.artifact.files(HELDOUT_SOURCES):
+            return itertools.repeat("")
+        runs = json.loads(self.artifact.read(HELDOUT_SOURCES)).get(kind, [])
+        return itertools.chain.from_iterable(itertools.starmap(itertools.repeat, runs))
 
     def _folder(self, kind: str) -> Path:
         return self.artifact.fetch(f"{kind}/")

@@ -3,8 +3,11 @@
 import contextlib
 import gc
 import json
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from kfp_rlhf.trainer.config import HELDOUT, KINDS, PROMPTS, Metrics, ReadOptions
 from kfp_rlhf.trainer.data.clean import Row, first_fields, read_rows
@@ -17,7 +20,9 @@ from kfp_rlhf.trainer.data.split import side
 from kfp_rlhf.trainer.data.writer import KindWriter, OtherColumns
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store import DROPPED
+from kfp_rlhf.trainer.store import DROPPED, HELDOUT_SOURCES, to_json
+
+_MOST_SLICES = 20  # A folder of more held-out files than this is one slice.
 
 
 def prepare_data(
@@ -35,7 +40,7 @@ def prepare_data(
         if files
     }
     splits = {kind: named_splits(sources, kind, options) for kind in KINDS}
-    with _rare_collections(), _Prepared(folder, derive_prompts=not sources.get(PROMPTS)) as prepared:
+    with _rare_collections(), _Prepared(folder, not sources.get(PROMPTS), _slice_names(sources)) as prepared:
         # Held-out rows come first: every other row is checked against them.
         reserved = set()
 
@@ -86,6 +91,26 @@ def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, options: Re
     return found
 
 
+def _slice_names(sources: Mapping[str, Sequence[Source]]) -> dict[str, str]:
+    """For each file, the name of its slice in an evaluation: its own if it is held out whole, or else its folder's."""
+    addresses = {}
+    for setting, files in sources.items():
+        groups: dict[tuple[int, bool], list[str]] = defaultdict(list)
+        for source in files:
+            groups[source.group, setting.startswith(HELDOUT) or source.is_test_split].append(source.uri)
+        for (_, is_heldout), uris in groups.items():
+            folder = _shared_folder(uris)
+            is_apart = len(uris) <= (_MOST_SLICES if is_heldout else 1)
+            addresses |= {uri: uri if is_apart else folder for uri in uris}
+    shared = len(_shared_folder([address.rstrip("/") for address in addresses.values()]))
+    return {uri: address[shared:] for uri, address in addresses.items()}
+
+
+def _shared_folder(addresses: list[str]) -> str:
+    shared = os.path.commonprefix(addresses)  # noqa: RUF071 (commonpath would make one slash of a URI's two)
+    return shared[: shared.rfind("/") + 1]
+
+
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
     """Collects garbage less often. Rows make no cycles, and a full collection walks the digests of all of them."""
@@ -116,9 +141,10 @@ def _read(
 class _Prepared(contextlib.AbstractContextManager["_Prepared"]):
     """The output folder while it is being written."""
 
-    def __init__(self, folder: Path, derive_prompts: bool) -> None:
+    def __init__(self, folder: Path, derive_prompts: bool, slices: Mapping[str, str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.derive_prompts = folder, derive_prompts
+        self.folder, self.derive_prompts, self.slices = folder, derive_prompts, slices
+        self.heldout_sources: dict[str, list[list[Any]]] = defaultdict(list)  # By kind, runs of [slice, rows].
         self.writers: dict[str, KindWriter] = {}
         self.other_columns = OtherColumns()
         self.dropped = (folder / DROPPED).open("w", encoding="utf-8", errors="backslashreplace")
@@ -146,10 +172,16 @@ class _Prepared(contextlib.AbstractContextManager["_Prepared"]):
                 writer.close()
             if not failure:
                 self.other_columns.append_to(self.folder / PROMPTS)
+                (self.folder / HELDOUT_SOURCES).write_text(to_json(self.heldout_sources), encoding="utf-8")
 
     def _write(self, kind: str, record: Record, row: Row, split: Split) -> bool:
         """Writes a record, unless it is a duplicate. A prompt keeps the other columns of its first row."""
         is_new = self._writer(kind).add(record, split)
+        if is_new and split == "heldout":
+            runs = self.heldout_sources[kind]
+            if not runs or runs[-1][0] != self.slices[row.source]:
+                runs.append([self.slices[row.source], 0])
+            runs[-1][1] += 1
         if is_new and kind == PROMPTS and isinstance(row.raw, dict):
             self.other_columns.add({name: row.raw[name] for name in row.others}, split)
         return is_new

@@ -32,6 +32,13 @@ class PromptRow(NamedTuple):
         return cls(record["prompt"], record.get("columns", {}))
 
 
+def prompt_and_good_reply(record: Record) -> tuple[Conversation, str | None]:
+    """Of a record of any kind. The good reply is the one to imitate, or the chosen one."""
+    if "messages" in record:
+        return record["messages"][:-1], record["messages"][-1]["content"]
+    return record["prompt"], record["chosen"][0]["content"] if "chosen" in record else None
+
+
 class JsonNumber(str):
     """A number in a JSON file, as it was typed. It is text in a conversation, and a number in another column."""
 

@@ -32,6 +32,7 @@ class Comparison:
 
     prompt: list[int]
     replies: list[list[int]]
+    question: bytes = field(default=b"", compare=False)  # The same for all that ask the same thing.
 
     def __len__(self) -> int:
         return len(self.prompt) + sum(map(len, self.replies))

@@ -2,17 +2,21 @@
 
 import hashlib
 
+from kfp_rlhf.trainer.data.questions import question
 from kfp_rlhf.trainer.data.records import Conversation, Split
 from kfp_rlhf.trainer.data.shapes.turns import normalised
 
 
 def split_key(conversation: Conversation, rejected: Conversation | None = None) -> bytes:
-    """A hash of the first user turn, which a conversation shares with all its prefixes, or else of the replies."""
-    for turn in conversation:
-        if turn["role"] == "user":
-            return hashlib.sha256(normalised(turn["content"]).encode()).digest()
+    """A hash of the first question, which a conversation shares with its prefixes, or else of the replies."""
+    if (asked := question(conversation)) is not None:
+        return text_key(asked)
     texts = sorted(normalised(turn["content"]) for turn in conversation + (rejected or []))
     return hashlib.sha256("\n".join(texts).encode()).digest()
+
+
+def text_key(text: str) -> bytes:
+    return hashlib.sha256(normalised(text).encode()).digest()
 
 
 def side(key: bytes, fraction: float) -> Split:

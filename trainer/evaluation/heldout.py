@@ -26,9 +26,11 @@ def heldout_loss(model: LanguageModel, heldout: Dataset[Example], strategy: Stra
 def heldout_accuracy(model: RewardModel, heldout: Dataset[Comparison], strategy: Strategy) -> Metrics:
     margins: list[float] = []
     length_margins: list[int] = []
+    questions: list[bytes] = []
     with progress("held-out pairs", len(heldout)) as advance:
         for block in heldout.blocks(128):
             margins += [chosen - rejected for chosen, rejected in scoring.raw_scores(model, block, strategy)]
             length_margins += [len(pair.replies[0]) - len(pair.replies[1]) for pair in block]
+            questions += [pair.question for pair in block]
             advance(len(block))
-    return preference_metrics(margins, length_margins)
+    return preference_metrics(margins, length_margins, questions)

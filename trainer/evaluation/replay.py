@@ -1,4 +1,4 @@
-"""Whether a stored evaluation still stands, if its judge is a function. Imports no torch.
+"""Using a stored evaluation again: under other limits, or with a judge that is a function. Imports no torch.
 
 A function may read anything: a rubric, another module, a variable, a service. No fingerprint can cover that, so its
 earlier scores are trusted only once it has given them again.
@@ -6,14 +6,48 @@ earlier scores are trusted only once it has given them again.
 
 import math
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean, pstdev
+from typing import Any
 
+from kfp_rlhf.trainer.config import Metrics, StageSettings, Use
 from kfp_rlhf.trainer.data import PromptRow
-from kfp_rlhf.trainer.rewards.function import Score
-from kfp_rlhf.trainer.store import SAMPLES, Artifact
+from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
+from kfp_rlhf.trainer.rewards.function import Score, load_function
+from kfp_rlhf.trainer.runtime.job import Job
+from kfp_rlhf.trainer.store import SAMPLES, Artifact, scratch_folder
+from kfp_rlhf.trainer.store.output import supersede
 
 _ASKED_TWICE = 20  # Of the scores that have moved, to tell a changed judge from a random one.
 _CHANCE = 3.5  # Standard errors.
+
+
+def has_other_limits(evaluation: Artifact, job: Job[StageSettings]) -> bool:
+    then, now = evaluation.manifest.settings, job.output.manifest.settings
+    return any(then.get(name) != now[name] for name in job.settings.marked(Use.LIMIT))
+
+
+def gate_again(evaluation: Artifact, limits: Any, folder: Path) -> Metrics:
+    """Copies an evaluation's samples into a folder, and returns its metrics under these limits."""
+    (folder / SAMPLES).write_bytes(evaluation.read(SAMPLES))
+    return verdict(evaluation.rows(SAMPLES), evaluation.metrics, limits)
+
+
+def with_new_limits(evaluation: Artifact, job: Job[StageSettings]) -> Artifact:
+    """Puts the verdict under the job's limits in an evaluation's place. The earlier one stays, as superseded."""
+    metrics = gate_again(evaluation, job.settings, folder := scratch_folder())
+    supersede(evaluation)
+    with job.output.claimed():
+        return job.output.publish(folder, metrics)
+
+
+def still_current(job: Job[StageSettings]) -> Artifact | None:
+    """A superseded evaluation of this job whose scores still stand."""
+    earlier = job.output.superseded()
+    if earlier and job.function_judge:
+        score = load_function(job.function_judge)
+        return next((each for each in earlier if is_current(each, score)), None)
+    return next(iter(earlier), None)
 
 
 def is_current(evaluation: Artifact, score: Score) -> bool:

@@ -14,6 +14,7 @@ from kfp_rlhf.trainer.config import SamplingSettings
 from kfp_rlhf.trainer.data.batch import to_device
 from kfp_rlhf.trainer.errors import NotFinite
 from kfp_rlhf.trainer.generation.decoding import Decoder, PackedDecoder, PaddedDecoder
+from kfp_rlhf.trainer.generation.served import ServedSampling, Shape
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.weights import Weights
 from kfp_rlhf.trainer.parallel import Strategy
@@ -50,6 +51,7 @@ class _Draft(NamedTuple):
 
     reply: Reply
     stream: np.random.Generator
+    shape: Shape | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Sampler:
     stop_ids: Sequence[int]
     settings: SamplingSettings
     strategy: Strategy
+    served: ServedSampling | None = None  # For an evaluation. Its options take the place of the temperature.
 
     def update_weights(self, weights: Weights) -> None:
         """Does nothing, because the sampler runs the model that is being trained."""
@@ -67,17 +70,21 @@ class Sampler:
     ) -> list[Reply]:
         """A reply to each prompt. Its random stream comes from `seed` and its index, not from its rank or batch."""
         world, most = self.strategy.world, self.settings.max_new_tokens
-        temperature = temperature or self.settings.temperature
+        temperature = 1.0 if self.served else temperature or self.settings.temperature
         mine = world.share([len(prompt) + most for prompt in prompts])
         size = min(self.settings.sampler_batch_size, len(mine))
         capacity = most + max((len(prompts[index]) for index in mine), default=0)
         with self.strategy.decoding(self.model, size * capacity) as decoding, self.model.autocast():
-            drafts = [_Draft(Reply(), np.random.default_rng([*seed, index])) for index in mine]
+            drafts = [self._draft(prompts[index], [*seed, index]) for index in mine]
             decoder = (PackedDecoder if self.model.packed else PaddedDecoder)(self.model, decoding, size, capacity)
             for finished in self._decode(decoder, [prompts[index] for index in mine], drafts, temperature):
                 if advance:
                     advance(finished * world.size)
         return world.collect({index: draft.reply for index, draft in zip(mine, drafts, strict=True)})
+
+    def _draft(self, prompt: list[int], seed: Sequence[int]) -> _Draft:
+        shape = self.served.shape(prompt, self.stop_ids, self.model.device) if self.served else None
+        return _Draft(Reply(), np.random.default_rng(seed), shape)
 
     def _decode(self, decoder: Decoder, prompts: Prompts, drafts: list[_Draft], temperature: float) -> Iterator[int]:
         """Write each draft. A finished one gives its row to a waiting prompt. Yields how many have just finished."""
@@ -92,15 +99,19 @@ class Sampler:
                 live, started = live + admitted, started + len(admitted)
 
             streams = [draft.stream for draft in live]
-            steps = [_choose(torch.cat(logits) if len(logits) > 1 else logits[0], temperature, streams)]
+            first = torch.cat(logits) if len(logits) > 1 else logits[0]
             burst = min(_STEPS_BETWEEN_READS[self.model.device.type], *(most - len(each.reply.ids) for each in live))
+            if self.served:  # Its options read the reply so far, so each token is read at once.
+                shaped = [shape(reply.ids, row) for (reply, _, shape), row in zip(live, first, strict=True) if shape]
+                first, burst = torch.stack(shaped), 1
+            steps = [_choose(first, temperature, streams)]
             while len(steps) < burst:
                 steps.append(_choose(decoder.advance(steps[-1][0]), temperature, streams))
             columns = (torch.stack(column, dim=1).tolist() for column in zip(*steps, strict=True))
             for draft, *written in zip(live, *columns, strict=True):
                 draft.reply.extend(*written, stop_ids=stop_ids)
 
-            rows, tokens = _compact([not reply.stopped and len(reply.ids) < most for reply, _ in live]), steps[-1][0]
+            rows, tokens = _compact([not reply.stopped and len(reply.ids) < most for reply, *_ in live]), steps[-1][0]
             if len(rows) < len(live):
                 yield len(live) - len(rows)
                 decoder.keep(rows)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -72,6 +72,10 @@ class World:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.channel)
         return values
+
+    def from_leader(self, make: Callable[[], T]) -> T:
+        """What the leader makes, on every rank."""
+        return self.gather([make()] if self.is_leader else [])[0][0]
 
     def share(self, lengths: Sequence[int]) -> list[int]:
         """This rank's part of some items, longest first. Each goes in turn to the rank that has the fewest tokens."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeVar
 
-from kfp_rlhf.trainer.config import StageSettings, Use, is_hub_name, read_template, scheme
+from kfp_rlhf.trainer.config import ArtifactType, StageSettings, Use, is_hub_name, read_template, scheme
 from kfp_rlhf.trainer.data import DataInput, Source, open_sources
 from kfp_rlhf.trainer.data.hub import pinned_data
 from kfp_rlhf.trainer.errors import InputError
@@ -75,6 +75,8 @@ class Job(Generic[S_co]):
             name: find.data(values[name], settings.kinds(), values["heldout_fraction"])
             for name in settings.marked(Use.DATA)
         }
+        if settings.makes is ArtifactType.EVALUATION:
+            datasets = {name: data.for_evaluation() for name, data in datasets.items()}
         sources = {name: find.sources(tuple(values[name])) for name in settings.marked(Use.SOURCES)}
         models = {
             name: find.model(values[name], name, declared.takes_function).trusting(values["trust_remote_code"])

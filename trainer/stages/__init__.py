@@ -9,8 +9,9 @@ import json
 import os
 import pkgutil
 import time
+from pathlib import Path
 
-from kfp_rlhf.trainer.config import STAGES, StageSettings
+from kfp_rlhf.trainer.config import STAGES, ArtifactType, StageSettings
 from kfp_rlhf.trainer.config.extras import require_extras
 from kfp_rlhf.trainer.log import is_leader
 from kfp_rlhf.trainer.runtime.gpus import GPUS_VARIABLE, require_gpus
@@ -37,8 +38,20 @@ def execute(job: Job[StageSettings], gpus: int = 0) -> None:
         started, folder = time.monotonic(), scratch_folder()
         metrics = pkgutil.resolve_name(job.settings.function)(job, folder)
         if is_leader():
+            if job.settings.makes in (ArtifactType.POLICY, ArtifactType.REWARD):
+                _keep_trained_prompts(job, folder)
             metrics["seconds"] = time.monotonic() - started
             job.output.publish(folder, metrics)
+
+
+def _keep_trained_prompts(job: Job[StageSettings], folder: Path) -> None:
+    """So that no evaluation takes them for evidence, even when the data and the ancestors are gone."""
+    from kfp_rlhf.trainer.data.trained_prompts import TrainedPrompts
+
+    kinds = job.settings.kinds()
+    records = (record for data in job.datasets.values() for kind in kinds for record in data.records(kind, "train"))
+    inherited = TrainedPrompts.of_models(model.uri for model in job.models.values())
+    inherited.joined(TrainedPrompts.of_records(records)).write(folder)
 
 
 def work_for_ranks(job: Job[StageSettings], gpus: int) -> Work:

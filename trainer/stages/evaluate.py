@@ -1,172 +1,131 @@
-"""Evaluation: a candidate and a baseline answer the same held-out prompts, and a judge compares their replies."""
+"""Evaluation: a candidate and its rivals answer the same held-out prompts, and the gate reads their replies."""
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics, templates
+from kfp_rlhf.trainer.config import Metrics, templates
+from kfp_rlhf.trainer.config.rollout import VLLM_TEMPERATURES
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
-from kfp_rlhf.trainer.data import Example, PromptRow, RawData, Record, count_cut
-from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.trained_prompts import TrainedPrompts
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.evaluation.gates import promotion_gate
-from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
-from kfp_rlhf.trainer.evaluation.replay import is_current
-from kfp_rlhf.trainer.evaluation.statistics import comparison_metrics, mean
+from kfp_rlhf.trainer.evaluation.forgetting import forgotten_words, lost_words, overlaps
+from kfp_rlhf.trainer.evaluation.judging import ScoringJudge, judge_samples
+from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
+from kfp_rlhf.trainer.evaluation.prompts import Heldout
+from kfp_rlhf.trainer.evaluation.replay import gate_again, still_current
+from kfp_rlhf.trainer.evaluation.samples import BASE, BASELINE, CANDIDATE, Sample
+from kfp_rlhf.trainer.evaluation.side import Side
 from kfp_rlhf.trainer.generation.engine import EngineFactory, start_engine
-from kfp_rlhf.trainer.generation.mismatch import gap_metrics
-from kfp_rlhf.trainer.generation.sampler import Reply
-from kfp_rlhf.trainer.log import log, progress
-from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
-from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.parallel import Strategy, scoring, strategy_for
-from kfp_rlhf.trainer.rewards.function import load_function
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.parallel import Strategy, strategy_for
 from kfp_rlhf.trainer.rewards.loading import open_reward
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store import SAMPLES, Artifact, to_json_lines
-from kfp_rlhf.trainer.store.lineage import ancestry
+from kfp_rlhf.trainer.store import SAMPLES, Artifact, from_json_lines, to_json_lines
+from kfp_rlhf.trainer.store.lineage import descent
 
 # What a config.json may say that does not change how its model computes.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "_token_id")
 
 
 def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
-    settings, strategy, prompts = job.settings, strategy_for(job.settings), _prompts(job)
-    if earlier := strategy.world.gather(_still_current(job) if strategy.world.is_leader else None)[0]:
-        log.info("The judge gives the scores that it gave before, so its verdict stands.")
-        (folder / SAMPLES).write_bytes(earlier.read(SAMPLES))
-        return earlier.metrics
-    candidate = _Side(job, "model", prompts, templates.DEFAULT)
+    settings, strategy = job.settings, strategy_for(job.settings)
+    if earlier := strategy.world.from_leader(lambda: still_current(job)):
+        log.info("The judge gives the scores that it gave before, so its replies and scores stand.")
+        return gate_again(earlier, settings, folder)
+    heldout = strategy.world.from_leader(lambda: Heldout(job.data, settings))
+    trained = TrainedPrompts.of_models(model.uri for model in job.models.values())
+    samples = [sample | {"replies": {}, "against": {}} for sample in heldout.samples(trained)]
+
+    candidate = Side(CANDIDATE, job.models["model"], samples, settings, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
     fallback = templates.PLAIN if candidate.renderer.plain else templates.DEFAULT
-    baseline = _Side(job, "baseline", prompts, fallback)
-    sides = {"candidate": candidate, "baseline": baseline}
-    if "base" in job.models and job.models["base"].content != job.models["baseline"].content:
-        sides["base"] = _Side(job, "base", prompts, fallback)
+    sources, no_base = _rivals(job)
+    rivals = [Side(name, source, samples, settings, fallback) for name, source in sources.items()]
+    sides = [candidate, *rivals]
     load_judge = open_reward(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
 
-    engine_for = _start_shared_engine([side.pretrained for side in sides.values()], settings, strategy)
-    candidate.answer(engine_for, strategy)
-    kl = baseline.kl_of(candidate, baseline.answer(engine_for, strategy), strategy)
-    if "base" in sides:
-        sides["base"].answer(engine_for, strategy)
-    texts = {name: [side.renderer.text(reply.ids) for reply in side.replies] for name, side in sides.items()}
-    judged = load_judge(strategy).score(prompts, list(zip(*texts.values(), strict=True)))
-    scores = {name: [row[place] for row in judged] for place, name in enumerate(sides)}
+    room = settings.max_new_tokens or min(side.room() for side in sides)
+    engine_for = _start_shared_engine(sides, settings.model_copy(update={"max_new_tokens": room}), strategy)
+    kl = None
+    for side in sides:
+        model = side.load(strategy)
+        side.answer(model, engine_for, room, strategy)
+        side.measure_loss(model, heldout.conversations(), strategy)
+        if side.name == BASELINE and (kl := side.kl_of(candidate, model, room, strategy)) is None:
+            side.metrics["heldout_loss"] = None  # Losses over different tokens cannot be compared either.
+        del model
+    _compare_with_good_replies(samples, candidate, rivals)
+    judge = ScoringJudge(load_judge(strategy))
+    for rival in rivals:
+        judge_samples(judge, [sample for sample in samples if sample["judged"]], rival.name)
 
-    columns: dict[str, Sequence[object]] = {
-        "prompt": [prompt.messages for prompt in prompts],
-        **({"columns": [prompt.columns for prompt in prompts]} if any(each.columns for each in prompts) else {}),
-        **texts,
-        **{f"{name}_score": own for name, own in scores.items()},
-    }
-    rows = [{name: column[row] for name, column in columns.items()} for row in range(len(prompts))]
-    (folder / SAMPLES).write_bytes(to_json_lines(rows))
-
-    def against(name: str) -> Metrics:
-        return comparison_metrics(list(map(operator.sub, scores["candidate"], scores[name])))
-
-    metrics: Metrics = against("baseline") | {"kl": kl}
-    metrics |= {name: side.describe(scores[name]) for name, side in sides.items()}
-    if "base" in sides:
-        metrics["base"] |= against("base")
-    if kl is None:  # Losses over different tokens cannot be compared either.
-        metrics["baseline"]["heldout_loss"] = None
-    reasons = promotion_gate(metrics, settings)
-    return metrics | {"passed": not reasons, "reasons": reasons}
+    (folder / SAMPLES).write_bytes(content := to_json_lines(samples))
+    measured: Metrics = {"kl": kl, "max_new_tokens": room, "continues_text": candidate.renderer.plain}
+    measured |= {side.name: side.metrics for side in sides} | {"conditions": _conditions(candidate, trained, no_base)}
+    return verdict(from_json_lines(content), measured, settings)
 
 
-class _Side:
-    """One of the models that are compared. Its weights are in memory only while it answers."""
-
-    def __init__(self, job: Job[EvaluateSettings], name: str, prompts: list[PromptRow], fallback: str) -> None:
-        self.name, self.settings = name, job.settings
-        self.pretrained = Pretrained(
-            job.models[name], self.settings.max_length, self.settings.chat_template, fallback_template=fallback
-        )
-        self.renderer = require_causal(self.pretrained).renderer
-        rendered = [self.renderer.prompt(prompt.messages, self.settings.max_new_tokens) for prompt in prompts]
-        count_cut(rendered)
-        self.prompts = [prompt.ids for prompt in rendered]
-        records = _heldout(job, INSTRUCTIONS) if INSTRUCTIONS in self.settings.kinds() else ()
-        self.conversations = Dataset(
-            "held-out conversations", records, lambda row: self.renderer.example(row["messages"], "last")
-        )
-        self.replies: list[Reply] = []
-        self.loss: Metrics = {}
-
-    def answer(self, engine_for: EngineFactory, strategy: Strategy) -> LanguageModel:
-        model = strategy.frozen(LanguageModel.load(self.pretrained))
-        # Both sides draw the same random numbers, so luck cancels and equal models tie.
-        with progress(f"replies of the {self.name}", len(self.prompts)) as advance:
-            engine = engine_for(model, self.renderer.stop_ids)
-            engine.update_weights(iter(model.model.state_dict().items()))
-            self.replies = engine.sample(self.prompts, (self.settings.seed,), advance=advance)
-        self.loss = heldout_loss(model, self.conversations, strategy)
-        return model
-
-    def kl_of(self, other: "_Side", model: LanguageModel, strategy: Strategy) -> float | None:
-        """The KL of the other side from this one, over its replies. It is None if the vocabularies differ."""
-        if not other.pretrained.shares_vocabulary(self.pretrained):
-            return None
-        examples = [Example.of(prompt, reply.ids) for prompt, reply in zip(self.prompts, other.replies, strict=True)]
-        here = scoring.logprobs(model, examples, strategy, self.settings.temperature)
-        return mean([sum(reply.logprobs) - own.sum().item() for reply, own in zip(other.replies, here, strict=True)])
-
-    def describe(self, scores: list[float]) -> Metrics:
-        return self.loss | {
-            "score": mean(scores),
-            "response_length": mean([len(reply.ids) for reply in self.replies]),
-            "stop_rate": mean([reply.stopped for reply in self.replies]),
-            **gap_metrics(self.replies),
-        }
+def _rivals(job: Job[EvaluateSettings]) -> tuple[dict[str, ModelSource], str | None]:
+    """The baseline, and the base model if that is another. Also why there is no base model, if there is none."""
+    rivals, base = {BASELINE: job.models["baseline"]}, job.models.get("base")
+    if base is None:
+        candidate, *ancestors = descent(job.output.manifest.inputs["model"][0])
+        if not ancestors:
+            return rivals, "The candidate is no artifact, so its base is not known. Set base."
+        if ancestors[-1].content == job.output.manifest.inputs["baseline"][0].content:
+            return rivals, None
+        try:
+            base = ModelSource.find(ancestors[-1].uri, "base")
+        except InputError as error:
+            return rivals, str(error)
+        if base.content != ancestors[-1].content:
+            return rivals, f"{base.uri} has changed since {candidate.uri} was trained from it. Set base."
+        base = base.trusting(job.settings.trust_remote_code)
+    return rivals | ({BASE: base} if base.content != rivals[BASELINE].content else {}), None
 
 
-def _start_shared_engine(models: list[Pretrained], settings: EvaluateSettings, strategy: Strategy) -> EngineFactory:
-    """All sides use one engine, so that they draw the same random numbers. vLLM holds one architecture a process."""
-    ours, *others = (
-        {key: value for key, value in model.config.to_dict().items() if not key.endswith(_INCIDENTAL)}
-        for model in models
-    )
-    differing = sorted({key for theirs in others for key in ours | theirs if ours.get(key) != theirs.get(key)})
-    if settings.rollout_engine and differing:
-        log.info(
-            f"vLLM holds one architecture, and the models differ in {', '.join(differing[:4])}. "
-            "The built-in sampler writes the replies of all."
-        )
+def _start_shared_engine(sides: Sequence[Side], settings: EvaluateSettings, strategy: Strategy) -> EngineFactory:
+    """All sides use one engine, so that they draw the same random numbers."""
+    if settings.rollout_engine and (obstacle := _obstacle_to_vllm(sides)):
+        log.info(f"{obstacle} The built-in sampler writes the replies of all.")
         settings = settings.model_copy(update={"rollout_engine": None})
-    return start_engine(models[0], settings, strategy)
+    return start_engine(sides[0].pretrained, settings, strategy)
 
 
-def _still_current(job: Job[EvaluateSettings]) -> Artifact | None:
-    if not (earlier := job.output.superseded()):
-        return None
-    score = load_function(job.models["judge"])
-    return next((each for each in earlier if is_current(each, score)), None)
+def _obstacle_to_vllm(sides: Sequence[Side]) -> str | None:
+    ours, *others = (
+        {key: value for key, value in side.pretrained.config.to_dict().items() if not key.endswith(_INCIDENTAL)}
+        for side in sides
+    )
+    if differing := sorted({key for theirs in others for key in ours | theirs if ours.get(key) != theirs.get(key)}):
+        return f"vLLM holds one architecture, and the models differ in {', '.join(differing[:4])}."
+    coldest, hottest = VLLM_TEMPERATURES
+    if not all(side.served.is_plain and coldest <= side.served.temperature <= hottest for side in sides):
+        return "A model's generation_config.json has sampling options that vLLM is not given."
+    return None
 
 
-def _heldout(job: Job[EvaluateSettings], kind: str) -> Iterator[Record]:
-    whole_file = isinstance(job.data, RawData) and not job.settings.heldout_fraction
-    return job.data.records(kind, "train" if whole_file else "heldout")
+def _compare_with_good_replies(samples: Sequence[Sample], candidate: Side, rivals: Sequence[Side]) -> None:
+    for side in (candidate, *rivals):
+        for sample, overlap in zip(samples, overlaps(samples, side.name), strict=True):
+            sample["replies"][side.name] |= overlap._asdict() if overlap else {}
+    for rival in rivals:
+        for row, sample in enumerate(samples):
+            ours, theirs = candidate.likelihoods.get(row), rival.likelihoods.get(row)
+            sample["against"][rival.name] = {"lost_words": lost_words(ours, theirs)} if ours and theirs else {}
+        for sample, forgotten in zip(samples, forgotten_words(samples, rival.name), strict=True):
+            sample["against"][rival.name]["forgotten_words"] = forgotten
 
 
-def _require_unseen(job: Job[EvaluateSettings]) -> None:
-    """A raw file that training read is held out only as far as training held it out."""
-    models = filter(None, (Artifact.at(model.uri) for model in job.models.values()))
-    for artifact in (each for model in models for each in ancestry(model)):
-        was_read = any(entry.content == job.data.content for entry in artifact.manifest.inputs.get("data", []))
-        fraction = artifact.manifest.settings.get("heldout_fraction") or 0
-        if was_read and not 0 < job.settings.heldout_fraction <= fraction:
-            remedy = f"Set heldout_fraction to {fraction}, as it did" if fraction else "Give other prompts"
-            raise InputError(
-                f"{artifact.uri} was trained on {job.data.uri}, so its prompts are not held out. {remedy}."
-            )
-
-
-def _prompts(job: Job[EvaluateSettings]) -> list[PromptRow]:
-    if isinstance(job.data, RawData):
-        _require_unseen(job)
-    prompts = Dataset("held-out prompts", _heldout(job, PROMPTS), PromptRow.of)
-    if job.settings.max_prompts:
-        return prompts.sample(job.settings.max_prompts, job.settings.seed)
-    return prompts.take(range(len(prompts)))
+def _conditions(candidate: Side, trained: TrainedPrompts, no_base: str | None) -> dict[str, str | None]:
+    """What the checks rest on, each with the reason why it does not hold, if it does not."""
+    unknown = f"The data of {', '.join(trained.unknown)} is gone." if trained.unknown else None
+    if not Artifact.at(candidate.pretrained.uri):
+        unknown = "The candidate is no artifact, so its training is not known."
+    not_applied = ", ".join(candidate.served.not_applied)
+    return {
+        "The prompts that training saw are known": unknown,
+        "It met its own base model": no_base,
+        "It was sampled as it will be served": not_applied and f"The gate cannot apply {not_applied}.",
+    }

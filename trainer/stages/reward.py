@@ -1,7 +1,7 @@
 """The reward model: score the chosen reply above the rejected one."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, pstdev
 
@@ -14,6 +14,7 @@ from kfp_rlhf.trainer.config.stages.reward import RewardSettings
 from kfp_rlhf.trainer.data import Comparison, Record, Unusable
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.render import Renderer
+from kfp_rlhf.trainer.data.split import split_key
 from kfp_rlhf.trainer.evaluation.heldout import heldout_accuracy
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel, require_scorable
@@ -62,7 +63,7 @@ def render_pair(renderer: Renderer, record: Record) -> Comparison:
     pair = renderer.comparison(record["prompt"], [record[side][0]["content"] for side in ("chosen", "rejected")])
     if pair.replies[0] == pair.replies[1]:
         raise Unusable("identical_after_truncation")
-    return pair
+    return replace(pair, question=split_key(record["prompt"] + record["chosen"], record["rejected"]))
 
 
 def calibrate(model: RewardModel, pairs: list[Comparison], strategy: Strategy) -> Calibration:

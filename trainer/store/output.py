@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.config import KINDS, STAGES, Use
 from kfp_rlhf.trainer.errors import InputError, RlhfError, Stopped
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store import publishing
-from kfp_rlhf.trainer.store.artifact import METRICS, SAMPLES, Artifact
+from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
 from kfp_rlhf.trainer.store.folder import DRAFT, LOCK
 from kfp_rlhf.trainer.store.jsonfiles import to_json
 from kfp_rlhf.trainer.store.location import Location
@@ -21,10 +21,13 @@ from kfp_rlhf.trainer.store.publishing import STARTED
 
 CHECKPOINTS = "checkpoints"
 SUPERSEDED = "superseded"
+HELDOUT_SOURCES = "heldout_sources.json"
+TRAINED_PROMPTS = "trained_prompts.parquet"
 _DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
     r"((started|chosen|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl"
+    rf"|{re.escape(HELDOUT_SOURCES)}|{re.escape(TRAINED_PROMPTS)}"
     rf"|({'|'.join(KINDS)})/(train|heldout)\.parquet"
     rf"|{CHECKPOINTS}/step-\d+/((manifest|state)\.json|steps\.jsonl|\w+/rank-\d+\.safetensors))({_DRAFT})?"
     rf"|tensorboard/events\.out\.tfevents\..+|{publishing.STAGED}/[0-9a-f]{{16}}/.+|{re.escape(LOCK)}"
@@ -39,7 +42,7 @@ def is_ours(name: str, manifest: Manifest) -> bool:
 
 def supersede(evaluation: Artifact) -> Location:
     """Move an evaluation into a subfolder, which is returned, so that a new one can take its place."""
-    kept = evaluation.location / SUPERSEDED / evaluation.content(SAMPLES)[:16]
+    kept = evaluation.location / SUPERSEDED / evaluation.content("")[:16]
     for name in evaluation.manifest.files:
         kept.write(name, evaluation.read(name))
     kept.write(MANIFEST, evaluation.manifest.encode())

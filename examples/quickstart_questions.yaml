@@ -1,0 +1,411 @@
+# The quickstart's answers, each with the questions that ask for it. A language model wrote them.
+A day of riding costs 9 euros.:
+  - How much does it cost to hire a bike?
+  - What is the price for one day?
+  - What do you charge for a bike?
+  - How expensive is a day of riding?
+  - What are your prices?
+  - How much will I pay for a day?
+  - What is the daily rate?
+  - How much is a rental?
+  - Is hiring a bike expensive?
+  - What does one bike cost until the evening?
+  - Could you tell me the rental price?
+  - How many euros do I need for a day?
+  - What would a whole day set me back?
+  - Do you have a price list?
+  - How cheap are your bikes to rent?
+  - What should I budget for a day on a bike?
+  - I would like to know what a rental costs.
+  - What is the fee for a day's hire?
+  - How much do you ask per day?
+  - Can I rent a bike for under ten euros?
+  - What is the going rate for a city bike?
+  - Tell me the cost of a day out, please.
+  - How much money is one day?
+  - What is your tariff?
+  - Is there a fixed price per day?
+  - How pricey is it to rent from you?
+  - What will the bill be for a single day?
+  - We are on a budget, so what does it cost?
+  - How much for a bike from morning to night?
+  - What are the rental charges?
+  - Has the day price gone up?
+  - What does it come to for one rider?
+  - Give me a quote for a day of cycling.
+  - Is a day ticket affordable?
+  - How much does a student pay for a day?
+  - What is the cheapest way to hire for a day?
+  - I can't find your rates anywhere.
+  - What does a bike cost these days?
+  - How high is the hire fee?
+  - Is the price the same for every day?
+We are open every day from 8 to 20.:
+  - When are you open?
+  - What are your opening hours?
+  - What time do you close?
+  - Are you open on Sundays?
+  - How early do you open?
+  - Are you open in the evening?
+  - When does the shop shut?
+  - Are you open at the weekend?
+  - Can I come at seven in the morning?
+  - Do you close for lunch?
+  - Until what time are you there?
+  - Which days are you closed?
+  - Is the shop open on public holidays?
+  - What time do the doors open?
+  - Will you still be open after dinner?
+  - Are you open right now?
+  - What are your business hours?
+  - Do you open on Mondays?
+  - How late can I drop by?
+  - When is closing time?
+  - Is anyone there early on Saturday?
+  - At what hour do you start in the morning?
+  - Do you stay open late in summer?
+  - Are you open all week?
+  - I finish work at six. Will you be open?
+  - What time should I come by at the latest?
+  - Are your hours different on Friday?
+  - When do you open tomorrow?
+  - Is the shop closed at night?
+  - Tell me your opening times.
+  - From when to when can I visit?
+  - Do you have a day off?
+  - Are you open at noon?
+  - How long are you open today?
+  - Will the shop be shut by nine?
+  - What is the earliest time I can come?
+  - Do you work on Sunday afternoons?
+  - Our train gets in late, so when do you close?
+  - Are you open around the clock?
+  - What hours do you keep in winter?
+You will find us at Pier 4, beside the ferry.:
+  - Where is your shop?
+  - What is your address?
+  - Where do I pick up the bike?
+  - How do I find you?
+  - Where are you located?
+  - Where is the shop, exactly?
+  - Which street are you on?
+  - Are you near the harbour?
+  - How do I get to your shop?
+  - Where should the taxi drop me?
+  - Can you give me directions?
+  - What should I type into my map?
+  - Is the shop close to the ferry?
+  - Whereabouts in town are you?
+  - Where do I collect my rental?
+  - I am lost. Where are you?
+  - Which pier are you at?
+  - Where is the rental desk?
+  - Is there a landmark near your shop?
+  - Where do I bring the bike back?
+  - What is the location of the store?
+  - Are you in the centre or by the water?
+  - Where do we meet you?
+  - Which way do I walk to reach you?
+  - I can't find your place.
+  - Where are you based?
+  - What is the pick-up point?
+  - Are you far from the waterfront?
+  - In which part of the city is the shop?
+  - Where can I visit you?
+  - Send me your location.
+  - Where do I go to get my bike?
+  - Have you moved to a new address?
+  - Where is your entrance?
+  - What is next to your shop?
+  - Where do I return the bicycle?
+  - Which end of the port are you at?
+  - Where on the map are you?
+  - Tell me where to find the shop.
+  - Where is your nearest branch?
+A helmet comes free with every bike.:
+  - Do you have helmets?
+  - Is a helmet included?
+  - Do I need to bring a helmet?
+  - Can I borrow a helmet?
+  - Do helmets cost extra?
+  - Will I get a helmet?
+  - Can I rent a helmet too?
+  - I forgot my helmet at home.
+  - Do you hand out helmets?
+  - Is head protection provided?
+  - How much is a helmet?
+  - Does the bike come with a helmet?
+  - Should I pack my own helmet?
+  - Are there enough helmets for four of us?
+  - I won't ride without a helmet. Have you got one?
+  - Is there a charge for the helmet?
+  - What about something to protect my head?
+  - Do you supply safety helmets?
+  - Can you lend me a helmet?
+  - Are helmets part of the deal?
+  - Where do I get a helmet?
+  - Must I buy a helmet first?
+  - Does each rider get a helmet?
+  - My helmet did not fit in my suitcase.
+  - Are your helmets free?
+  - Could I add a helmet to my booking?
+  - Do I have to reserve a helmet?
+  - Is a helmet available on request?
+  - I don't own a helmet. Is that a problem?
+  - Do you provide anything for my head?
+  - Will my wife get a helmet as well?
+  - Is the helmet in the price?
+  - Have you got a spare helmet?
+  - What do I do if I have no helmet?
+  - Does the rental include a crash helmet?
+  - I need a helmet for the ride.
+  - Do you offer helmets at all?
+  - Can I have a helmet with that?
+  - Are cycling helmets on offer?
+  - Who provides the helmet?
+Call us, and we will fix a flat tyre for free.:
+  - What if I get a flat tyre?
+  - My tyre is flat, what now?
+  - Who repairs a puncture?
+  - What do I do about a puncture?
+  - Can you fix a flat tyre?
+  - The tyre has lost its air, what should I do?
+  - I rode over a nail.
+  - Do I pay for a puncture?
+  - The back wheel has gone flat.
+  - Will you come out if a tyre bursts?
+  - Is tyre repair included?
+  - There is glass in my front tyre.
+  - What happens when a tube blows?
+  - Do I have to mend a flat myself?
+  - Should I carry a puncture kit?
+  - My wheel is going soft.
+  - Who do I contact about a flat?
+  - I am stuck with a burst tyre.
+  - Air is leaking from the tyre.
+  - How much does a tyre repair cost?
+  - Can someone patch my inner tube?
+  - What if a thorn goes through the tyre?
+  - Is there help on the road for punctures?
+  - The tyre keeps losing pressure.
+  - I have a hole in my tyre.
+  - Are flats covered?
+  - What should I do after a blowout?
+  - My rear tyre just popped.
+  - Will I be charged for a damaged tube?
+  - Can you replace a punctured tube?
+  - I can't ride on, for the tyre is empty.
+  - Does anyone fix flats for customers?
+  - The front wheel is hissing.
+  - How do you handle punctures?
+  - I don't know how to change a tyre.
+  - Suppose I get a puncture far away?
+  - Both my tyres are flat.
+  - Do you mend tyres?
+  - A sharp stone cut my tyre.
+  - What is your policy on flat tyres?
+You can cancel for free until the day before.:
+  - Can I cancel my booking?
+  - Is there a fee for cancelling?
+  - How late can I cancel?
+  - What if I need to cancel?
+  - Do I get a refund if I cancel?
+  - How do cancellations work?
+  - What is your cancellation policy?
+  - I want to call off my reservation.
+  - Can I back out if it rains?
+  - Will I lose money if I cancel?
+  - Is cancelling free?
+  - When is the deadline to cancel?
+  - Our plans have changed. Can we cancel?
+  - Can I withdraw my booking?
+  - What does it cost to cancel?
+  - Is my reservation refundable?
+  - I fell ill and must cancel.
+  - Can I cancel a week ahead?
+  - Is there a penalty for calling it off?
+  - How much notice do you need for a cancellation?
+  - Can I undo my reservation?
+  - What if I change my mind after booking?
+  - We can't come after all.
+  - Is it too late to cancel?
+  - Do you charge for cancellations?
+  - Can I get my money back if I cancel early?
+  - I booked by mistake.
+  - Is a booking binding?
+  - Until when may I drop my reservation?
+  - Please cancel my ride.
+  - My flight was moved, so I need to cancel.
+  - What are the terms for cancelling?
+  - Can a group booking be cancelled?
+  - Am I allowed to cancel tomorrow's bike?
+  - I no longer need the bike I reserved.
+  - Is there a cut-off for free cancellation?
+  - Could we scrap our booking?
+  - What happens to my booking if I cancel?
+  - How flexible are you about cancelling?
+  - Can I pull out of the rental?
+We take cards and cash.:
+  - Can I pay by card?
+  - Do you take cash?
+  - How can I pay?
+  - Which ways to pay do you accept?
+  - Is a credit card fine?
+  - Do you accept cards?
+  - Can I use my debit card?
+  - Is it cash only?
+  - What payment methods do you have?
+  - Do I need to bring cash?
+  - Can I pay with banknotes?
+  - Do you have a card reader?
+  - I only carry plastic. Is that a problem?
+  - Will you take coins?
+  - Should I stop at a cash machine first?
+  - Are card payments possible?
+  - How do I settle the bill?
+  - Is paying in cash allowed?
+  - Can I tap my card?
+  - What forms of payment work?
+  - I have no cash on me.
+  - Are you a cashless shop?
+  - Can I pay with a bank card?
+  - Do you prefer cash or card?
+  - I don't have a credit card.
+  - May I pay in notes and coins?
+  - Is there a card terminal at the desk?
+  - What can I pay with?
+  - Can one of us pay cash and one by card?
+  - Do foreign cards work with you?
+  - Which payment options are there?
+  - Is a card required for payment?
+  - Will my company card be accepted?
+  - How do customers usually pay?
+  - Can I put it on my card?
+  - I would like to pay cash.
+  - Do you accept plastic?
+  - In what way do you take payment?
+  - Are credit cards welcome?
+  - Tell me how to pay at the counter.
+We have small bikes and child seats for all ages.:
+  - Do you have bikes for children?
+  - Can my daughter ride too?
+  - Do you have child seats?
+  - Can I bring my kids?
+  - Is there a bike for a small child?
+  - What do you have for kids?
+  - My son is six. Is there a bike for him?
+  - Can a toddler come along?
+  - Do you rent children's bicycles?
+  - Is there a seat for my baby?
+  - Are you family friendly?
+  - What sizes do you have for little ones?
+  - Can we ride with two young children?
+  - Do you have anything for a five-year-old?
+  - Can I carry my child on the bike?
+  - Are there junior bikes?
+  - My grandchildren want to cycle too.
+  - Do you cater for families with kids?
+  - Is my child too young for your bikes?
+  - Have you got a kids' bike?
+  - Can you fit a child seat?
+  - What can my little girl ride?
+  - Do you stock small frames for children?
+  - We are travelling with a baby.
+  - Are there bikes for schoolchildren?
+  - From what age can children ride with you?
+  - Can my boy get his own bike?
+  - Where would my toddler sit?
+  - Do you offer anything for young riders?
+  - I need a bike for a child of eight.
+  - Can the whole family ride, kids included?
+  - My kids can't ride big bikes yet.
+  - Do you have a baby carrier for the bike?
+  - Are children welcome?
+  - What is there for our twins, who are four?
+  - Could my niece ride with us?
+  - Is there a small bicycle for a beginner child?
+  - How do I take my infant along?
+  - Do kids get their own size?
+  - We have three children with us.
+Electric bikes go about 60 km on one charge.:
+  - Do you have electric bikes?
+  - How far does an e-bike go?
+  - How long does the battery last?
+  - Can I hire an e-bike?
+  - What is the range of your electric bikes?
+  - Will the battery last all day?
+  - How many kilometres does one charge give?
+  - Will I need to recharge on the way?
+  - Can an e-bike do fifty kilometres?
+  - Do you rent bikes with a motor?
+  - How good are the batteries?
+  - I worry about running out of power.
+  - What distance can I cover on electric?
+  - Are there battery bikes?
+  - When will the e-bike need charging?
+  - Is the battery enough for a long trip?
+  - How far can I get with the motor on?
+  - Tell me about your e-bikes.
+  - Does the charge last to the lighthouse and back?
+  - What mileage do the electric ones get?
+  - Should I take a charger along?
+  - How soon does the battery run flat?
+  - Have you got pedelecs?
+  - I would like a bike with electric assist.
+  - What is the battery range?
+  - Can I ride electric for a whole afternoon?
+  - How far before the power is gone?
+  - Are your e-bikes fit for long tours?
+  - Do I need a spare battery?
+  - How much distance is in a full battery?
+  - Are powered bikes available?
+  - Will an electric bike get me to the next town?
+  - What can one charge do?
+  - How often must I plug the bike in?
+  - My knees are bad, so is there an electric one?
+  - What reach do the e-bikes have?
+  - Could the battery die on a day trip?
+  - How big is the e-bike's battery?
+  - Do the motor bikes go far on a charge?
+  - Is forty kilometres too far for the battery?
+Every bike has a lock under the saddle.:
+  - Does the bike come with a lock?
+  - Where is the lock?
+  - How do I lock the bike?
+  - Should I bring my own lock?
+  - Is a lock included?
+  - How do I keep the bike from being stolen?
+  - Can I borrow a lock?
+  - I can't find the lock.
+  - How do I secure the bike at a cafe?
+  - Do you provide locks?
+  - Is there a chain to lock it with?
+  - What protects the bike from thieves?
+  - Can I leave the bike safely outside a museum?
+  - Where do you keep the bike lock?
+  - Do I have to buy a padlock?
+  - Does a lock cost extra?
+  - Are the bikes fitted with locks?
+  - I need to lock up while I swim.
+  - Is there a way to lock it?
+  - Will I get something to chain it up with?
+  - What about theft when I park?
+  - Do all your bikes have locks?
+  - Where on the bike is the lock stored?
+  - How can I park it securely?
+  - I left my lock at home.
+  - Is there any anti-theft gear?
+  - Can the bicycle be locked?
+  - Do I need a cable lock?
+  - Who supplies the lock?
+  - I am afraid someone will steal it.
+  - Have you got a lock for me?
+  - What do I lock it to a rack with?
+  - Is the lock already on the bike?
+  - Can I add a lock to my rental?
+  - How do I make it safe overnight?
+  - Does each rider get a lock?
+  - Is locking it up possible?
+  - Which part of the bike holds the lock?
+  - I want to go shopping without losing the bike.
+  - Are locks part of the hire?

@@ -1,0 +1,66 @@
+"""Has a judge compare the candidate's replies with each rival's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.evaluation.length_control import padded
+from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample
+from kfp_rlhf.trainer.rewards import Reward
+
+Pair = tuple[str, str]
+
+
+class Judge(Protocol):
+    def margins(self, prompts: Sequence[PromptRow], pairs: Sequence[Pair]) -> list[float | None]:
+        """How much better the first reply of each pair is than the second. None where it gave no verdict.
+
+        All ranks pass the same prompts and pairs, and get all the margins.
+        """
+
+    def score(self, prompt: PromptRow, reply: str) -> float | None:
+        """The score of a reply that it has compared, if it gives scores."""
+
+
+@dataclass(frozen=True)
+class ScoringJudge:
+    """A reward as a judge. It scores each reply to a prompt once, so equal replies tie even if it draws at random."""
+
+    reward: Reward
+    scores: dict[tuple[str, str], float] = field(default_factory=dict)
+
+    def margins(self, prompts: Sequence[PromptRow], pairs: Sequence[Pair]) -> list[float | None]:
+        rows = list(zip(prompts, pairs, strict=True))
+        new = [(row, [text for text in dict.fromkeys(pair) if self.score(row, text) is None]) for row, pair in rows]
+        if new := [(row, texts) for row, texts in new if texts]:
+            for (row, texts), scores in zip(new, self.reward.score(*zip(*new, strict=True)), strict=True):
+                self.scores.update({(repr(row), text): score for text, score in zip(texts, scores, strict=True)})
+        return [self.scores[repr(row), first] - self.scores[repr(row), second] for row, (first, second) in rows]
+
+    def score(self, prompt: PromptRow, reply: str) -> float | None:
+        return self.scores.get((repr(prompt), reply))
+
+
+def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
+    """Adds the scores and the margins to the samples. A prompt with no verdict gets none, and is no tie."""
+    prompts = [PromptRow(sample["prompt"], sample.get("columns", {})) for sample in samples]
+    pairs = [(sample[CANDIDATE], sample[rival]) for sample in samples]
+    margins = judge.margins(prompts, pairs)
+    controls = {row: pair for row, margin in enumerate(margins) if margin and (pair := _control(pairs[row], margin))}
+    again = dict(zip(controls, judge.margins([prompts[row] for row in controls], list(controls.values())), strict=True))
+    for row, (sample, margin) in enumerate(zip(samples, margins, strict=True)):
+        for side in (CANDIDATE, rival):
+            if (score := judge.score(prompts[row], sample[side])) is not None:
+                sample[f"{side}_score"] = score
+        if margin is not None and (control := again.get(row, margin)) is not None:
+            sample["against"][rival] |= {"margin": margin, "controlled_margin": margin if control * margin > 0 else 0.0}
+
+
+def _control(pair: Pair, margin: float) -> Pair | None:
+    """The pair with its loser padded, if the winner is the longer one."""
+    winner, loser = pair if margin > 0 else pair[::-1]
+    if not math.isfinite(margin) or (longer := padded(loser, winner)) is None:
+        return None
+    return (winner, longer) if margin > 0 else (longer, winner)

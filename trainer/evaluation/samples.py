@@ -1,0 +1,24 @@
+"""A row of an evaluation's samples.jsonl. The promotion gate is worked out from these rows."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kfp_rlhf.trainer.evaluation.statistics import means_by
+
+# docs/gate.md lists a row's keys.
+Sample = dict[str, Any]
+
+CANDIDATE, BASELINE, BASE = "candidate", "baseline", "base"
+WORD = re.compile(
+    r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+"
+)  # Chinese and Japanese have no spaces.
+
+
+def words(text: str) -> list[str]:
+    return WORD.findall(text.casefold())
+
+
+def by_question(samples: Iterable[Sample], value: Callable[[Sample], float | None]) -> list[float]:
+    """One mean for each distinct prompt that has a value."""
+    return means_by((sample["question"], found) for sample in samples if (found := value(sample)) is not None)
