@@ -1,6 +1,7 @@
 """The model card of a promoted model."""
 
-from kfp_rlhf.components.summary import SAME_JUDGE, markdown, table
+from kfp_rlhf.components.summary import SAME_JUDGE, formatted, markdown, table
+from kfp_rlhf.trainer.evaluation.promotion_gate import checks_among
 from kfp_rlhf.trainer.store import Artifact
 from kfp_rlhf.trainer.store.lineage import ancestry, judge_was_optimised, parent
 
@@ -16,7 +17,11 @@ def model_card(evaluation: Artifact, version: int) -> str:
         for entry in entries
         if setting != "chat_template" and parent(setting, entry) is None
     }
-    rows = [(name, metrics["candidate"][name], metrics["baseline"][name]) for name in metrics["candidate"]]
+    rows = [(name, value, metrics["baseline"].get(name)) for name, value in metrics["candidate"].items()]
+    checks = [
+        (check.name, check.value, check.test and f"{check.test} {formatted(check.limit)}", check.verdict)
+        for check in checks_among(metrics, candidates=1)
+    ]
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [rlhf, kfp-rlhf]\n---",
         f"# Production model, version {version}",
@@ -24,6 +29,7 @@ def model_card(evaluation: Artifact, version: int) -> str:
         "## Why it was promoted",
         markdown(f"Against {baseline.uri}, judged by {judge.uri}: {evaluation.headline}."),
         table(["Metric", "This model", "The one before"], [*rows, ("KL, nats a reply", metrics["kl"], None)]),
+        table(["Check", "Value", "Limit", "Verdict"], checks),
         "## How it was made",
         table(
             ["Stage", "Result", "Artifact"],
@@ -32,8 +38,8 @@ def model_card(evaluation: Artifact, version: int) -> str:
         "## What it was made from",
         table(["Input", "Address", "Content"], list(origins)),
         "## Limits",
-        "It was measured only on held-out prompts from its own data, by the judge above. Nothing here measures its "
-        "safety or its accuracy. The licences of its base model and of its data apply to it.",
+        "It was measured only on held-out prompts from its own data, by the checks above. They say nothing of its "
+        "safety or its accuracy on other prompts. The licences of its base model and of its data apply to it.",
         *([SAME_JUDGE] if judge_was_optimised(evaluation) else []),
     ]
     return "\n\n".join(sections) + "\n"

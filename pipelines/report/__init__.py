@@ -8,6 +8,7 @@ import jinja2
 from kfp_rlhf.components.summary import SAME_JUDGE, evenly_spaced, formatted
 from kfp_rlhf.pipelines.report import charts
 from kfp_rlhf.pipelines.report.charts import Chart, chart
+from kfp_rlhf.pipelines.report.gate import gate_report
 from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType, Metrics
 from kfp_rlhf.trainer.store import DROPPED, SAMPLES, STEPS, Artifact, Result, from_json_lines
 from kfp_rlhf.trainer.store.lineage import candidate_name, judge_was_optimised
@@ -23,6 +24,8 @@ def render_report(result: Result) -> str:
     evaluations = {step: each for step, each in artifacts.items() if each.type is ArtifactType.EVALUATION}
     chosen = next((each for each in evaluations.values() if each.model_folder("model") == result.model), None)
     shown = chosen or next(iter(evaluations.values()), None)
+    candidates = len({each.input("model").content for each in evaluations.values()})
+    chosen_first = sorted(evaluations, key=lambda step: evaluations[step].model_folder("model") != result.model)
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["figure"] = formatted
@@ -31,6 +34,8 @@ def render_report(result: Result) -> str:
         metrics=metrics,
         headlines={step: each.headline for step, each in artifacts.items()},
         suffixes={step: _suffix(step, each) for step, each in artifacts.items()},
+        gates={step: gate_report(evaluations[step], candidates) for step in chosen_first},
+        candidate_of={step: candidate_name(each, steps) for step, each in evaluations.items()},
         comparisons=_comparisons(evaluations, steps),
         same_judge=SAME_JUDGE if any(map(judge_was_optimised, evaluations.values())) else None,
         curves=list(_curves(artifacts)),

@@ -16,6 +16,8 @@ class PromotionGateSettings(Settings):
     """The lower end of the win rate's 95% interval must be above this, with length controlled and without."""
     min_score_gain: Annotated[float | None, Use.LIMIT] = 0.0
     """The least by which the judge's mean score must be above the baseline's, so that large losses count."""
+    max_large_losses: Annotated[Limit, Use.LIMIT] = "auto"
+    """The most by which the share of large losses may be above that of large wins. `auto` is 0.02, or chance."""
     slice_by: Annotated[list[str], BeforeValidator(listed, json_schema_input_type=list[str] | str), Use.LIMIT] = []
     """Columns of the prompts. Each value of one is a slice that can refuse alone, as each source is."""
     max_kl: Annotated[float | None, Use.LIMIT] = Field(None, ge=0)

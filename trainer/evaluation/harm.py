@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from kfp_rlhf.trainer.config import INSTRUCTIONS
 from kfp_rlhf.trainer.config.promotion_gate import PromotionGateSettings
@@ -15,6 +15,7 @@ from kfp_rlhf.trainer.evaluation.statistics import Outcomes, critical_value, mea
 FINISHED = 0.5  # Below this stop rate, most of what was measured is the start of a reply.
 # What `auto` allows, if chance does not explain more.
 _RISE, _FORGOTTEN, _OVERLAP_DROP, _SAMENESS_RISE, _SAMENESS_OF_FEW_ANSWERS = 0.02, 0.03, 0.05, 0.2, 0.6
+_LARGE = 2  # Times the median size of a win or a loss.
 _SHORT_REPLY = 16  # Tokens. With no good replies to go by, growth up to twice this is no sign of padding.
 _LEAST_OVERLAP = 0.05  # A drop is taken as a share of the rival's overlap, or of this if that is less.
 _NO_REFERENCES = "The held-out data has no good replies."
@@ -51,11 +52,23 @@ class HarmChecks:
         ]
 
     def _of_any(self) -> Iterator[Check]:
+        yield self._large_losses()
         yield self._stop_rate_drop()
         for replies, has_it in FAULTS.values():
             yield self._rise(f"The rise in {replies}", has_it, "max_degeneration_rise", _RISE)
         yield self._forgotten()
         yield self._overlap_drop()
+
+    def _large_losses(self) -> Check:
+        """Many small wins can outweigh a few ruined replies in the mean. Chance gives large wins as well."""
+        name, setting = self._named("The excess of large losses over large wins"), "max_large_losses"
+        sizes = [abs(margin) for margin in by_question(self.everything, self._margin) if margin]
+        large = _LARGE * median(sizes or [0])
+        excess = [-sign(margin) * (abs(margin) > large) for margin in by_question(self.samples, self._margin)]
+        if not excess:
+            return self._not_made(name, setting, "The judge saw none of these prompts.")
+        limit = self._allowed(setting, _RISE, self._chance(variance(excess, around=0), excess))
+        return Check.of(name, fmean(excess), "at most", limit, setting)
 
     def _stop_rate_drop(self) -> Check:
         name, setting = "The drop in stop rate", "max_stop_rate_drop"
