@@ -91,8 +91,22 @@ def _gate(reward_model: str, settings: Values, record: Recorder) -> Outputs:
 
 
 def _promote(root: str, evaluations: list[Artifact], record: Recorder) -> Outputs:
-    decision = promotion.promote(locate(root), evaluations, record.run)
-    version = decision.entry.version if decision.entry else None
-    record(uri=decision.evaluation.uri, reasons=decision.reasons, version=version, settled=decision.settled, done=True)
+    plan = record.run.plan() if record.run else Plan(steps=[])
+    if plan is None:
+        raise InputError("The run's plan is gone, so it is not known whether it needs approval. Start another run.")
+    decision = promotion.promote(locate(root), evaluations, record.run, hold=plan.needs_approval)
     log.info(str(decision))
+    try:
+        record(
+            uri=decision.evaluation.uri,
+            reasons=decision.reasons,
+            version=decision.entry.version if decision.entry else None,
+            held=decision.held is not None,
+            settled=decision.settled,
+            done=True,
+        )
+    except RlhfError as error:
+        if decision.entry is None:
+            raise
+        log.info(f"The step has no record, and the registry stands in for it. {error}")
     return Outputs({OUTPUT: YES if decision.entry else NO}, {"summary": markdown(str(decision))})

@@ -599,7 +599,8 @@ components:
                     "linear", "max_steps": 10, "rollout_size": 32, "ppo_epochs": 1,
                     "max_new_tokens": 32, "temperature": 1.0}, "moe": {"num_experts":
                     3, "top_k": 2, "lr": "5e-6", "max_steps": 4}, "evaluate": {"max_new_tokens":
-                    32}}, "cluster": {"launcher": "auto"}, "notify": {}}'
+                    32}}, "cluster": {"launcher": "auto"}, "notify": {}, "needs_approval":
+                    false}'
               reward_gate_settings:
                 componentInputParameter: pipelinechannel--reward_gate_settings
               reward_settings:

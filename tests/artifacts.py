@@ -16,8 +16,9 @@ def entry(item):
 
 def output(root, stage, name, **inputs):
     inputs = {setting: [entry(item)] for setting, item in inputs.items()}
-    manifest = Manifest(stage=stage, stage_version=1, fingerprint=name, settings={}, inputs=inputs)
-    return Output(locate(root) / stage / name, manifest)
+    place = locate(root) / stage / name
+    manifest = Manifest(stage=stage, stage_version=1, fingerprint=name, settings={"output": place.uri}, inputs=inputs)
+    return Output(place, manifest)
 
 
 def folder_with(name, text):
@@ -33,11 +34,11 @@ def model(root, name, stage="sft", **inputs):
     return output(root, stage, name, **{"model": BASE, **inputs}).publish(folder_with("model/weights", name), metrics)
 
 
-def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, reasons=()):
+def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, reasons=(), name=None):
     side = {"score": 1.0, "response_length": 5, "stop_rate": 1.0}
     metrics = {"win_rate": win_rate, "win_rate_interval": [0.6, 1], "prompts": 50, "kl": 1.0}
     metrics |= {"candidate": side, "baseline": side, "passed": not reasons, "reasons": list(reasons)}
-    name = f"{candidate.manifest.fingerprint}-{entry(baseline).content[-6:].replace(':', '')}"
+    name = name or f"{candidate.manifest.fingerprint}-{entry(baseline).content[-6:].replace(':', '')}"
     return output(root, "evaluate", name, model=candidate, baseline=baseline, judge=judge).publish(
         scratch_folder(), metrics
     )

@@ -36,6 +36,12 @@ class Damaged(InputError):
         return str(self).rsplit(". ", 1)[0].rstrip(".")
 
 
+class Refused(RlhfError):
+    """A promotion that a person asked for was refused. Production is as it was."""
+
+    exit_code = 3
+
+
 class NotFinite(RlhfError):
     """A model computed NaN or infinity. The training loop adds the step and its rows."""
 

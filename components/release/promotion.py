@@ -1,16 +1,27 @@
-"""Choosing among evaluated candidates, and putting the best into production."""
+"""Choosing among evaluated candidates, and putting the best into production, or holding it for a person."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from kfp_rlhf.components.release.card import model_card
+from kfp_rlhf.components.release.weights import require_whole
+from kfp_rlhf.components.summary import markdown
 from kfp_rlhf.trainer.config import ArtifactType
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, prefixed
 from kfp_rlhf.trainer.store import Artifact, HistoryEntry, Location, Registry, Run
+from kfp_rlhf.trainer.store.held import HELD, Held
 from kfp_rlhf.trainer.store.lineage import candidate_name, descent
 
 _WITHDRAWN = "It was rolled back, or comes from a model that was. Only `rlhf rollback --to VERSION` restores one."
 _OVERTAKEN = "It was judged against a model that is not the one in production now."
+
+
+class Approval(NamedTuple):
+    """A person's decision."""
+
+    user: str
+    overrule: str | None = None  # Their reason to promote a candidate that a gate refused.
 
 
 @dataclass(frozen=True)
@@ -19,42 +30,62 @@ class Decision:
     entry: HistoryEntry | None = None
     reasons: list[str] = field(default_factory=list)
     settled: bool = True  # False when the candidate deserves another evaluation, against the new production model.
+    held: Held | None = None
 
     def __str__(self) -> str:
         if self.entry:
-            return f"Promoted {self.entry.model} as version {self.entry.version}."
-        return " ".join(["Not promoted.", *self.reasons])
+            overruled = ["Overruled:", *self.entry.overruled] if self.entry.overruled else []
+            return " ".join([f"Promoted {self.entry.model} as version {self.entry.version}.", *overruled])
+        return str(self.held) if self.held else " ".join(["Not promoted.", *self.reasons])
 
 
-def promote(root: Location, evaluations: Sequence[Artifact], run: Run | None = None) -> Decision:
-    """Of the candidates that pass all their evaluations, promotes the one with the highest win rate in its first."""
+def promote(
+    root: Location,
+    evaluations: Sequence[Artifact],
+    run: Run | None = None,
+    hold: bool = False,
+    approval: Approval | None = None,
+) -> Decision:
+    """Of the candidates that pass all their evaluations, promotes the one with the highest win rate in its first.
+
+    With `hold`, a run leaves that candidate waiting for approval.
+    """
+    candidates, registry = _by_candidate(evaluations), Registry(root)
+    registry.repair()
+    if not approval and (entry := registry.promotion_by(run.location.uri if run else None)):
+        return Decision(Artifact.open(entry.evaluation or ""), entry)  # This step is being retried.
+    if is_withdrawn(evaluations, registry):
+        return Decision(candidates[0][0], reasons=[_WITHDRAWN])
+
+    eligible = [own for own in candidates if not _obstacles(own, registry)]
+    passed = [own for own in eligible if not _refusals(own)]
+    if run and not approval:
+        _let_go([own for own in eligible if own not in passed], registry)
+    if not (chosen := passed or (eligible if approval and approval.overrule else [])):
+        return _refused(candidates, registry, run)
+    best = chosen[0]
+    with prefixed("Production stays as it is."):
+        require_whole(best[0].input("model").uri, best[0].input("model").content)
+    if hold and run:
+        return Decision(best[0], held=_hold(best, registry, run))
+    entry = _put_into_production(best, registry, run, approval)
+    return Decision(best[0], entry) if entry else Decision(best[0], reasons=[_OVERTAKEN], settled=False)
+
+
+def is_withdrawn(evaluations: Iterable[Artifact], registry: Registry) -> bool:
+    """One run's candidates are near copies of each other, so a rollback of one, or of its parent, counts for all."""
+    withdrawn = registry.withdrawn()
+    return any(model.content in withdrawn for each in evaluations for model in descent(each.input("model")))
+
+
+def _by_candidate(evaluations: Sequence[Artifact]) -> list[list[Artifact]]:
+    """Each candidate's evaluations, the strongest candidate first."""
     candidates: dict[str, list[Artifact]] = {}
     for evaluation in evaluations:
         if evaluation.type is not ArtifactType.EVALUATION:
             raise InputError(f"{evaluation.uri} is a {evaluation.manifest.stage} artifact. Give an evaluation.")
         candidates.setdefault(evaluation.input("model").content, []).append(evaluation)
-    ranked = sorted((own[0] for own in candidates.values()), key=_strength, reverse=True)
-    registry, run_uri = Registry(root), run.location.uri if run else None
-    if entry := registry.promotion_by(run_uri):
-        return Decision(Artifact.open(entry.evaluation), entry)  # This step is being retried.
-
-    # One run's candidates are near copies of each other, so a rollback of one, or of its parent, counts against all.
-    lines = {model.content for each in ranked for model in descent(each.input("model"))}
-    if lines & registry.withdrawn():
-        return Decision(ranked[0], reasons=[_WITHDRAWN])
-
-    objections = [_objections(candidates[each.input("model").content], registry) for each in ranked]
-    if all(objections):
-        steps = {record.uri: step for step, record in run.records().items()} if run else {}
-        reasons = [
-            f"The {candidate_name(evaluation, steps)} model: {reason}" if len(ranked) > 1 else reason
-            for evaluation, own in zip(ranked, objections, strict=True)
-            for reason in own
-        ]
-        return Decision(ranked[0], reasons=reasons, settled=not any(_OVERTAKEN in own for own in objections))
-    best = ranked[objections.index([])]
-    entry = registry.promote(best, lambda version: model_card(best, version), run_uri)
-    return Decision(best, entry) if entry else Decision(best, reasons=[_OVERTAKEN], settled=False)
+    return sorted(candidates.values(), key=lambda own: _strength(own[0]), reverse=True)
 
 
 def _strength(evaluation: Artifact) -> tuple[float, float]:
@@ -62,11 +93,62 @@ def _strength(evaluation: Artifact) -> tuple[float, float]:
     return metrics["win_rate"] or 0.0, metrics["candidate"]["score"] or 0.0
 
 
-def _objections(evaluations: Sequence[Artifact], registry: Registry) -> list[str]:
-    """The reasons not to promote the one candidate of these evaluations."""
-    production = registry.production
-    if production and evaluations[0].input("model").content == production.content:
+def _refusals(evaluations: Sequence[Artifact]) -> list[str]:
+    """The gates' reasons against the one candidate of these evaluations. A person may overrule them."""
+    return list(dict.fromkeys(reason for each in evaluations for reason in each.metrics["reasons"]))
+
+
+def _obstacles(evaluations: Sequence[Artifact], registry: Registry) -> list[str]:
+    """The reasons against the one candidate of these evaluations that nobody may overrule."""
+    if (production := registry.production) is None:
+        return []
+    if evaluations[0].input("model").content == production.content:
         return ["It is in production already."]
-    overtaken = production and any(each.input("baseline").content != production.content for each in evaluations)
-    reasons = dict.fromkeys(reason for each in evaluations for reason in each.metrics["reasons"])
-    return [*reasons, *([_OVERTAKEN] if overtaken else [])]
+    # The base model's folder is the user's. If they change it while it is served, the new files are in production.
+    folder = production.artifact if production.evaluation is None else None
+    baselines = [each.input("baseline") for each in evaluations]
+    return [] if all(each.content == production.content or each.uri == folder for each in baselines) else [_OVERTAKEN]
+
+
+def _refused(candidates: list[list[Artifact]], registry: Registry, run: Run | None) -> Decision:
+    steps = {record.uri: step for step, record in run.records().items()} if run else {}
+    reasons, settled = [], True
+    for own in candidates:
+        obstacles = _obstacles(own, registry)
+        settled = settled and _OVERTAKEN not in obstacles
+        objections = obstacles if obstacles and _OVERTAKEN not in obstacles else [*_refusals(own), *obstacles]
+        name = f"The {candidate_name(own[0], steps)} model: " if len(candidates) > 1 else ""
+        reasons += [name + reason for reason in objections]
+    return Decision(candidates[0][0], reasons=reasons, settled=settled)
+
+
+def _hold(evaluations: list[Artifact], registry: Registry, run: Run) -> Held:
+    held = Held(
+        run=run.id,
+        model=evaluations[0].model_folder("model"),
+        content=evaluations[0].input("model").content,
+        evaluations=[each.uri for each in evaluations],
+        replaces=registry.production.name if registry.production else None,
+        root=registry.root.uri,
+    )
+    registry.location.write(HELD, held.encode())
+    return held
+
+
+def _let_go(refused: list[list[Artifact]], registry: Registry) -> None:
+    """A held candidate waits no longer once a later run, with other gates or prompts, has refused it."""
+    if (held := Held.waiting(registry)) and any(own[0].input("model").content == held.content for own in refused):
+        registry.location.delete([HELD])
+
+
+def _put_into_production(
+    evaluations: list[Artifact], registry: Registry, run: Run | None, approval: Approval | None
+) -> HistoryEntry | None:
+    decision: dict[str, Any] = {"approved_by": approval.user} if approval else {}
+    note = ""
+    if approval and (refusals := _refusals(evaluations)):
+        decision |= {"overrule_reason": approval.overrule, "overruled": refusals}
+        lines = [f"{approval.user} promoted it against its gates: {approval.overrule}", *refusals]
+        note = "\n## Overruled\n\n" + "\n\n".join(map(markdown, lines)) + "\n"
+    best, run_uri = evaluations[0], run.location.uri if run else None
+    return registry.promote(best, lambda version: model_card(best, version) + note, run_uri, **decision)

@@ -7,10 +7,9 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
 from dataclasses import replace
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from kfp_rlhf.components.definitions import OUTPUT, REWARD_GATE
 from kfp_rlhf.components.launch.reach import for_pods
@@ -18,6 +17,7 @@ from kfp_rlhf.components.steps import NO, Recorder, run_step
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
 from kfp_rlhf.pipelines.run.finish import finish
+from kfp_rlhf.pipelines.run.notify import notify
 from kfp_rlhf.pipelines.run.start import START, start
 from kfp_rlhf.trainer.config import Use, scheme
 from kfp_rlhf.trainer.config.extras import require_extras
@@ -29,9 +29,20 @@ from kfp_rlhf.trainer.store import Result, Run, cache_folder, digest, locate
 
 def run_locally(recipe: Recipe, root: str) -> Result:
     root, run_id = locate(root).uri, f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
-    _require_launchable(recipe, root)
+    webhook = recipe.notify.get("webhook")
+    unstarted = Result(name=recipe.name, run=run_id, outcome="failed", exit_code=RlhfError.exit_code)
+    try:
+        _require_launchable(recipe, root)
+        lock = _lock_of(root).acquire()
+    except Timeout:
+        unstarted.reasons = [f"Another `rlhf run` on this machine is still working under {root}."]
+        notify(unstarted, webhook)
+        return unstarted
+    except RlhfError as error:
+        notify(unstarted.model_copy(update={"failed_step": START, "exit_code": error.exit_code}), webhook)
+        raise
     # Standard output is for the result, and a judge function may print.
-    with _only_run_under(root), contextlib.redirect_stdout(sys.stderr):
+    with lock, contextlib.redirect_stdout(sys.stderr):
         try:
             with on_sigterm(_stop):
                 _run_steps(recipe, root, Run.of(root, run_id))
@@ -41,7 +52,7 @@ def run_locally(recipe: Recipe, root: str) -> Result:
             print(redact(traceback.format_exc()), file=sys.stderr)
         finally:
             with on_sigterm(signal.SIG_IGN):
-                result, *_ = finish(recipe.name, root, run_id, recipe.notify.get("webhook"))
+                result, *_ = finish(recipe.name, root, run_id, webhook)
     return result
 
 
@@ -75,13 +86,6 @@ def _require_launchable(recipe: Recipe, root: str) -> None:
             for_pods(replace(request, settings=request.settings.model_copy(update=no_sources)))
 
 
-@contextlib.contextmanager
-def _only_run_under(root: str) -> Iterator[None]:
+def _lock_of(root: str) -> BaseFileLock:
     """Under the system's cron, a slow run must not meet the next."""
-    file = cache_folder() / "locks" / digest(root if scheme(root) else os.path.realpath(root))
-    try:
-        lock = FileLock(file, timeout=0).acquire()
-    except Timeout:
-        raise RlhfError(f"Another `rlhf run` on this machine is still working under {root}.") from None
-    with lock:
-        yield
+    return FileLock(cache_folder() / "locks" / digest(root if scheme(root) else os.path.realpath(root)), timeout=0)

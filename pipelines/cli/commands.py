@@ -23,9 +23,11 @@ COMMANDS = {
     "Stages": {f"stages:{file.stem}": str(ast.get_docstring(ast.parse(file.read_bytes()))) for file in _DECLARATIONS},
     "Production": {
         "registry:promote": "Put a candidate into production, if it has beaten the model there.",
-        "registry:rollback": "Put an earlier model back. No run promotes the withdrawn one again.",
+        "registry:approve": "Promote the candidate that a run holds, or overrule a run's refusal.",
+        "registry:rollback": "Put an earlier model or the base model back. No run promotes the withdrawn one again.",
         "registry:history": "List the promotions and rollbacks, from what is in production down.",
         "registry:lineage": "Show a model's ancestors, with their data, settings and verdicts.",
+        "registry:repair": "Mend a root that was moved, or whose records are damaged.",
         "registry:gc": "List what nothing needs any more, and with --delete remove it.",
     },
     "Using a model": {

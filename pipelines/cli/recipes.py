@@ -12,7 +12,7 @@ from kfp_rlhf.pipelines.cli.results import print_artifacts, print_json, printabl
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.recipe.file import built_in_names
 from kfp_rlhf.pipelines.run.roots import default_root_of, note_file
-from kfp_rlhf.trainer.errors import InputError, error_for
+from kfp_rlhf.trainer.errors import InputError, RlhfError, error_for
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store import Artifact, Result, locate, scratch_folder
 from kfp_rlhf.trainer.store.retry import impatient
@@ -53,8 +53,11 @@ def _file(recipe: str) -> Path | None:
 
 
 def _print_run(result: Result) -> None:
-    artifacts = {name: (Artifact.open(stage.uri), stage.reused) for name, stage in result.stages.items()}
-    print_artifacts(artifacts, result.model)
+    try:
+        artifacts = {name: (Artifact.open(stage.uri), stage.reused) for name, stage in result.stages.items()}
+        print_artifacts(artifacts, result.model)
+    except RlhfError as error:  # The run has ended, and may have changed production.
+        log.info(f"The stages cannot be shown. {error}")
     print(f"\nOutcome: {result.outcome}" + (f" as version {result.version}" if result.version else ""))
     for reason in result.reasons:
         print(f"  {printable(reason)}")

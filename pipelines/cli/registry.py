@@ -1,59 +1,100 @@
-"""`rlhf promote`, `rollback`, `history`, `lineage` and `gc`."""
+"""`rlhf promote`, `approve`, `rollback`, `history`, `lineage`, `repair` and `gc`."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from kfp_rlhf.components.release import promotion
+from kfp_rlhf.components.release import approval, promotion
+from kfp_rlhf.components.release.rollback import rollback as roll_back
 from kfp_rlhf.pipelines.cli.flags import Json
 from kfp_rlhf.pipelines.cli.recipes import Root
-from kfp_rlhf.pipelines.cli.results import print_json, print_result
+from kfp_rlhf.pipelines.cli.results import print_json, print_result, printable
 from kfp_rlhf.pipelines.recipe.wiring import PRODUCTION
 from kfp_rlhf.pipelines.report.lineage import family_tree, tree_lines
 from kfp_rlhf.pipelines.run.roots import default_root
+from kfp_rlhf.trainer.errors import InputError, Refused
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store import Artifact, Registry, locate
+from kfp_rlhf.trainer.store import Artifact, HistoryEntry, Registry, locate
 from kfp_rlhf.trainer.store.garbage import find_garbage, remove
+from kfp_rlhf.trainer.store.held import Held
+from kfp_rlhf.trainer.store.repair import repair_root
+
+Overrule = Annotated[
+    str | None, Parameter(help="Your reason to promote a candidate that a gate refused. The history keeps it.")
+]
 
 
 def promote(
     *,
     evaluation: Annotated[list[str], Parameter(help="The artifact of `rlhf evaluate`. Of several, the best wins.")],
     root: Root = None,
+    overrule: Overrule = None,
     as_json: Json = False,
 ) -> None:
-    decision = promotion.promote(locate(root or default_root()), [Artifact.open(uri) for uri in evaluation])
+    by_user = None if overrule is None else approval.approval_by_user(overrule)
+    location, evaluations = locate(root or default_root()), [Artifact.open(uri) for uri in evaluation]
+    _print_decision(promotion.promote(location, evaluations, approval=by_user), as_json)
+
+
+def approve(
+    run: Annotated[str | None, Parameter(help="A run's id. No other run's candidate is then promoted.")] = None,
+    /,
+    *,
+    root: Root = None,
+    overrule: Overrule = None,
+    as_json: Json = False,
+) -> None:
+    _print_decision(approval.approve(locate(root or default_root()), run, overrule), as_json)
+
+
+def _print_decision(decision: promotion.Decision, as_json: bool) -> None:
     entry = decision.entry and decision.entry.model_dump(mode="json")
     result = {"outcome": "promoted" if entry else "rejected", "reasons": decision.reasons, "production": entry}
     print_result(result, str(decision), as_json)
+    if not entry:
+        raise Refused("The promotion was refused.")
 
 
 def rollback(
     *,
     root: Root = None,
-    to: Annotated[int | None, Parameter(help="A version from `rlhf history`. By default the model before.")] = None,
+    to: Annotated[
+        int | None, Parameter(help="A version from `rlhf history`, or 0 for the base model. By default the one before.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    registry = Registry(locate(root or default_root()))
-    earlier = list(registry.history())  # Read first, so that nothing can fail once production has changed.
-    entry = registry.rollback(to)
-    first = min(each.version for each in earlier if each.content == entry.content)
-    text = f"The model of version {first} is in production again, as version {entry.version}: {entry.model}"
-    print_result(entry.model_dump(mode="json"), text, as_json)
+    restored = roll_back(locate(root or default_root()), to)
+    print_result(restored.entry.model_dump(mode="json"), str(restored), as_json)
 
 
 def history(*, root: Root = None, as_json: Json = False) -> None:
     registry = Registry(locate(root or default_root()))
     entries, withdrawn = list(registry.history()), registry.withdrawn()
+    if held := Held.waiting(registry):
+        log.info(f"{held} It is {held.model}")
     if as_json:
         print_json([entry.model_dump(mode="json") | {"withdrawn": entry.content in withdrawn} for entry in entries])
         return
     if not entries:
         log.info(f"Nothing has been promoted under {registry.root.uri}.")
-    for entry in entries:
-        state = "in production" if entry is entries[0] else "withdrawn" if entry.content in withdrawn else ""
-        what = f"{entry.version:>3}  {entry.at:%Y-%m-%d %H:%M}Z  {entry.action:<8}  won {entry.win_rate:>6.1%}"
-        print(f"{what}  {entry.model}  {state}".rstrip())
+    for entry in registry.versions():
+        if isinstance(entry, HistoryEntry):
+            state = "in production" if entry is entries[0] else "withdrawn" if entry.content in withdrawn else ""
+            print(printable("\n".join(_history_lines(entry, state))))
+        else:
+            print(f"{entry.version:>3}  Its entry is damaged or gone.")
+
+
+def _history_lines(entry: HistoryEntry, state: str) -> Iterator[str]:
+    why = "base model" if entry.evaluation is None else "" if entry.win_rate is None else f"won {entry.win_rate:>6.1%}"
+    what = f"{entry.version:>3}  {entry.at:%Y-%m-%d %H:%M}Z  {entry.action:<8}  {why:<10}"
+    yield f"{what}  {entry.model}  {state}".rstrip()
+    if entry.overruled:
+        yield f"     overruled by {entry.approved_by}: {entry.overrule_reason}"
+        yield from (f"     refused: {reason}" for reason in entry.overruled)
+    elif entry.approved_by:
+        yield f"     approved by {entry.approved_by}"
 
 
 def lineage(
@@ -66,10 +107,17 @@ def lineage(
     if model == PRODUCTION:
         root = root or default_root()
         model = Registry(locate(root)).require_production().artifact
+        if Artifact.at(model) is None:
+            raise InputError(f"The model in production, {model}, is no stage's artifact, so it has no lineage.")
     artifact = Artifact.at(locate(model).uri) or Artifact.open(model)
     root = root or artifact.uri.removesuffix(f"/{artifact.manifest.stage}/{artifact.manifest.fingerprint}")
     tree = family_tree(artifact, locate(root))
     print_result(tree, "\n".join(tree_lines(tree)), as_json)
+
+
+def repair(*, root: Root = None, as_json: Json = False) -> None:
+    done = list(repair_root(locate(root or default_root())))
+    print_result({"repaired": done}, "\n".join(done) or "Nothing needs repair.", as_json)
 
 
 def gc(

@@ -33,6 +33,7 @@ class Recipe:
     settings: dict[str, Section]  # Of each stage's section and of the reward gate's, without their inputs.
     cluster: Section  # Where the stages run, unless their own sections say otherwise.
     notify: Section
+    needs_approval: bool = False  # Whether a candidate that passes waits for a person.
 
     @classmethod
     def load(cls, name_or_path: str, overrides: Sequence[str] = ()) -> Self:
@@ -58,7 +59,7 @@ class Recipe:
         settings = {step.section: sections.get(step.section, {}) for step in steps.values() if step.section != PROMOTE}
         _share_labels(steps, settings)
         cluster, notify = sections.get("cluster", {}), sections.get("notify", {})
-        recipe = cls(head.name, head.model, data, steps, settings, cluster, notify)
+        recipe = cls(head.name, head.model, data, steps, settings, cluster, notify, head.approval == "manual")
         recipe.check(where)
         return recipe
 

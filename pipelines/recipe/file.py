@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.components.definitions import PROMOTE, REWARD_GATE
+from kfp_rlhf.pipelines.recipe.sections import Head
 from kfp_rlhf.pipelines.recipe.wiring import BASE, PRODUCTION
 from kfp_rlhf.trainer.config import STAGES, Settings, Use, anchored, parse_yaml, read_yaml, with_underscores
 from kfp_rlhf.trainer.config.files import anchored_model
@@ -19,7 +20,7 @@ SECTION_NAME = r"[a-z](_?[a-z0-9]){0,19}"  # It goes into the names of KFP's par
 
 _SECTIONS: dict[str, type[Settings]] = {"data": PrepareSettings, **STAGES}
 _SECTIONS |= dict.fromkeys((REWARD_GATE, PROMOTE, "cluster", "notify"), Settings)  # They hold no paths.
-_TAKEN = ("name", BASE, PRODUCTION, "start", "finish", "run", "exit", *_SECTIONS)
+_TAKEN = (*Head.model_fields, PRODUCTION, "start", "finish", "run", "exit", *_SECTIONS)
 
 
 def built_in_names() -> list[str]:
@@ -48,7 +49,7 @@ def read_recipe(name_or_path: str, overrides: Sequence[str]) -> dict[str, Any]:
                 value = (values.get(key) or {}) | section | ({STAGE_KEY: stages[key]} if key in stages else {})
             elif key == BASE and isinstance(value, str):
                 value = anchored_model(value, folder)
-            elif key not in (known := ("name", BASE, *sections)):
+            elif key not in (known := (*Head.model_fields, *sections)):
                 hint = f" A section of your own says which stage it runs, as in `{STAGE_KEY}: sft`."
                 raise InputError(f"{where}: unknown key '{key}'. {suggest(key, known)}{hint * isinstance(value, dict)}")
             values[key] = value

@@ -1,6 +1,6 @@
 """The settings of the parts of a recipe that are no stage's."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ class Head(Settings):
     """The name of the pipeline and of its schedule. By default the file's."""
     model: Uri | None = None
     """The base model: a hub name (`NAME` or `NAME@REVISION`), a folder or an artifact."""
+    approval: Literal["auto", "manual"] = "auto"
+    """With `manual`, a run that would promote ends as `held`, and its candidate waits for `rlhf approve`."""
 
 
 class ClusterSettings(LaunchSettings):

@@ -53,6 +53,8 @@ ppo:
 # A stage can run again under a name of your own.
 # polish: {stage: sft, model: ppo, data: edits.jsonl}
 
+# approval: manual  # A model that passes then waits for `rlhf approve`.
+
 # Compares the result with the model in production, or the base model the first time. It is promoted if it wins.
 evaluate:
   # max_kl: 10

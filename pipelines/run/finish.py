@@ -1,6 +1,7 @@
 """A run's last step, however the others ended: work out the outcome, write the report, and tell the webhook."""
 
 from kfp_rlhf.components.definitions import PROMOTE
+from kfp_rlhf.components.release.promotion import is_withdrawn
 from kfp_rlhf.pipelines.report import render_report
 from kfp_rlhf.pipelines.run.notify import notify
 from kfp_rlhf.pipelines.run.start import START
@@ -8,6 +9,7 @@ from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import RlhfError, first_line
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store import Artifact, Location, Registry, Result, Run, StepRecord, locate
+from kfp_rlhf.trainer.store.held import Held
 from kfp_rlhf.trainer.store.runs import REPORT, StageResult
 
 
@@ -41,33 +43,56 @@ def _write_report(run: Run, result: Result) -> str:
 
 
 def _outcome(root: Location, run: Run, result: Result) -> Result:
+    # The registry has the last word, since the step may have been lost just after it promoted.
+    registry = Registry(root)
+    if entry := registry.promotion_by(run.location.uri):
+        result.outcome, result.model, result.version = "promoted", entry.model, entry.version
     plan, records = run.plan(), run.records()
     if plan and plan.repeats:
-        reused = {step: StageResult(uri=stage.uri, reused=True) for step, stage in plan.repeats.stages.items()}
-        reasons = [f"Every step would give what it gave in run {plan.repeats.run}."]
-        same = {"model": plan.repeats.model, "settled": True}
-        return result.model_copy(update={"outcome": "unchanged", "stages": reused, "reasons": reasons, **same})
-    # The registry has the last word, since the step may have been lost just after it promoted.
-    if entry := Registry(root).promotion_by(run.location.uri):
-        records[PROMOTE] = StepRecord(done=True, uri=entry.evaluation, version=entry.version)
+        return _unchanged(plan.repeats, registry, result)
+    if entry:
+        records[PROMOTE] = StepRecord(done=True)
 
     for step in [START, *(plan.steps if plan else ())]:
         record = records.get(step, StepRecord())
-        if not record.done:
+        if not record.done and not entry:
             silent = f"The step {step} was stopped or lost, perhaps for lack of memory. The next run resumes it."
             result.reasons = [record.error or silent]
             result.exit_code, result.failed_step = record.exit_code or RlhfError.exit_code, step
             return result
         if step == PROMOTE and record.uri:
-            result.model = entry.model if entry else Artifact.open(record.uri).model_folder("model")
+            result.model = Artifact.open(record.uri).model_folder("model")
             result.version = record.version
         elif record.uri:
             result.stages[step] = StageResult(uri=record.uri, reused=record.reused)
-            made = (artifact := Artifact.at(record.uri)) and artifact.type
+            made = not entry and (artifact := Artifact.at(record.uri)) and artifact.type
             if made is ArtifactType.POLICY or (made is ArtifactType.REWARD and result.model is None):
                 result.model = f"{record.uri}/model"
         if record.reasons:
             break
     result.outcome = "rejected" if record.reasons else "promoted" if result.version else "finished"
     result.reasons, result.settled = record.reasons, record.settled
+    if record.held:
+        result.outcome, result.reasons = "held", [f"It passed, and waits for `rlhf approve {run.id}`."]
     return result
+
+
+def _unchanged(earlier: Result, registry: Registry, result: Result) -> Result:
+    """It has the earlier run's model, unless that has been withdrawn since. Then it has the one in production."""
+    reasons, model = [f"Every step would give what it gave in run {earlier.run}."], earlier.model
+    if (production := registry.production) and model != production.model and _is_withdrawn(earlier, registry):
+        reasons.append(f"That run's model was rolled back, and version {production.version} is in production.")
+        model = production.model
+    if held := Held.waiting(registry):
+        reasons.append(str(held))
+    reused = {step: StageResult(uri=stage.uri, reused=True) for step, stage in earlier.stages.items()}
+    changes = {"outcome": "unchanged", "stages": reused, "reasons": reasons, "model": model, "settled": True}
+    return result.model_copy(update=changes)
+
+
+def _is_withdrawn(result: Result, registry: Registry) -> bool:
+    if not (withdrawn := registry.withdrawn()):
+        return False
+    artifacts = filter(None, (Artifact.at(stage.uri) for stage in result.stages.values()))
+    was_served = any(entry.model == result.model and entry.content in withdrawn for entry in registry.history())
+    return was_served or is_withdrawn((each for each in artifacts if each.type is ArtifactType.EVALUATION), registry)

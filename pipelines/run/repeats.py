@@ -15,18 +15,20 @@ from kfp_rlhf.trainer.evaluation.gates import reward_gate, reward_metrics
 from kfp_rlhf.trainer.evaluation.replay import is_current
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store import Artifact, Location, Plan, Registry, Result, Run
-from kfp_rlhf.trainer.store.runs import last_finished
+from kfp_rlhf.trainer.store import Artifact, Location, Plan, Registry, Result
+from kfp_rlhf.trainer.store.held import Held
+from kfp_rlhf.trainer.store.runs import PastRun, last_finished, run_that_worked
 
 
 def repeated_run(recipe: Recipe, root: Location, found: Found) -> Result | None:
     """The last run that did any work, if every step would give what it gave then."""
-    last = last_finished(root)
-    while last and (plan := Run.of(root.uri, last.run).plan()) and plan.repeats:
-        last = plan.repeats
+    last = run_that_worked(root, last_finished(root))
+    plan = last and PastRun(root, last.run).plan()
     if not (last and last.settled and plan and set(plan.steps) == recipe.steps.keys()):
         return None
-    registry, requests, records = Registry(root), recipe.requests(root.uri), Run.of(root.uri, last.run).records()
+    registry, requests, records = Registry(root), recipe.requests(root.uri), PastRun(root, last.run).records()
+    if last.outcome == "held" and not _hold_stands(last, recipe, registry):
+        return None
     addresses = found.pins | {name: stage.uri for name, stage in last.stages.items()}
     jobs: dict[str, Job[StageSettings]] = {}
     for name, step in recipe.steps.items():
@@ -49,6 +51,13 @@ def repeated_run(recipe: Recipe, root: Location, found: Found) -> Result | None:
             if jobs[name].output.location.uri != earlier.uri:
                 return None
     return last if _judges_agree(jobs, requests, registry) else None
+
+
+def _hold_stands(held: Result, recipe: Recipe, registry: Registry) -> bool:
+    """Whether a run's candidate was promoted since, or still waits. If neither, it must be decided on again."""
+    waiting = Held.waiting(registry)
+    still_waits = recipe.needs_approval and waiting is not None and waiting.run == held.run
+    return still_waits or any(registry.cites(stage.uri) for stage in held.stages.values())
 
 
 def _inputs_as_then(step: str, earlier: Artifact, recipe: Recipe, plan: Plan, registry: Registry) -> dict[str, str]:

@@ -10,7 +10,7 @@ from kfp_rlhf.pipelines.recipe.file import built_in_names
 from kfp_rlhf.trainer.config import scheme
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.store import Artifact, Location, Registry, locate
+from kfp_rlhf.trainer.store import Artifact, HistoryEntry, Location, Registry, locate
 from kfp_rlhf.trainer.store.lineage import data_sources
 from kfp_rlhf.trainer.store.runs import all_runs
 
@@ -66,18 +66,24 @@ def _is_line_of(recipe: Recipe, file: Path | None, root: Location) -> bool:
         return False
     # A recipe keeps its name when the user's data replaces the example's, but its line starts anew.
     built_in = [scheme(uri) == "builtin" for uris in recipe.data.values() for uri in uris]
-    if not (built_in and registry.production and (model := Artifact.at(registry.production.artifact))):
+    trained = _last_trained(registry)
+    if not (built_in and trained and (model := Artifact.at(trained.artifact))):
         return True
     if all(built_in):
         return any(scheme(uri) == "builtin" for uri in data_sources(model))
-    return not registry.is_example(registry.production)
+    return not registry.is_example(trained)
+
+
+def _last_trained(registry: Registry) -> HistoryEntry | None:
+    """The entry in production, or after a rollback to the base model the one before."""
+    return next((entry for entry in registry.history() if entry.evaluation), None)
 
 
 def _as_example(root: Location) -> tuple[bool, bool]:
     """Whether its model was made from built-in data, and whether its recipe is built in."""
     registry, names = Registry(root), _recipes_in(root)
     built_in = bool(names) and names <= set(built_in_names())
-    return registry.is_example(registry.production) if registry.production else built_in, built_in
+    return registry.is_example(trained) if (trained := _last_trained(registry)) else built_in, built_in
 
 
 def _recipes_in(root: Location) -> set[str]:

@@ -26,8 +26,11 @@ class Started(NamedTuple):
 
 def start(recipe: Recipe, root: Location, run: Run, record: Recorder) -> Started:
     found = preflight(recipe, root.uri)
+    registry = Registry(root)
+    if recipe.promotes:
+        registry.repair()
     repeats = repeated_run(recipe, root, found)
-    production = None if repeats else Registry(root).production
+    production = None if repeats else registry.production
     inputs = {f"{name}.{key}": value for name, step in recipe.steps.items() for key, value in step.inputs.items()}
     plan = Plan(
         recipe=recipe.name,
@@ -36,6 +39,7 @@ def start(recipe: Recipe, root: Location, run: Run, record: Recorder) -> Started
         from_production=[name for name, value in inputs.items() if value == PRODUCTION],
         pins=found.pins,
         heldout_needs=list(_heldout_needs(recipe, root)),
+        needs_approval=recipe.needs_approval,
         repeats=repeats,
     )
     run.begin(plan)

@@ -7,6 +7,7 @@ import pytest
 
 from kfp_rlhf.components.release import promotion
 from kfp_rlhf.components.release.promotion import promote
+from kfp_rlhf.components.release.rollback import rollback
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.folder import Folder
@@ -77,27 +78,31 @@ def test_a_retried_step_promotes_once_and_still_reports_it(root):
 def test_rollbacks_walk_back_and_a_withdrawn_model_is_not_promoted_again(root, rlhf):
     first, second, third = promote_in_turn(root, "first", "second", "third")
     assert rlhf("rollback", "--root", root, "--json").json["artifact"] == second.uri
-    again = rlhf("promote", "--root", root, "--evaluation", evaluation(root, third, second).uri, "--json").json
+    again = rlhf("promote", "--root", root, "--evaluation", evaluation(root, third, second).uri, "--json")
+    assert again.code == 3
+    again = json.loads(again.out)
     assert (again["outcome"], again["reasons"][0][:18]) == ("rejected", "It was rolled back")
     assert rlhf("rollback", "--root", root, "--json").json["artifact"] == first.uri
+    assert rlhf("rollback", "--root", root, "--json").json["model"] == "org/base"
     assert "does not hold an earlier model" in rlhf("rollback", "--root", root).err
 
     assert rlhf("rollback", "--root", root, "--to", 3, "--json").json["artifact"] == third.uri
     history = rlhf("history", "--root", root, "--json").json
     assert [(each["version"], each["action"], each["withdrawn"]) for each in history] == [
+        (7, "rollback", False),
         (6, "rollback", False),
-        (5, "rollback", False),
+        (5, "rollback", True),
         (4, "rollback", True),
         (3, "promote", False),
         (2, "promote", True),
-        (1, "promote", False),
+        (1, "promote", True),
     ]
     assert rlhf("history", "--root", root).out.splitlines()[0].endswith(f"{third.uri}/model  in production")
 
 
 def test_a_rollback_is_not_undone_by_the_models_child_or_its_sibling_candidate(root):
     first, second = promote_in_turn(root, "first", "second")
-    Registry(locate(root)).rollback()
+    rollback(locate(root))
     child, sibling = model(root, "child", stage="ppo", model=second), model(root, "sibling")
     for candidates in ([child], [sibling, second]):
         assert promote(locate(root), [evaluation(root, each, first) for each in candidates]).entry is None
@@ -107,8 +112,8 @@ def test_a_rollback_is_not_undone_by_the_models_child_or_its_sibling_candidate(r
 def test_a_rollback_to_a_model_that_is_gone_changes_nothing(root):
     first, second = promote_in_turn(root, "first", "second")
     first.location.delete(first.location.names())
-    with pytest.raises(InputError, match="version 1 is no longer at"):
-        Registry(locate(root)).rollback()
+    with pytest.raises(InputError, match="version 1 is gone or damaged"):
+        rollback(locate(root))
     assert production(root)["artifact"] == second.uri
 
 

@@ -9,10 +9,12 @@ import subprocess
 import threading
 
 import pytest
+from filelock import FileLock
 
 from kfp_rlhf.pipelines.run import notify
 from kfp_rlhf.pipelines.run.components import finish_step
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store import cache_folder, digest
 from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StepRecord
 
 RESULT = Result(name="desk", run="1", outcome="rejected", reasons=["The stop rate is 0.1, and must be at least 0.5."])
@@ -145,3 +147,22 @@ def test_no_errors_text_reaches_the_webhook(serve, tmp_path, monkeypatch, failin
     assert "jane" not in json.dumps(notice)
     assert notice["outcome"] == "failed"
     assert ("step start" in notice["text"], "step finish" in notice["text"]) == (failing != "finish", failing != "step")
+
+
+def test_a_run_that_another_blocks_says_so(serve, tmp_path, rlhf):
+    hook = serve()
+    with FileLock(cache_folder() / "locks" / digest(str(tmp_path))):
+        ended = rlhf("run", "smoke", "--root", tmp_path, "--set", f"notify.webhook={hook.url}", "--json")
+    [notice] = hook.posted
+    assert (ended.code, json.loads(ended.out)["outcome"]) == (1, "failed")
+    assert notice["text"] == f"smoke: failed. Another `rlhf run` on this machine is still working under {tmp_path}."
+
+
+def test_a_run_that_cannot_start_says_so_without_the_cause(serve, tmp_path, rlhf, monkeypatch):
+    def refuse(_):
+        raise InputError("Install the extra.")
+
+    hook = serve()
+    monkeypatch.setattr("kfp_rlhf.pipelines.backends.local.require_extras", refuse)
+    assert rlhf("run", "smoke", "--root", tmp_path, "--set", f"notify.webhook={hook.url}").code == 2
+    assert hook.posted[0]["reasons"] == ["The step start failed with exit code 2. The log has the cause."]

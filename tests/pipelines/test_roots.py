@@ -62,8 +62,10 @@ def test_after_an_example_the_users_model_has_a_line_of_its_own(rlhf, example, r
     own = promoted(recipe("desk"))
     assert (own.version, own.model) == (1, f"{Path.cwd()}/artifacts-desk/sft/desk-0/model")
     assert [each["model"] for each in rlhf("history", "--json").json] == [own.model]
-    assert "does not hold an earlier model" in rlhf("rollback").err
-    assert promoted(recipe("desk")).version == 2
+    assert rlhf("rollback", "--json").json["model"] == "org/base"
+    assert default_root_of(recipe(example, EXAMPLE)) == "artifacts"
+    assert rlhf("rollback", "--to", 1).code == 0
+    assert promoted(recipe("desk")).version == 4
     assert rlhf("rollback", "--json").json["model"] == own.model
     assert default_root_of(recipe(example, EXAMPLE)) == "artifacts"
 

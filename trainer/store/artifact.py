@@ -1,5 +1,6 @@
 """A finished output of a stage, or a complete checkpoint: files, and a manifest that was written after them."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.jsonfiles import from_json_lines
 from kfp_rlhf.trainer.store.location import Location, in_parallel, locate
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Checksum, FileEntry, InputEntry, Manifest, digest
+from kfp_rlhf.trainer.store.moves import relocated
 
 if TYPE_CHECKING:
     from kfp_rlhf.trainer.store.bucket import Bucket
@@ -21,6 +23,7 @@ METRICS = "metrics.json"
 STEPS = "steps.jsonl"
 SAMPLES = "samples.jsonl"
 DROPPED = "dropped.jsonl"
+_BLOCK = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Artifact:
     @classmethod
     def find(cls, location: Location) -> Self | None:
         manifest = Manifest.read(location, MANIFEST)
-        return cls(location, manifest) if manifest else None
+        return cls(location, relocated(manifest, location)) if manifest else None
 
     @classmethod
     def at(cls, uri: str) -> Self | None:
@@ -98,10 +101,7 @@ class Artifact:
 
     def model_folder(self, setting: str) -> str:
         """The Hugging Face folder, or the hub name without its commit, of a model that this artifact was made from."""
-        entry = self.input(setting)
-        if entry.content.startswith("revision:"):
-            return entry.uri.partition("@")[0]
-        return f"{entry.uri}/model" if self.at(entry.uri) else entry.uri
+        return model_folder_of(self.input(setting))
 
     def content(self, prefix: str) -> str:
         """A hash of the files whose names start with `prefix`."""
@@ -124,6 +124,18 @@ class Artifact:
         key = self.content(prefix)
         return cache.filled(key, sizes, lambda name, path: files[name].matches(FileEntry.of(path)), download) / prefix
 
+    def verify(self, prefix: str) -> None:
+        """Check the stored files under `prefix`. Unlike `fetch`, this trusts no cached copy and takes no disk."""
+        stored = self.location.files()
+
+        def check(name: str) -> None:
+            sha256, size = hashlib.sha256(), stored[name].size if name in stored else 0
+            for start in range(0, size, _BLOCK):
+                sha256.update(self.location.read_range(name, range(start, min(start + _BLOCK, size))) or b"")
+            self._require(name, Checksum(size=size, sha256=sha256.hexdigest()) if name in stored else None)
+
+        in_parallel(check, self.files(prefix))
+
     def _check(self, name: str, path: Path) -> None:
         try:
             self._require(name, FileEntry.of(path) if path.is_file() else None)
@@ -134,3 +146,10 @@ class Artifact:
         if found is None or not found.matches(expected or self.manifest.files[name]):
             fault = "is missing" if found is None else "does not match its SHA-256 in the manifest"
             raise Damaged(f"{self.uri}/{name} {fault}. Restore it, or delete the artifact and make it again.")
+
+
+def model_folder_of(model: InputEntry) -> str:
+    """A model's Hugging Face folder, or its hub name without the commit."""
+    if model.content.startswith("revision:"):
+        return model.uri.partition("@")[0]
+    return f"{model.uri}/model" if Artifact.at(model.uri) else model.uri

@@ -76,6 +76,11 @@ class Folder(Location):
             (self.path / source).replace(self.path / name)
             self._prune(source)
 
+    def rename(self, source: str, name: str) -> None:
+        """Give a file another name in its folder. This takes no lock, and so no room on the disk."""
+        with _explained(self.path / name), contextlib.suppress(FileNotFoundError):
+            (self.path / source).replace(self.path / name)
+
     def local(self, names: Sequence[str]) -> Path:
         return self.path
 

@@ -9,14 +9,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.errors import Damaged
+from kfp_rlhf.trainer.errors import Damaged, InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
+from kfp_rlhf.trainer.store.folder import Folder
+from kfp_rlhf.trainer.store.held import Held
 from kfp_rlhf.trainer.store.location import FileInfo, Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, Manifest
-from kfp_rlhf.trainer.store.output import CHECKPOINTS, is_ours, remove_checkpoints, remove_output
-from kfp_rlhf.trainer.store.publishing import STARTED, decided
-from kfp_rlhf.trainer.store.registry import PRODUCTION, SERVED_ELSEWHERE, HistoryEntry, Registry
+from kfp_rlhf.trainer.store.moves import relocated
+from kfp_rlhf.trainer.store.output import CHECKPOINTS, is_ours, remove_checkpoints
+from kfp_rlhf.trainer.store.publishing import CHOSEN, STARTED, decided
+from kfp_rlhf.trainer.store.registry import SERVED_ELSEWHERE, Registry
 from kfp_rlhf.trainer.store.runs import SNAPSHOT_SUFFIX, SNAPSHOTS, Run, all_runs, last_finished
 
 Files = dict[str, FileInfo]
@@ -32,7 +35,7 @@ class Garbage(NamedTuple):
 
 
 def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage]:
-    """Spares the last `keep` entries of the history, the last run, what is young or running, and all they read."""
+    """Spares the last `keep` entries of the history, the last run, what is held, young or running, and their inputs."""
     items: dict[str, Files] = defaultdict(dict)
     for top in (*STAGES, SNAPSHOTS):
         for name, info in (root / top).files().items():
@@ -40,7 +43,7 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
             items[f"{top}/{item}"][inner] = info
     runs = all_runs(root)
     silence = time.time() - max(min_age_days, _SILENT_DAYS) * 86400
-    running = [run for run in runs if run.result() is None and _last_write(run, items) > silence]
+    running = [run for run in runs if not run.has_ended() and _last_write(run, items) > silence]
 
     cutoff = time.time() - min_age_days * 86400
     young = {path for path, files in items.items() if max(file.modified for file in files.values()) > cutoff}
@@ -49,7 +52,7 @@ def find_garbage(root: Location, keep: int, min_age_days: float) -> list[Garbage
     alive = young | {path for path, files in items.items() if STARTED in files and MANIFEST not in files} - dead
 
     wanted = [*alive, *_outputs(running), *(uri for run in running if (plan := run.plan()) for uri in plan.reads)]
-    wanted += [uri for entry in islice(_history(root), keep) for uri in (entry.artifact, entry.evaluation)]
+    wanted += _needed_by_registry(root, keep)
     wanted += [f"{root.uri}/{name}" for name in (root / SERVED_ELSEWHERE).names()]
     wanted += [stage.uri for last in filter(None, [last_finished(root)]) for stage in last.stages.values()]
     kept = _with_ancestors(root, wanted) | {path for run in running for path in _snapshots_of(run)}
@@ -64,17 +67,31 @@ def remove(root: Location, garbage: Garbage) -> None:
     elif garbage.kind == "checkpoints":
         remove_checkpoints(root / garbage.path.removesuffix(f"/{CHECKPOINTS}"))
     else:
-        remove_output(root / garbage.path)
+        _remove_output(root / garbage.path)
 
 
-def _history(root: Location) -> Iterator[HistoryEntry]:
+def _remove_output(location: Location) -> None:
+    """Delete what a stage wrote here, on a full store too. If this dies halfway, an unfinished output is left."""
+    if not (manifest := decided(location) or Manifest.read(location, STARTED)):
+        return
+    if isinstance(location, Folder):
+        location.rename(CHOSEN, STARTED)
+        location.rename(MANIFEST, STARTED)
+    else:
+        with contextlib.suppress(InputError):  # A bucket that is full takes no mark, and has no renaming.
+            location.write(STARTED, manifest.encode())
+        location.delete([MANIFEST, CHOSEN])
+    remove_checkpoints(location)
+    location.delete([*(name for name in location.names() if name != STARTED and is_ours(name, manifest)), STARTED])
+
+
+def _needed_by_registry(root: Location, keep: int) -> list[str]:
     registry = Registry(root)
-    if registry.production is None and (registry.location / "history").names():
-        raise Damaged(
-            f"{registry.location.uri} has a history but no {PRODUCTION}, so what is served is not known. "
-            "Restore that file, which is a copy of the newest entry in history/."
-        )
-    return registry.history()
+    if registry.fault:
+        raise Damaged(f"{registry.fault} Nothing is deleted until `rlhf repair` has written that file again.")
+    base, held = registry.base(), Held.waiting(registry)
+    kept = [uri for entry in islice(registry.history(), keep) for uri in (entry.artifact, entry.evaluation) if uri]
+    return [*kept, *([base.uri] if base else []), *(held.evaluations if held else [])]
 
 
 def _listed_snapshots(runs: Iterable[Run]) -> set[str]:
@@ -131,7 +148,8 @@ def _manifests(root: Location, uri: str) -> list[Manifest]:
         raise Damaged(
             f"{root.uri}/{_path(uri)} is needed but has no {MANIFEST}, so what it was made from is not known."
         )
-    return found or [outside.manifest for outside in filter(None, [Artifact.at(uri)])]
+    here = [relocated(manifest, root / _path(uri)) for manifest in found]
+    return here or [outside.manifest for outside in filter(None, [Artifact.at(uri)])]
 
 
 def _outputs(runs: Iterable[Run]) -> list[str]:
@@ -151,7 +169,10 @@ def _snapshots_of(run: Run) -> Iterator[str]:
             try:
                 yield from (_snapshot_path(entry["content"]) for entry in json.loads(run.location.read(name) or b""))
             except (ValueError, LookupError, TypeError):
-                raise Damaged(f"{run.location.uri}/{name} is damaged, so what the run reads is not known.") from None
+                raise Damaged(
+                    f"{run.location.uri}/{name} is damaged, so what the run reads is not known. "
+                    "If that run has ended, delete the file."
+                ) from None
 
 
 def _garbage(path: str, files: Files, kept: bool, alive: bool) -> Garbage | None:

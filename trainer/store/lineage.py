@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from kfp_rlhf.trainer.config import STAGES, ArtifactType, Use
-from kfp_rlhf.trainer.store.artifact import Artifact
+from kfp_rlhf.trainer.errors import Damaged
+from kfp_rlhf.trainer.store.artifact import METRICS, Artifact
+from kfp_rlhf.trainer.store.damage import warn_once
 from kfp_rlhf.trainer.store.location import Location
 from kfp_rlhf.trainer.store.manifest import MANIFEST, InputEntry
 
@@ -47,7 +49,12 @@ def data_sources(artifact: Artifact) -> Iterator[str]:
 def evaluations(root: Location) -> Iterator[Artifact]:
     for place in (root / stage for stage, settings in STAGES.items() if settings.makes is ArtifactType.EVALUATION):
         folders = [name.partition("/")[0] for name in place.names() if name.endswith(f"/{MANIFEST}")]
-        yield from filter(None, (Artifact.find(place / folder) for folder in folders))
+        for folder in folders:
+            try:
+                if (evaluation := Artifact.find(place / folder)) and evaluation.read(METRICS):
+                    yield evaluation
+            except Damaged as error:
+                warn_once(f"{error.fault}. That evaluation is left out.")
 
 
 def candidate_name(evaluation: Artifact, steps: Mapping[str | None, str]) -> str:

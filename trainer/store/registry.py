@@ -1,70 +1,110 @@
 """Records which model is in production, and which were before.
 
-`registry/production.json` is the one file that changes, and only by a conditional write. It is a copy of the newest
-entry in `registry/history/`, and each entry names the one before it, so the history changes in the same instant.
+`registry/production.json` changes only by a conditional write. It is a copy of the newest entry in
+`registry/history/`, and each entry names the one before it, so the history changes in the same instant.
 """
 
+import contextlib
 import uuid
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 from itertools import islice
-from typing import Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from kfp_rlhf.trainer.config import scheme
-from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.store.artifact import Artifact
-from kfp_rlhf.trainer.store.lineage import data_sources
+from kfp_rlhf.trainer.errors import Damaged, InputError, RlhfError
+from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.store.artifact import Artifact, model_folder_of
+from kfp_rlhf.trainer.store.damage import warn_once
+from kfp_rlhf.trainer.store.history import REGISTRY, HistoryEntry, LostEntry, newest_entry, walk, withdrawn_after
+from kfp_rlhf.trainer.store.lineage import data_sources, descent
 from kfp_rlhf.trainer.store.location import Location, locate
-from kfp_rlhf.trainer.store.manifest import Versioned
-from kfp_rlhf.trainer.store.runs import Run
+from kfp_rlhf.trainer.store.manifest import InputEntry
+from kfp_rlhf.trainer.store.moves import is_same_place
+from kfp_rlhf.trainer.store.runs import PastRun
 
 PRODUCTION = "production.json"
 SERVED_ELSEWHERE = "served-elsewhere"
-
-
-class HistoryEntry(Versioned):
-    version: int
-    action: Literal["promote", "rollback"]
-    model: str  # The Hugging Face folder to serve.
-    artifact: str
-    content: str
-    evaluation: str
-    win_rate: float
-    card: str
-    run: str | None = None
-    recipe: str | None = None  # The name of the recipe whose line of models this is.
-    at: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
-    name: str  # Of its file in history/.
-    previous: str | None = Field(pattern=r"^[\w-]+$")
+_BASE_CARD = "cards/base.md"
 
 
 class Registry:
     def __init__(self, root: Location) -> None:
-        self.root, self.location = root, root / "registry"
+        self.root, self.location = root, root / REGISTRY
         self.reload()
 
     def reload(self) -> None:
         """Read production again. This object, and so `_advance`, works from the state as of this call."""
-        self._seen = self.location.read(PRODUCTION)
-        where = f"{self.location.uri}/{PRODUCTION}"
-        self.production = None if self._seen is None else HistoryEntry.parse(self._seen, where)
+        self._seen, where = self.location.read(PRODUCTION), f"{self.location.uri}/{PRODUCTION}"
+        self._versions: list[HistoryEntry | LostEntry] | None = None
+        self.fault: str | None = None  # Why production.json cannot be read, if the history stands in for it.
+        try:
+            self._stored: HistoryEntry | None = HistoryEntry.parse(self._seen or b"", where)
+            self.production: HistoryEntry | None = self._stored.under(self.root)
+        except Damaged as error:
+            self._stored, self.production = None, newest_entry(self.root)
+            if self.production:
+                is_gone = self._seen is None
+                self.fault = f"{self.location.uri} has a history but no {PRODUCTION}." if is_gone else str(error)
+            elif self._seen is not None:
+                raise Damaged(f"{error} Restore it, or delete it to start with nothing in production.") from None
+        if self.production and self.production != self._stored:
+            cause = self.fault or f"{where} has the addresses of the place that this root came from."
+            warn_once(f"{cause} `rlhf repair` writes it again, as version {self.production.version}.")
+
+    def repair(self) -> bool:
+        """Write production.json again if it is gone, damaged or from another place. Returns whether it was."""
+        if self.production is None or self.production == self._stored:
+            return False
+        if self.location.swap(PRODUCTION, self._seen, self.production.encode()):
+            log.info(f"{self.location.uri}/{PRODUCTION} is written again, and names {self.production.model}.")
+        self.reload()
+        return True
 
     def require_production(self) -> HistoryEntry:
         if self.production is None:
             raise InputError(f"Nothing has been promoted in {self.location.uri}. Check --root.")
         return self.production
 
+    def versions(self) -> list[HistoryEntry | LostEntry]:
+        """Every version, newest first."""
+        if self._versions is None:
+            self._versions = list(walk(self.root, self.production))
+        return self._versions
+
     def history(self) -> Iterator[HistoryEntry]:
-        """The entries, newest first."""
-        entry = self.production
-        while entry:
-            yield entry
-            if not entry.previous:
-                return
-            name = f"history/{entry.previous}.json"
-            entry = HistoryEntry.parse(self.location.read(name) or b"", f"{self.location.uri}/{name}")
+        """The entries that can be read, newest first."""
+        return (entry for entry in self.versions() if isinstance(entry, HistoryEntry))
+
+    def base(self) -> InputEntry | None:
+        """The model that the first promotion beat, if that is known."""
+        if self.production and self.production.base:
+            return self.production.base
+        for entry in reversed(list(self.history())):  # Format 1 may lack it, and `gc` may have removed the evaluation.
+            with contextlib.suppress(InputError):
+                if entry.version == 1 and (evaluation := Artifact.at(entry.evaluation or "")):
+                    return evaluation.input("baseline")
+                if (model := Artifact.at(entry.artifact)) and "model" in model.manifest.inputs:
+                    return list(descent(model.input("model")))[-1]
+        return None
+
+    def version_zero(self) -> HistoryEntry | None:
+        """The base model, as an entry to roll back to."""
+        if (base := self.base()) is None:
+            return None
+        model, commit = model_folder_of(base), base.content.partition("revision:")[2]
+        return HistoryEntry(
+            version=0,
+            action="rollback",
+            model=model,
+            artifact=f"{model}@{commit}" if commit else base.uri,
+            content=base.content,
+            evaluation=None,
+            win_rate=None,
+            card=f"{self.location.uri}/{_BASE_CARD}",
+            recipe=self.recipe(list(self.history())[-1]),
+            name="base",
+            previous=None,
+        )
 
     def recipe(self, entry: HistoryEntry | None = None) -> str | None:
         """The name of the recipe that an entry's model belongs to, by default of the one in production."""
@@ -77,9 +117,12 @@ class Registry:
         return self._recipe_of(run) if run else None
 
     def is_example(self, entry: HistoryEntry) -> bool:
-        """Whether the model, and all that it comes from, was trained on built-in data alone."""
-        sources = data_sources(model) if (model := Artifact.at(entry.artifact)) else iter(())
-        return scheme(next(sources, "")) == "builtin" and all(scheme(uri) == "builtin" for uri in sources)
+        """Whether the model, and all that it comes from, is known to have been trained on built-in data alone."""
+        try:
+            sources = data_sources(model) if (model := Artifact.at(entry.artifact)) else iter(())
+            return scheme(next(sources, "")) == "builtin" and all(scheme(uri) == "builtin" for uri in sources)
+        except Damaged:
+            return False
 
     def promotion_by(self, run: str | None) -> HistoryEntry | None:
         return next((entry for entry in self.history() if run and entry.run == run), None)
@@ -90,18 +133,15 @@ class Registry:
 
     def withdrawn(self) -> set[str]:
         """The contents of the models that were rolled back, and not restored since."""
-        withdrawn: set[str] = set()
-        line: list[str] = []  # Models in the order of their promotion. A rollback to one withdraws all after it.
-        for entry in reversed(list(self.history())):
-            if entry.action == "rollback":
-                place = len(line) - 1 - line[::-1].index(entry.content)
-                withdrawn = (withdrawn | set(line[place:])) - {entry.content}
-            else:
-                line.append(entry.content)
-        return withdrawn
+        return withdrawn_after(reversed(self.versions()))
 
-    def promote(self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None) -> HistoryEntry | None:
-        """Put an evaluation's candidate into production, unless production has changed since `reload`."""
+    def promote(
+        self, evaluation: Artifact, card: Callable[[int], str], run: str | None = None, **decision: Any
+    ) -> HistoryEntry | None:
+        """Put an evaluation's candidate into production, unless production has changed since `reload`.
+
+        `decision` has the entry's fields on a person's part in it.
+        """
         self.location.require_atomic_swap()
         candidate = evaluation.input("model")
         name = self._next_name()
@@ -117,35 +157,26 @@ class Registry:
             win_rate=evaluation.metrics["win_rate"],
             card=f"{self.location.uri}/cards/{name}.md",
             run=run,
-            recipe=self._recipe_of(run) if run else self.recipe(),
+            recipe=(run and self._recipe_of(run)) or self.recipe(),
+            base=self.base() if self.production else evaluation.input("baseline"),
+            **decision,
         )
         if entry is None:
             self.location.delete([f"cards/{name}.md"])
         return entry
 
-    def rollback(self, to: int | None = None) -> HistoryEntry:
-        """Go back to a version, by default the newest earlier one that was not itself rolled back."""
-        unwanted = {self.require_production().content, *(self.withdrawn() if to is None else ())}
-        target = next((e for e in self.history() if e.content not in unwanted and to in (None, e.version)), None)
-        if target is None:
-            which = "an earlier model" if to is None else f"a version {to} that differs from production"
-            raise InputError(f"{self.location.uri} does not hold {which}. `rlhf history` shows what it holds.")
-        ours, theirs = self.recipe(), self.recipe(target)
-        if to is None and ours and theirs and ours != theirs:
-            raise InputError(
-                f"The model before, version {target.version}, is of the recipe {theirs}, and production is of {ours}. "
-                f"To serve it all the same, give --to {target.version}."
-            )
-        if to is None and self.is_example(target) and not self.is_example(self.require_production()):
-            raise InputError(
-                f"The model before, version {target.version}, was trained only on built-in example data. "
-                f"To serve it all the same, give --to {target.version}."
-            )
-        if target.model == f"{target.artifact}/model" and Artifact.at(target.artifact) is None:
-            raise InputError(f"The model of version {target.version} is no longer at {target.artifact}.")
+    def restore(self, target: HistoryEntry) -> HistoryEntry:
+        """Put an earlier entry's model back into production."""
         self.location.require_atomic_swap()
+        if target.version == 0:
+            card = f"# The base model\n\n`{target.artifact}` is the model that the first promotion beat.\n"
+            self.location.write(_BASE_CARD, card.encode())
+            with contextlib.suppress(InputError):  # Its root may be one that these keys can only read.
+                self._protect_from_gc(target.artifact)
         kept = target.model_dump(include={"model", "artifact", "content", "evaluation", "win_rate", "card"})
-        entry = self._advance(self._next_name(), action="rollback", recipe=theirs, **kept)
+        entry = self._advance(
+            self._next_name(), action="rollback", recipe=self.recipe(target), base=self.base(), **kept
+        )
         if entry is None:
             raise RlhfError("Production changed during the rollback, which did nothing. Look at `rlhf history`.")
         return entry
@@ -155,12 +186,12 @@ class Registry:
         if artifact := Artifact.at(model):
             path = f"{artifact.manifest.stage}/{artifact.manifest.fingerprint}"
             home = artifact.uri.removesuffix(f"/{path}")
-            if home not in (artifact.uri, self.root.uri):
+            if home != artifact.uri and not is_same_place(home, self.root.uri):
                 note = f"{artifact.uri} was promoted in {self.root.uri}. Delete this file to let it go.\n"
                 (locate(home) / SERVED_ELSEWHERE).write(path, note.encode())
 
     def _recipe_of(self, run: str) -> str | None:
-        return Run(self.root / "runs" / run.rpartition("/")[2]).recipe()
+        return PastRun(self.root, run.rpartition("/")[2]).recipe()
 
     def _next_version(self) -> int:
         return self.production.version + 1 if self.production else 1
@@ -171,18 +202,23 @@ class Registry:
     def _advance(self, name: str, **fields: Any) -> HistoryEntry | None:
         previous = self.production.name if self.production else None
         entry = HistoryEntry(version=self._next_version(), name=name, previous=previous, **fields)
+        entry.withdrawals = sorted(withdrawn_after([*reversed(self.versions()), entry]))
+        if self._stored and self._seen and self.location.read(f"history/{previous}.json") != self._seen:
+            self.location.write(f"history/{previous}.json", self._seen)  # The only whole copy is about to go.
         self.location.write(f"history/{name}.json", entry.encode())
         unanswered = None
         try:
             if self.location.swap(PRODUCTION, self._seen, entry.encode()):
-                self._seen, self.production = entry.encode(), entry
+                self._versions = [entry, *self.versions()]
+                self._seen, self._stored, self.production, self.fault = entry.encode(), entry, entry, None
                 return entry
         except RlhfError as error:
             unanswered = error
         # The answer to a write can be lost, and its retry refused, so the history is what tells who won.
         try:
             self.reload()
-            if any(each.name == name for each in islice(self.history(), self._next_version() - entry.version)):
+            since = islice(walk(self.root, self._stored), max(0, self._next_version() - entry.version))
+            if any(isinstance(each, HistoryEntry) and each.name == name for each in since):
                 return entry
         except RlhfError as error:
             raise RlhfError(

@@ -2,23 +2,27 @@
 
 import re
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.store.damage import read_if_whole
 from kfp_rlhf.trainer.store.location import Location, locate
 from kfp_rlhf.trainer.store.manifest import Versioned
+from kfp_rlhf.trainer.store.moves import Move
 
-Outcome = Literal["promoted", "rejected", "unchanged", "finished", "failed"]
+R = TypeVar("R", bound=Versioned)
+
+Outcome = Literal["promoted", "held", "rejected", "unchanged", "finished", "failed"]
 
 PLAN = "plan.json"
 RESULT = "result.json"
 REPORT = "report.html"
 SNAPSHOTS = "snapshots"
 SNAPSHOT_SUFFIX = ".snapshot"
-_LATEST = "latest.json"
-_UNFINISHED = "unfinished.json"
+LATEST = "latest.json"
+UNFINISHED = "unfinished.json"
 
 
 class HeldoutNeed(BaseModel):
@@ -37,6 +41,7 @@ class Plan(Versioned):
     from_production: list[str] | None = None  # The inputs that are `production`, as STEP.SETTING.
     pins: dict[str, str] = {}  # For each input on the hub, the address of the commit that the run reads.
     heldout_needs: list[HeldoutNeed] = []
+    needs_approval: bool = False  # Whether a candidate that passes is held.
     repeats: "Result | None" = None  # An earlier run, if every step would give what it gave then.
 
 
@@ -48,6 +53,7 @@ class StepRecord(Versioned):
     reused: bool = False
     reasons: list[str] = []  # A gate's, for refusing.
     version: int | None = None  # In the registry, after a promotion.
+    held: bool = False  # Whether the candidate waits for approval.
     settled: bool = True  # False when the same run could end otherwise next time.
     error: str | None = None
     exit_code: int = 0
@@ -77,16 +83,27 @@ class Result(Versioned):
         """What `rlhf run --json` prints, and a webhook gets."""
         return self.model_dump(mode="json", exclude={"format_version", "exit_code", "settled"})
 
+    def under(self, root: Location) -> "Result":
+        """The result with the addresses that hold in this root."""
+        move = _move_of(next((stage.uri for stage in self.stages.values()), ""), root)
+        stages = {step: StageResult(uri=move(each.uri), reused=each.reused) for step, each in self.stages.items()}
+        moved = {"stages": stages, "model": move.optional(self.model), "report": move.optional(self.report)}
+        return self.model_copy(update=moved)
+
 
 class Run:
     def __init__(self, location: Location) -> None:
         self.location = location
 
-    @classmethod
-    def of(cls, root: str, run_id: str) -> Self:
+    @staticmethod
+    def of(root: str, run_id: str) -> "Run":
         if not re.fullmatch(r"\w[\w.-]*", run_id):
             raise InputError(f"'{run_id}' cannot name a run's folder.")
-        return cls(locate(root) / "runs" / run_id)
+        return Run(locate(root) / "runs" / run_id)
+
+    @property
+    def id(self) -> str:
+        return self.location.uri.rpartition("/")[2]
 
     def begin(self, plan: Plan) -> None:
         self.location.write(PLAN, plan.encode())
@@ -97,42 +114,88 @@ class Run:
         return result.name if result else plan.recipe if plan else None
 
     def plan(self) -> Plan | None:
-        return Plan.read(self.location, PLAN)
+        return self._read(Plan, PLAN)
 
     def record(self, step: str, record: StepRecord) -> None:
         self.location.delete([RESULT])  # KFP and Argo can retry a run that has ended, from the step that failed.
         self.location.write(f"steps/{step}.json", record.encode())
 
     def records(self) -> dict[str, StepRecord]:
-        found = {name: StepRecord.read(self.location / "steps", name) for name in (self.location / "steps").names()}
+        names = [name for name in (self.location / "steps").names() if name.endswith(".json")]  # Not a write's draft.
+        found = {name: self._read(StepRecord, f"steps/{name}") for name in names}
         return {name.removesuffix(".json"): record for name, record in found.items() if record}
 
     def result(self) -> Result | None:
-        return Result.read(self.location, RESULT)
+        return self._read(Result, RESULT)
 
     def end(self, root: Location, result: Result) -> None:
         self.location.write(RESULT, result.encode())
         if result.outcome != "failed":
-            (root / "runs").write(_LATEST, result.encode())
+            (root / "runs").write(LATEST, result.encode())
         if result.exit_code in (0, InputError.exit_code) and kept_pins(root):  # A newer commit may mend bad input.
-            (root / "runs").delete([_UNFINISHED])
+            (root / "runs").delete([UNFINISHED])
+
+    def _read(self, kind: type[R], name: str) -> R | None:
+        return kind.read(self.location, name)
+
+
+class PastRun(Run):
+    """A run as others read it: its root may have moved since, and a record that is damaged is left out."""
+
+    def __init__(self, root: Location, run_id: str) -> None:
+        super().__init__(root / "runs" / run_id)
+        self.root = root
+
+    def has_ended(self) -> bool:
+        return self.location.read(RESULT) is not None
+
+    def result(self) -> Result | None:
+        result = super().result()
+        return result and result.under(self.root)
+
+    def records(self) -> dict[str, StepRecord]:
+        records = super().records()
+        for record in records.values():
+            record.uri = record.uri and _move_of(record.uri, self.root)(record.uri)
+        return records
+
+    def _read(self, kind: type[R], name: str) -> R | None:
+        return read_if_whole(kind, self.location, name)
 
 
 def keep_pins(root: Location, plan: Plan) -> None:
     """Until a run ends, those after it resume with its commits, though the hub has newer ones."""
     if plan.pins:
-        (root / "runs").write(_UNFINISHED, plan.encode())
+        (root / "runs").write(UNFINISHED, plan.encode())
 
 
 def kept_pins(root: Location) -> dict[str, str]:
-    plan = Plan.read(root / "runs", _UNFINISHED)
+    plan = read_if_whole(Plan, root / "runs", UNFINISHED)
     return plan.pins if plan else {}
 
 
 def last_finished(root: Location) -> Result | None:
-    return Result.read(root / "runs", _LATEST)
+    """The result of the last run that did not fail."""
+    if latest := read_if_whole(Result, root / "runs", LATEST):
+        return latest.under(root)
+    if (root / "runs").read(LATEST) is None:
+        return None
+    results = [result for run in all_runs(root) if (result := run.result()) and result.outcome != "failed"]
+    return max(reversed(results), key=lambda result: result.at, default=None)
 
 
-def all_runs(root: Location) -> list[Run]:
+def run_that_worked(root: Location, result: Result | None) -> Result | None:
+    """The result itself, or for an `unchanged` run that of the run which it repeats."""
+    while result and (plan := PastRun(root, result.run).plan()) and plan.repeats:
+        result = plan.repeats.under(root)
+    return result
+
+
+def all_runs(root: Location) -> list[PastRun]:
     ids = {name.partition("/")[0] for name in (root / "runs").names() if "/" in name}
-    return [Run(root / "runs" / run_id) for run_id in sorted(ids)]
+    return [PastRun(root, run_id) for run_id in sorted(ids)]
+
+
+def _move_of(output: str, root: Location) -> Move:
+    """A step's output is at ROOT/STAGE/FINGERPRINT, which tells where the root was."""
+    return Move(output.rsplit("/", 2)[0], root.uri)

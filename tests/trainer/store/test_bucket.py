@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kfp_rlhf.components.release.rollback import rollback
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
@@ -88,7 +89,7 @@ def test_racing_promotions_have_one_winner_however_the_server_wants_an_etag(prox
     writes = [each for each in proxy.requests if each.method == "PUT" and each.path.endswith("production.json")]
     assert {"If-Match"} not in map(ETAG_RULES[rule], writes)
     assert (met.is_set(), winner.version, Registry(locate(s3)).production) == (True, 3, winner)
-    assert Registry(locate(s3)).rollback().artifact.endswith("/second")
+    assert rollback(locate(s3)).entry.artifact.endswith("/second")
 
 
 def test_a_large_file_is_published_and_fetched_where_quotes_are_refused(proxy, s3):
@@ -243,7 +244,7 @@ def test_a_bucket_with_object_lock_takes_artifacts_and_promotions(locked, monkey
     location.delete(location.names())
     publish_big(locked)  # Over the markers of deleted files.
     assert [promote(locked, name).version for name in ("first", "second")] == [1, 2]
-    assert Registry(locate(locked)).rollback().version == 3
+    assert rollback(locate(locked)).entry.version == 3
 
 
 @pytest.mark.slow

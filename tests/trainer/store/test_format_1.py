@@ -47,12 +47,12 @@ def test_a_run_resumes_from_the_checkpoint(reward_model, tmp_path):
     assert resumed.rows("steps.jsonl") == made.rows("steps.jsonl")
 
 
-def test_the_registry_opens():
+def test_the_registry_opens_with_the_addresses_of_its_new_place():
     registry = Registry(locate(str(ROOT)))
     assert [(entry.version, entry.action, entry.model) for entry in registry.history()] == [
-        (3, "rollback", "s3://tests/format-1/ppo/tuned/model"),
-        (2, "promote", "s3://tests/format-1/sft/other/model"),
-        (1, "promote", "s3://tests/format-1/ppo/tuned/model"),
+        (3, "rollback", f"{ROOT}/ppo/tuned/model"),
+        (2, "promote", f"{ROOT}/sft/other/model"),
+        (1, "promote", f"{ROOT}/ppo/tuned/model"),
     ]
     assert registry.production.content == f"sha256:{Artifact.open(TUNED).content('model/')}"
 

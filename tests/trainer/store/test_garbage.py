@@ -1,6 +1,9 @@
 import errno
+import itertools
 import os
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
@@ -232,3 +235,27 @@ def test_a_run_that_is_retried_after_it_ended_is_running_again(tmp_path):
     run.end(Folder(tmp_path), Result(name="", run="1", outcome="failed"))
     run.record("ppo", record)
     assert garbage(str(tmp_path)) == {}
+
+
+def test_a_base_model_in_the_root_stays_for_the_last_rollback(tmp_path):
+    root = str(tmp_path)
+    line = [model(root, name) for name in ("base", "first", "second", "third")]
+    for baseline, candidate in itertools.pairwise(line):
+        promote(locate(root), [evaluation(root, candidate, baseline)])
+    assert [path for path in garbage(root) if path.startswith("sft/")] == ["sft/first"]
+
+
+def test_a_disk_with_no_byte_and_no_inode_left_is_freed(tmp_path):
+    model(str(tmp_path / "made"), "old").location.write("checkpoints/step-00000001/state.json", b"{}")
+    (tmp_path / "disk").mkdir()
+    mount = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    tmpfs = "mount -t tmpfs -o size=256k,nr_inodes=40 none disk"
+    if not shutil.which("unshare") or subprocess.run([*mount, tmpfs], cwd=tmp_path, check=False).returncode:
+        pytest.skip("it needs a mount namespace")
+    script = f"""{tmpfs}; cp -r made disk/root
+        if cat /dev/zero > disk/fill; then exit 9; fi
+        n=0; while touch disk/$n; do n=$((n + 1)); done
+        {sys.executable} -m kfp_rlhf.pipelines gc --root disk/root --min-age-days 0 --delete >&2
+        find disk/root -type f; echo room > disk/new; cat disk/new"""
+    ended = subprocess.run([*mount, script], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert ended.stdout == "room\n", ended.stderr
