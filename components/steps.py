@@ -11,7 +11,8 @@ from kfp_rlhf.components.release import promotion
 from kfp_rlhf.components.summary import markdown, numbers_in, stage_summary
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
-from kfp_rlhf.trainer.evaluation.gates import require_heldout, reward_gate, reward_metrics
+from kfp_rlhf.trainer.evaluation.checks import reasons_of
+from kfp_rlhf.trainer.evaluation.gates import require_heldout, reward_checks, reward_metrics
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import Artifact, Plan, Run, StepRecord, locate
@@ -83,8 +84,9 @@ def _stage(stage: str, root: str, settings: Values, inputs: Values, record: Reco
 
 def _gate(reward_model: str, settings: Values, record: Recorder) -> Outputs:
     limits = RewardGateSettings.parse(settings, REWARD_GATE)
-    reasons = reward_gate(reward_metrics(reward_model), limits)
-    record(reasons=reasons, done=True)
+    checks = reward_checks(reward_metrics(reward_model), limits)
+    reasons = reasons_of(checks)
+    record(reasons=reasons, checks=[check._asdict() for check in checks], done=True)
     sentences = ["The reward model is refused." if reasons else "The reward model passes its gate.", *reasons]
     log.info(" ".join(sentences))
     return Outputs({OUTPUT: NO if reasons else YES}, {"summary": "\n\n".join(map(markdown, sentences))})

@@ -1,11 +1,20 @@
 """Artifacts with real manifests and a few bytes for weights, for testing what only reads manifests."""
 
+import copy
+import functools
+
+from kfp_rlhf.trainer.evaluation.checks import Check
+from kfp_rlhf.trainer.evaluation.statistics import Outcomes
+from kfp_rlhf.trainer.store import SAMPLES
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest
 from kfp_rlhf.trainer.store.output import Output
 from kfp_rlhf.trainer.store.scratch import scratch_folder
+from tests.samples import gate, samples
 
 BASE = InputEntry(uri="org/base", content="revision:1")
+_FAILED = Check.of("Its harm", 1, "at most", 0)
+REFUSAL = _FAILED.reason
 
 
 def entry(item):
@@ -34,11 +43,22 @@ def model(root, name, stage="sft", **inputs):
     return output(root, stage, name, **{"model": BASE, **inputs}).publish(folder_with("model/weights", name), metrics)
 
 
-def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, reasons=(), name=None):
-    side = {"score": 1.0, "response_length": 5, "stop_rate": 1.0}
-    metrics = {"win_rate": win_rate, "win_rate_interval": [0.6, 1], "prompts": 50, "kl": 1.0}
-    metrics |= {"candidate": side, "baseline": side, "passed": not reasons, "reasons": list(reasons)}
+def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, refused=False, name=None, prompts=1000):
+    """One that is refused has the reason `REFUSAL`."""
+    outcomes = Outcomes(prompts, win_rate * prompts, (1 - win_rate) * prompts)._asdict()
+    metrics = copy.deepcopy(_passing()) | {
+        "win_rate": win_rate,
+        "outcomes": dict.fromkeys(("raw", "length_controlled"), outcomes),
+    }
+    if refused:
+        metrics["checks"].append(_FAILED._asdict())
+        metrics |= {"passed": False, "reasons": [REFUSAL]}
     name = name or f"{candidate.manifest.fingerprint}-{entry(baseline).content[-6:].replace(':', '')}"
     return output(root, "evaluate", name, model=candidate, baseline=baseline, judge=judge).publish(
-        scratch_folder(), metrics
+        folder_with(SAMPLES, ""), metrics
     )
+
+
+@functools.cache
+def _passing():
+    return gate(samples(count=20))

@@ -9,6 +9,7 @@ from kfp_rlhf.components.release.weights import require_whole
 from kfp_rlhf.components.summary import markdown
 from kfp_rlhf.trainer.config import ArtifactType
 from kfp_rlhf.trainer.errors import InputError, prefixed
+from kfp_rlhf.trainer.evaluation.promotion_gate import reasons_among
 from kfp_rlhf.trainer.store import Artifact, HistoryEntry, Location, Registry, Run
 from kfp_rlhf.trainer.store.held import HELD, Held
 from kfp_rlhf.trainer.store.lineage import candidate_name, descent
@@ -58,7 +59,7 @@ def promote(
         return Decision(candidates[0][0], reasons=[_WITHDRAWN])
 
     eligible = [own for own in candidates if not _obstacles(own, registry)]
-    passed = [own for own in eligible if not _refusals(own)]
+    passed = [own for own in eligible if not _refusals(own, len(candidates))]
     if run and not approval:
         _let_go([own for own in eligible if own not in passed], registry)
     if not (chosen := passed or (eligible if approval and approval.overrule else [])):
@@ -68,7 +69,7 @@ def promote(
         require_whole(best[0].input("model").uri, best[0].input("model").content)
     if hold and run:
         return Decision(best[0], held=_hold(best, registry, run))
-    entry = _put_into_production(best, registry, run, approval)
+    entry = _put_into_production(best, _refusals(best, len(candidates)), registry, run, approval)
     return Decision(best[0], entry) if entry else Decision(best[0], reasons=[_OVERTAKEN], settled=False)
 
 
@@ -93,9 +94,9 @@ def _strength(evaluation: Artifact) -> tuple[float, float]:
     return metrics["win_rate"] or 0.0, metrics["candidate"]["score"] or 0.0
 
 
-def _refusals(evaluations: Sequence[Artifact]) -> list[str]:
+def _refusals(evaluations: Sequence[Artifact], candidates: int) -> list[str]:
     """The gates' reasons against the one candidate of these evaluations. A person may overrule them."""
-    return list(dict.fromkeys(reason for each in evaluations for reason in each.metrics["reasons"]))
+    return list(dict.fromkeys(reason for each in evaluations for reason in reasons_among(each.metrics, candidates)))
 
 
 def _obstacles(evaluations: Sequence[Artifact], registry: Registry) -> list[str]:
@@ -116,7 +117,9 @@ def _refused(candidates: list[list[Artifact]], registry: Registry, run: Run | No
     for own in candidates:
         obstacles = _obstacles(own, registry)
         settled = settled and _OVERTAKEN not in obstacles
-        objections = obstacles if obstacles and _OVERTAKEN not in obstacles else [*_refusals(own), *obstacles]
+        objections = (
+            obstacles if obstacles and _OVERTAKEN not in obstacles else [*_refusals(own, len(candidates)), *obstacles]
+        )
         name = f"The {candidate_name(own[0], steps)} model: " if len(candidates) > 1 else ""
         reasons += [name + reason for reason in objections]
     return Decision(candidates[0][0], reasons=reasons, settled=settled)
@@ -142,11 +145,11 @@ def _let_go(refused: list[list[Artifact]], registry: Registry) -> None:
 
 
 def _put_into_production(
-    evaluations: list[Artifact], registry: Registry, run: Run | None, approval: Approval | None
+    evaluations: list[Artifact], refusals: list[str], registry: Registry, run: Run | None, approval: Approval | None
 ) -> HistoryEntry | None:
     decision: dict[str, Any] = {"approved_by": approval.user} if approval else {}
     note = ""
-    if approval and (refusals := _refusals(evaluations)):
+    if approval and refusals:
         decision |= {"overrule_reason": approval.overrule, "overruled": refusals}
         lines = [f"{approval.user} promoted it against its gates: {approval.overrule}", *refusals]
         note = "\n## Overruled\n\n" + "\n\n".join(map(markdown, lines)) + "\n"

@@ -8,16 +8,17 @@ import jinja2
 from kfp_rlhf.components.summary import SAME_JUDGE, evenly_spaced, formatted
 from kfp_rlhf.pipelines.report import charts
 from kfp_rlhf.pipelines.report.charts import Chart, chart
-from kfp_rlhf.pipelines.report.gate import gate_report
+from kfp_rlhf.pipelines.report.gate import gate_report, in_order
 from kfp_rlhf.trainer.config import KINDS, STAGES, ArtifactType, Metrics
-from kfp_rlhf.trainer.store import DROPPED, SAMPLES, STEPS, Artifact, Result, from_json_lines
+from kfp_rlhf.trainer.evaluation.checks import Check
+from kfp_rlhf.trainer.store import DROPPED, SAMPLES, STEPS, Artifact, Result, StepRecord, from_json_lines
 from kfp_rlhf.trainer.store.lineage import candidate_name, judge_was_optimised
 
 _REPLIES_SHOWN = 12
 _DROPPED_SHOWN = 10
 
 
-def render_report(result: Result) -> str:
+def render_report(result: Result, records: Mapping[str, StepRecord]) -> str:
     artifacts = {step: Artifact.open(stage.uri) for step, stage in result.stages.items()}
     metrics = {step: artifact.metrics for step, artifact in artifacts.items()}
     steps: dict[str | None, str] = {artifact.uri: step for step, artifact in artifacts.items()}
@@ -35,6 +36,9 @@ def render_report(result: Result) -> str:
         headlines={step: each.headline for step, each in artifacts.items()},
         suffixes={step: _suffix(step, each) for step, each in artifacts.items()},
         gates={step: gate_report(evaluations[step], candidates) for step in chosen_first},
+        reward_gates={
+            step: in_order([Check(**c) for c in each.checks]) for step, each in records.items() if each.checks
+        },
         candidate_of={step: candidate_name(each, steps) for step, each in evaluations.items()},
         comparisons=_comparisons(evaluations, steps),
         same_judge=SAME_JUDGE if any(map(judge_was_optimised, evaluations.values())) else None,

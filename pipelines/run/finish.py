@@ -33,7 +33,7 @@ def finish(name: str, root: str, run_id: str, webhook: str | None) -> tuple[Resu
 def _write_report(run: Run, result: Result) -> str:
     """A report that cannot be made does not change what the run did."""
     try:
-        page = render_report(result)
+        page = render_report(result, run.records())
         run.location.write(REPORT, page.encode(errors="replace"))
     except Exception as error:
         log.info(f"The run has no report: {type(error).__name__}: {first_line(error)}.")

@@ -1,6 +1,7 @@
 """Tells a webhook how a run ended."""
 
 import os
+import re
 import threading
 from concurrent.futures import Future
 from typing import Any
@@ -19,6 +20,7 @@ WEBHOOK_VARIABLE = "RLHF_WEBHOOK"
 _PAUSES = (1, 4)  # The seconds before each retry.
 _SECONDS_A_TRY = 20.0
 _MOST_REDIRECTS = 5
+_SLICE_VALUE = re.compile(r"(In the slice [^=]*=).*(?=: )", re.DOTALL)  # It is a row's text.
 
 
 def notify(result: Result, webhook: str | None, finish_failed: bool = False) -> None:
@@ -34,8 +36,8 @@ def notify(result: Result, webhook: str | None, finish_failed: bool = False) -> 
 
 
 def _notice(result: Result, finish_failed: bool) -> dict[str, Any]:
-    """The body to send. It has a gate's reasons but no error's text, which may quote a row, a reply or a name."""
-    reasons = result.reasons
+    """The body to send. It has a gate's reasons but no slice's value, and no error's text, which may quote a row."""
+    reasons = [_SLICE_VALUE.sub(r"\1", reason) for reason in result.reasons]
     if result.failed_step or finish_failed:
         step = f"The step {result.failed_step} failed with exit code {result.exit_code}."
         reasons = [f"{step} The {'report' if result.report else 'log'} has the cause."] if result.failed_step else []

@@ -12,7 +12,7 @@ from kfp_rlhf.pipelines.run.preflight import Found
 from kfp_rlhf.trainer.config import ArtifactType, StageSettings
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import reward_gate, reward_metrics
-from kfp_rlhf.trainer.evaluation.replay import is_current
+from kfp_rlhf.trainer.evaluation.replay import has_other_limits, is_current
 from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import Artifact, Location, Plan, Registry, Result
@@ -50,7 +50,9 @@ def repeated_run(recipe: Recipe, root: Location, found: Found) -> Result | None:
                 return None
             if jobs[name].output.location.uri != earlier.uri:
                 return None
-    return last if _judges_agree(jobs, requests, registry) else None
+    if any(registry.cites(job.output.location.uri) for job in jobs.values()):
+        return last  # A promotion has left the gate nothing to decide.
+    return last if all(_verdict_stands(job, requests[name]) for name, job in jobs.items()) else None
 
 
 def _hold_stands(held: Result, recipe: Recipe, registry: Registry) -> bool:
@@ -80,14 +82,9 @@ def _inputs_as_then(step: str, earlier: Artifact, recipe: Recipe, plan: Plan, re
     return {"base": base, **inputs} if had_base and recipe.model and recipe.promotes else inputs
 
 
-def _judges_agree(jobs: dict[str, Job[StageSettings]], requests: dict[str, Request], registry: Registry) -> bool:
-    """A judge that is a function must still give its scores, unless a promotion has left it nothing to decide."""
-    outputs = {name: job.output.location.uri for name, job in jobs.items()}
-    judges = {name: job.function_judge for name, job in jobs.items() if job.function_judge}
-    if judges and any(map(registry.cites, outputs.values())):
-        return True
-    return all(
-        # On a cluster, only the job can call the function.
-        requests[name].launch.launcher == "local" and is_current(Artifact.open(outputs[name]), load_function(judge))
-        for name, judge in judges.items()
-    )
+def _verdict_stands(job: Job[StageSettings], request: Request) -> bool:
+    """A gate's limits are not in the fingerprint, and nor is all that a judge function reads."""
+    if has_other_limits(artifact := Artifact.open(job.output.location.uri), job):
+        return False
+    judge = job.function_judge  # On a cluster, only the job can call it.
+    return not judge or (request.launch.launcher == "local" and is_current(artifact, load_function(judge)))

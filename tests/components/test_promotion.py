@@ -14,6 +14,7 @@ from kfp_rlhf.trainer.store.folder import Folder
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.registry import Registry
 from kfp_rlhf.trainer.store.runs import Run
+from tests import artifacts
 from tests.artifacts import BASE, evaluation, model
 from tests.s3_server import minio
 
@@ -45,17 +46,31 @@ def test_a_server_finds_the_model_and_its_card_in_one_file(place):
 
 
 def test_the_best_candidate_that_passed_wins(root):
-    rates = {"passed": (0.7, ()), "better": (0.8, ()), "best-but-long": (0.9, ["Too long."])}
+    rates = {"passed": (0.7, False), "better": (0.8, False), "best-but-long": (0.9, True)}
     candidates = [
-        evaluation(root, model(root, name), win_rate=rate, reasons=why) for name, (rate, why) in rates.items()
+        evaluation(root, model(root, name), win_rate=rate, refused=why) for name, (rate, why) in rates.items()
     ]
     assert promote(locate(root), candidates).entry.model.endswith("/better/model")
 
 
+def test_a_narrow_win_that_is_enough_for_one_candidate_is_not_for_one_of_three(root):
+    candidates = [evaluation(root, model(root, name), win_rate=0.61, prompts=100) for name in "abc"]
+    assert "The interval is wider, for 3 candidates." in promote(locate(root), candidates).reasons[0]
+    assert promote(locate(root), candidates[:1]).entry
+
+
+def test_an_evaluation_by_the_gate_of_format_1_promotes_nothing(root):
+    like = evaluation(root, candidate := model(root, "new"))
+    metrics = {name: like.metrics[name] for name in ("win_rate", "candidate", "passed", "reasons")}
+    old = artifacts.output(root, "evaluate", "old", model=candidate, baseline=artifacts.BASE)
+    [reason] = promote(locate(root), [old.publish(artifacts.folder_with("samples.jsonl", ""), metrics)]).reasons
+    assert reason.endswith("Evaluate again.")
+
+
 def test_a_candidate_that_failed_leaves_production_alone(root):
     [first] = promote_in_turn(root, "first")
-    decision = promote(locate(root), [evaluation(root, model(root, "worse"), first, reasons=["It lost."])])
-    assert (decision.entry, decision.reasons, decision.settled) == (None, ["It lost."], True)
+    decision = promote(locate(root), [evaluation(root, model(root, "worse"), first, refused=True)])
+    assert (decision.entry, decision.reasons, decision.settled) == (None, [artifacts.REFUSAL], True)
     assert production(root)["artifact"] == first.uri
 
 

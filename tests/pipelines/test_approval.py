@@ -24,13 +24,13 @@ reward_gate: false
 sft: {data: builtin://smoke/instructions.jsonl}
 evaluate: {judge: ./reward/judge, data: builtin://smoke/preferences.jsonl}
 """
-AUTO, LOST = "approval=auto", "It lost."
+AUTO, LOST = "approval=auto", artifacts.REFUSAL
 
 
 class Team:
     def __init__(self, folder, rlhf):
         self.folder, self.rlhf, self.root = folder, rlhf, folder / "root"
-        self.refusals, self.made, self.ids = [], [], map(str, itertools.count())
+        self.refuses, self.made, self.ids = False, [], map(str, itertools.count())
         (folder / "desk.yaml").write_text(RECIPE)
         config = json.dumps({"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "LABEL_0"}})
         judge = artifacts.output(str(folder), "reward", "judge", model=artifacts.BASE)
@@ -45,7 +45,7 @@ class Team:
         (files / "model/config.json").write_text("{}")
         (files / STEPS).touch()
         if job.settings.stage == "evaluate":
-            like, files = artifacts.evaluation(scrap, like, reasons=self.refusals), artifacts.folder_with(SAMPLES, "")
+            like, files = artifacts.evaluation(scrap, like, refused=self.refuses), artifacts.folder_with(SAMPLES, "")
         return job.output.publish(files, like.metrics | {"seconds": 1}), False
 
     def __call__(self, *arguments):
@@ -98,7 +98,7 @@ def test_a_run_that_lost_its_plan_does_not_skip_the_approval(team):
 def test_it_outlasts_an_unchanged_run_a_rejected_one_and_gc(team):
     held, again = team.run(1), team.run(1)
     assert (again["outcome"], f"`rlhf approve {held['run']}`" in again["reasons"][1]) == ("unchanged", True)
-    team.refusals = [LOST]
+    team.refuses = True
     assert team.run(2)["outcome"] == "rejected"
     assert find_garbage(locate(str(team.root)), 1, -1) == []
     assert team("approve", "--json").json["production"]["model"] == held["model"]
@@ -113,7 +113,7 @@ def test_a_later_candidate_replaces_it_and_is_not_approved_in_its_name(team):
 
 def test_a_later_refusal_of_the_same_candidate_ends_the_wait(team):
     team.run(1)
-    team.refusals = [LOST]
+    team.refuses = True
     assert team.run(1, "evaluate.seed=5")["outcome"] == "rejected"
     assert (team("approve").code, team.served()) == (2, None)
 
@@ -154,7 +154,7 @@ def test_approval_takes_only_its_two_words(team):
 
 @pytest.mark.parametrize("command", ["approve", "promote"])
 def test_a_refusal_is_overruled_only_with_a_reason_and_the_history_keeps_both(team, command):
-    team.refusals = [LOST]
+    team.refuses = True
     rejected = team.run(1)
     team.run(1)
     words = [command, *(["--evaluation", rejected["stages"]["evaluate"]["uri"]] if command == "promote" else [])]

@@ -88,7 +88,7 @@ def test_a_promotion_counts_though_its_step_is_lost_and_the_report_and_the_webho
     run.begin(Plan(steps=["promote"]))
     run.record("start", StepRecord(done=True))
     promote(locate(root), [artifacts.evaluation(root, artifacts.model(root, "first"))], run)
-    monkeypatch.setattr("kfp_rlhf.pipelines.run.finish.render_report", lambda result: 1 / 0)
+    monkeypatch.setattr("kfp_rlhf.pipelines.run.finish.render_report", lambda *_: 1 / 0)
     monkeypatch.setattr("kfp_rlhf.pipelines.run.notify._PAUSES", (0,))
     assert call("finish", "notify.webhook=http://[bad") == "promoted"
     assert (last_finished(locate(root)).settled, run.result().version, run.result().report) == (True, 1, None)

@@ -38,5 +38,5 @@ class Check(NamedTuple):
         return f"{self.name} is {self.value:.4g}, and must be {self.test} {self.limit:.4g}. {self.note}".rstrip()
 
 
-def reasons(checks: list[Check]) -> list[str]:
+def reasons_of(checks: list[Check]) -> list[str]:
     return [check.reason for check in checks if check.verdict == FAILED]

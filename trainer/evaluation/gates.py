@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kfp_rlhf.trainer.config import ArtifactType, Metrics, RewardGateSettings
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.evaluation.checks import Check, reasons
+from kfp_rlhf.trainer.evaluation.checks import Check, reasons_of
 from kfp_rlhf.trainer.store import Artifact, HeldoutNeed
 
 MORE_DATA = "Add data, or raise heldout_fraction."
@@ -35,7 +35,7 @@ def reward_metrics(uri: str) -> Metrics:
 
 def reward_gate(metrics: Metrics, limits: RewardGateSettings) -> list[str]:
     """The reasons for refusing, of which a model that passes has none."""
-    return reasons(reward_checks(metrics, limits))
+    return reasons_of(reward_checks(metrics, limits))
 
 
 def reward_checks(metrics: Metrics, limits: RewardGateSettings) -> list[Check]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.promotion_gate import PromotionGateSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
-from kfp_rlhf.trainer.evaluation.checks import FAILED, NOT_CHECKED, OFF, PASSED, Check, reasons
+from kfp_rlhf.trainer.evaluation.checks import FAILED, NOT_CHECKED, OFF, PASSED, Check, reasons_of
 from kfp_rlhf.trainer.evaluation.degeneration import FAULTS
 from kfp_rlhf.trainer.evaluation.gates import MORE_DATA
 from kfp_rlhf.trainer.evaluation.harm import FINISHED, HarmChecks
@@ -61,7 +61,7 @@ def checks_among(metrics: Metrics, candidates: int) -> list[Check]:
 def reasons_among(metrics: Metrics, candidates: int) -> list[str]:
     refusing = [part for part in metrics.get("slices", ()) if part["reasons"]][:_SLICES_IN_REASONS]
     of_slices = [f"In the slice {part['name']}: {part['reasons'][0]}" for part in refusing]
-    return reasons(checks_among(metrics, candidates)) + of_slices
+    return reasons_of(checks_among(metrics, candidates)) + of_slices
 
 
 def slices(samples: Sequence[Sample], columns: Sequence[str]) -> dict[str, list[Sample]]:
@@ -163,7 +163,7 @@ def _of_slice(
         "prompts": len({sample["question"] for sample in part}),
         **{key: comparison[key] for key in ("win_rate", "win_rate_interval", "score_gain")},
         "checks": [check._asdict() for check in checks],
-        "reasons": reasons(checks),
+        "reasons": reasons_of(checks),
     }
 
 

@@ -106,7 +106,7 @@ class Job(Generic[S_co]):
             stage=settings.stage,
             stage_version=settings.version,
             fingerprint=fingerprint,
-            settings=settings.model_dump(mode="json") | _redacted_addresses(settings),
+            settings=settings.model_dump(mode="json") | _redacted_addresses(settings) | {"output": location.uri},
             inputs=inputs,
         )
         return cls(settings, models, sources, datasets, Output(location, manifest))

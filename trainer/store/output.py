@@ -52,13 +52,6 @@ def supersede(evaluation: Artifact) -> Location:
     return kept
 
 
-def remove_output(location: Location) -> None:
-    """Delete what a stage wrote here. If this dies halfway, what is left is an unfinished output."""
-    if manifest := publishing.decided(location) or Manifest.read(location, STARTED):
-        location.write(STARTED, manifest.encode())
-        _delete_in_order(location, (name for name in location.names() if is_ours(name, manifest)))
-
-
 def remove_checkpoints(location: Location) -> None:
     names = [name for name in location.names() if name.startswith(f"{CHECKPOINTS}/")]
     _delete_in_order(location, filter(_OURS.fullmatch, names))

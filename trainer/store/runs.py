@@ -52,6 +52,7 @@ class StepRecord(Versioned):
     uri: str | None = None
     reused: bool = False
     reasons: list[str] = []  # A gate's, for refusing.
+    checks: list[dict[str, Any]] = []  # The reward gate's.
     version: int | None = None  # In the registry, after a promotion.
     held: bool = False  # Whether the candidate waits for approval.
     settled: bool = True  # False when the same run could end otherwise next time.
