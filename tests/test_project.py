@@ -1,5 +1,7 @@
 """The shape of the project: its layers, its wheel, and what its docs promise."""
 
+import configparser
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -11,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 ROOT = Path(__file__).parents[1]
 LAYERS = ["trainer", "components", "pipelines"]
@@ -70,6 +73,15 @@ def test_smoke_runs_from_the_wheel_and_a_second_run_has_nothing_to_do(wheel, tmp
     assert [stage["reused"] for stage in second["stages"].values()] == [True] * 7
     assert (Path(second["model"]) / "model.safetensors").is_file()
     assert "Expert 3" in Path(second["report"]).read_text()
+
+
+def test_every_locked_package_installs_on_the_oldest_python_that_the_project_accepts():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    oldest = setup["options"]["python_requires"].removeprefix(">=")
+    names = re.findall(r"^(\S+)==", (ROOT / "images" / "requirements" / "trainer.txt").read_text(), re.MULTILINE)
+    needs = {name: importlib.metadata.metadata(name).get("Requires-Python", "") for name in names}
+    assert {name: need for name, need in needs.items() if oldest not in SpecifierSet(need)} == {}
 
 
 def test_the_built_in_data_is_what_its_script_writes(tmp_path):
