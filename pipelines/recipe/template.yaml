@@ -18,6 +18,8 @@ data:
   preferences: builtin://quickstart/preferences.jsonl
   # Prompts for PPO and evaluation. Without them, those of the two above are used.
   # prompts: prompts.csv
+  # Replies that you have checked. A model that forgets them is not promoted.
+  # heldout_instructions: golden.jsonl
 
 # Cleans the data, and holds some of it out.
 prepare:
@@ -36,7 +38,7 @@ reward:
   lr: 1.0e-4
   # freeze_layer_ratio: 0.5
 
-# Ends the run here unless the reward model beats chance on held-out pairs.
+# Ends the run here unless the reward model beats chance, and "longer wins", on held-out pairs.
 reward_gate:
   # min_accuracy: 0.6
 
@@ -55,8 +57,10 @@ ppo:
 
 # approval: manual  # A model that passes then waits for `rlhf approve`.
 
-# Compares the result with the model in production, or the base model the first time. It is promoted if it wins.
+# Compares the result with the model in production, or the base model the first time. It is promoted if it wins,
+# and no check finds harm.
 evaluate:
+  # slice_by: [language]
   # max_kl: 10
   # judge: judge.py:score
 
