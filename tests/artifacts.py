@@ -5,7 +5,7 @@ import functools
 
 from kfp_rlhf.trainer.evaluation.checks import Check
 from kfp_rlhf.trainer.evaluation.statistics import Outcomes
-from kfp_rlhf.trainer.store import SAMPLES
+from kfp_rlhf.trainer.store import SAMPLES, to_json_lines
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.manifest import InputEntry, Manifest
 from kfp_rlhf.trainer.store.output import Output
@@ -57,6 +57,13 @@ def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, refused
     return output(root, "evaluate", name, model=candidate, baseline=baseline, judge=judge).publish(
         folder_with(SAMPLES, ""), metrics
     )
+
+
+def evaluation_of(root, rows, **limits):
+    """The gate's own verdict on these samples."""
+    metrics = gate(rows, **limits) | {"seconds": 1}
+    made = output(root, "evaluate", "gated", model=model(root, "new"), baseline=BASE, judge=BASE, data=BASE)
+    return made.publish(folder_with(SAMPLES, to_json_lines(rows).decode()), metrics)
 
 
 @functools.cache

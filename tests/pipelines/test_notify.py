@@ -16,6 +16,7 @@ from kfp_rlhf.pipelines.run.components import finish_step
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store import cache_folder, digest
 from kfp_rlhf.trainer.store.runs import Plan, Result, Run, StepRecord
+from tests.samples import gate, polite, samples
 
 RESULT = Result(name="desk", run="1", outcome="rejected", reasons=["The stop rate is 0.1, and must be at least 0.5."])
 
@@ -147,6 +148,18 @@ def test_no_errors_text_reaches_the_webhook(serve, tmp_path, monkeypatch, failin
     assert "jane" not in json.dumps(notice)
     assert notice["outcome"] == "failed"
     assert ("step start" in notice["text"], "step finish" in notice["text"]) == (failing != "finish", failing != "step")
+
+
+def test_a_slices_value_does_not_reach_the_webhook(serve):
+    rows = samples(
+        candidate=lambda n: polite(n) if n % 5 else "",
+        more=lambda n: {"columns": {"by": "tom" if n % 5 else "a=b: jane"}},
+    )
+    hook, reasons = serve(), gate(rows, slice_by=["by"])["reasons"]
+    notify.notify(RESULT.model_copy(update={"reasons": reasons}), hook.url)
+    assert "jane" in reasons[-1]
+    assert "jane" not in json.dumps(hook.posted)
+    assert hook.posted[0]["reasons"][-1].startswith("In the slice by=: The ")
 
 
 def test_a_run_that_another_blocks_says_so(serve, tmp_path, rlhf):

@@ -79,6 +79,20 @@ def test_an_evaluation_that_is_made_anew_keeps_the_one_before_and_gc_takes_both(
     assert not Path(first).exists()
 
 
+def test_a_changed_limit_gates_the_stored_replies_and_starts_no_job(monday, tmp_path, monkeypatch):
+    (tmp_path / "rubric.txt").write_text("good")
+    refused = monday("evaluate.min_prompts=999")
+    samples = Artifact.open(refused.stages["evaluate"].uri).read("samples.jsonl")
+    assert refused.reasons[0].startswith("The number of distinct held-out prompts")
+
+    monkeypatch.setattr("kfp_rlhf.components.launch.local.run", lambda *_: pytest.fail("A job started."))
+    assert monday("evaluate.min_prompts=999").outcome == "unchanged"
+    promoted = monday()
+    evaluation = Artifact.open(promoted.stages["evaluate"].uri)
+    assert (promoted.outcome, evaluation.uri) == ("promoted", refused.stages["evaluate"].uri)
+    assert evaluation.read("samples.jsonl") == samples
+
+
 def test_a_launcher_that_cannot_work_leaves_the_evaluation_whole(monday, tmp_path):
     evaluation = Artifact.open(monday().stages["evaluate"].uri)
     with pytest.raises(InputError, match="pods cannot see"):

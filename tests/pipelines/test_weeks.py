@@ -15,6 +15,7 @@ from kfp_rlhf.trainer.store.location import locate
 pytestmark = pytest.mark.slow
 
 HOSTILE = "<img src=x onerror=a()>"
+LETTERS = str.maketrans("0123456789", "abcdefghij")
 RECIPE = """
 name: desk
 model: builtin://tiny-llama
@@ -31,7 +32,8 @@ notify: {{webhook: "{webhook}"}}
 
 
 def prompts(first, count):
-    return [f"{HOSTILE} {number}?" for number in range(first, first + count)]
+    """Spelt in letters: with digits and one reply, the gate would count them as one question with many tickets."""
+    return [f"{HOSTILE} {str(number).translate(LETTERS)}?" for number in range(first, first + count)]
 
 
 def votes(first, count, best):

@@ -93,7 +93,7 @@ def named_splits(sources: Mapping[str, Sequence[Source]], kind: str, options: Re
 
 def _slice_names(sources: Mapping[str, Sequence[Source]]) -> dict[str, str]:
     """For each file, the name of its slice in an evaluation: its own if it is held out whole, or else its folder's."""
-    addresses = {}
+    addresses: dict[str, str] = {}
     for setting, files in sources.items():
         groups: dict[tuple[int, bool], list[str]] = defaultdict(list)
         for source in files:

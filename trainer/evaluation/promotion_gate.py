@@ -30,7 +30,7 @@ def verdict(samples: Sequence[Sample], measured: Metrics, limits: PromotionGateS
     """An evaluation's metrics. `measured` has those that the samples do not give, or is an earlier verdict."""
     rivals = [side for side in (BASELINE, BASE) if side in measured]
     unseen = [sample for sample in samples if not sample["trained_on"]]
-    metrics = measured | _comparison(unseen, BASELINE) | {"trained_on": len(samples) - len(unseen)}
+    metrics: Metrics = measured | _comparison(unseen, BASELINE) | {"trained_on": len(samples) - len(unseen)}
     metrics |= {side: measured[side] | _described(unseen or samples, side) for side in (CANDIDATE, *rivals)}
     if BASE in rivals:
         metrics[BASE] |= _comparison(unseen, BASE)

@@ -35,7 +35,7 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
         return gate_again(earlier, settings, folder)
     heldout = strategy.world.from_leader(lambda: Heldout(job.data, settings))
     trained = TrainedPrompts.of_models(model.uri for model in job.models.values())
-    samples = [sample | {"replies": {}, "against": {}} for sample in heldout.samples(trained)]
+    samples: list[Sample] = [sample | {"replies": {}, "against": {}} for sample in heldout.samples(trained)]
 
     candidate = Side(CANDIDATE, job.models["model"], samples, settings, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
