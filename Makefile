@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program) 2>/dev/null)))
 # The real servers that the tests run against, from conda-forge.
-TOOLS := seaweedfs minio-server etcd kubernetes-server kustomize
+TOOLS := seaweedfs minio-server etcd kubernetes-server kustomize 'llama.cpp=*=cpu*'
 # And those that only `make cluster` needs.
 CLUSTER_TOOLS := kubernetes-node kubernetes-client coredns
 CLUSTER ?= .cluster

@@ -10,7 +10,6 @@ from kfp_rlhf.trainer.config import STAGES, StageSettings
 from kfp_rlhf.trainer.errors import InputError, suggest
 from kfp_rlhf.trainer.evaluation.replay import has_other_limits, is_current, with_new_limits
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.console import log_to_console
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import Artifact
@@ -34,22 +33,22 @@ def run_stage(stage: str, /, **settings: object) -> Artifact:
 
 
 def launch(job: Job[StageSettings], where: LaunchSettings, isolated: bool = False) -> Launched:
-    """Run a job, or reuse its finished output. An output whose judge is a function that may have changed is redone.
+    """Run a job, or reuse its finished output. An output that rests on a function that may have changed is redone.
 
     With `isolated`, even a local job of one process gets a new process, whose memory is freed when it ends.
     """
     request, stage, uri = Request(job.settings, where), job.settings.stage, job.output.location.uri
     if artifact := job.output.finished():
-        judge = job.function_judge
         # A function that is for a cluster is not called here. Its job asks it, and keeps the verdict if it agrees.
-        if not judge or (where.launcher == "local" and is_current(artifact, load_function(judge))):
+        if not job.functions or (where.launcher == "local" and is_current(artifact, job)):
             log.info(f"{stage}: reusing {uri}")
             if has_other_limits(artifact, job):
                 log.info(f"{stage}: the limits have changed, so the gate reads the stored replies again.")
                 artifact = with_new_limits(artifact, job)
             return Launched(artifact, reused=True)
         _launcher(where).require_usable(request)  # This may refuse, so it comes before the output changes.
-        log.info(f"{stage}: {judge.uri} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")
+        changed = " or ".join(job.functions)
+        log.info(f"{stage}: {changed} may have changed. The earlier evaluation moves to {supersede(artifact).uri}")
     if "model" in job.models:
         request.require_processes(stage, job.models["model"].config)
     log.info(f"{stage}: writing {uri}")

@@ -1,7 +1,7 @@
 """Refuses credentials in settings that a cluster would show. It goes by a value's place, not by how it looks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.redact import redact, redact_uri
@@ -21,10 +21,14 @@ _FILLED_IN = re.compile(r"^\$\(\w+\)$|[\w.$()-]*:\$\(\w+\)@|\?([\w.-]+=\$\(\w+\)
 Place = tuple[str, ...]
 
 
-def require_no_credentials(values: object, reader: str) -> None:
-    """Refuse settings, at any depth, that `reader` would show. The error names the place and never the value."""
+def require_no_credentials(values: object, reader: str, keys: Collection[str] = ()) -> None:
+    """Refuse settings, at any depth, that `reader` would show. The error names the place and never the value.
+
+    `keys` are the variables that the settings themselves say hold a credential.
+    """
     for place, name, text in _texts(values, ()):
-        if _holds_credentials(place, name, _FILLED_IN.sub("", text)):
+        shown = _FILLED_IN.sub("", text)
+        if (shown and name in keys) or _holds_credentials(place, name, shown):
             raise InputError(
                 f"{'.'.join(place)} has a value whose credentials {reader} would show to all who can read it. "
                 f"{_remedy(place, name, text)}"

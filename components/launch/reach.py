@@ -13,16 +13,23 @@ from kfp_rlhf.trainer.errors import InputError
 def for_pods(request: Request) -> Request:
     """The request with its paths made absolute, since the pods start in another folder. It refuses credentials."""
     for settings in (request.settings, request.launch):
-        require_no_credentials(settings.model_dump(exclude_unset=True), "the job")
+        require_no_credentials(settings.model_dump(exclude_unset=True), "the job", request.settings.key_variables())
     values: dict[str, Any] = {}
     for name, uris in _uris(request).items():
         uris = [str(_path(uri)) if _is_path(request, name, uri) else uri for uri in uris]
-        values[name] = uris if name in request.settings.marked(Use.SOURCES) else uris[0]
+        values[name] = uris if name in request.settings.marked(Use.SOURCES, Use.SUITES) else uris[0]
     return Request(request.settings.model_copy(update=values), request.launch)
 
 
 def require_reachable(request: Request) -> None:
-    """A path must be on a volume that the pods share with the launcher."""
+    """A path must be on a volume that the pods share with the launcher, and a key must come from somewhere."""
+    launch = request.launch
+    for name in request.settings.key_variables():
+        if name not in launch.env and not (launch.pod_patch or launch.patch or "runtime" in launch.model_fields_set):
+            raise InputError(
+                f"{request.settings.stage}: it reads a key from {name}, which a job's pods do not have. "
+                f"Give `env` the entry {name}: {{secret: SECRET, key: KEY}}."
+            )
     mounts = [volume["mountPath"] for volume in request.launch.volumes if not {"emptyDir", "ephemeral"} & set(volume)]
     for name, uris in _uris(request).items():
         for path in (_path(uri) for uri in uris if _is_path(request, name, uri)):
@@ -38,7 +45,7 @@ def local_paths(request: Request) -> list[Path]:
 
 
 def _uris(request: Request) -> dict[str, list[str]]:
-    names = ["output", *request.settings.marked(Use.MODEL, Use.DATA, Use.SOURCES, Use.TEMPLATE)]
+    names = ["output", *request.settings.marked(Use.MODEL, Use.DATA, Use.SOURCES, Use.TEMPLATE, Use.TEXT, Use.SUITES)]
     given = request.settings.model_dump(include=set(names), exclude_unset=True)
     return {name: value if isinstance(value, list) else [value] for name, value in given.items() if value}
 

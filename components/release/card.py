@@ -22,12 +22,13 @@ def model_card(evaluation: Artifact, version: int) -> str:
         (check.name, check.value, check.test and f"{check.test} {formatted(check.limit)}", check.verdict)
         for check in checks_among(metrics, candidates=1)
     ]
+    judged_by = f"{metrics['judge_model']} at {judge.uri}" if "judge_model" in metrics else judge.uri
     sections = [
         "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [rlhf, kfp-rlhf]\n---",
         f"# Production model, version {version}",
         table(["Model", "Content"], [(candidate.uri, candidate.content)]),
         "## Why it was promoted",
-        markdown(f"Against {baseline.uri}, judged by {judge.uri}: {evaluation.headline}."),
+        markdown(f"Against {baseline.uri}, judged by {judged_by}: {evaluation.headline}."),
         table(["Metric", "This model", "The one before"], [*rows, ("KL, nats a reply", metrics["kl"], None)]),
         table(["Check", "Value", "Limit", "Verdict"], checks),
         "## How it was made",

@@ -138,10 +138,12 @@ class Recipe:
             )
         # As they are parsed, since `env` and the patches may be given as text.
         cluster = ClusterSettings.parse(self.cluster, "cluster").model_dump(exclude_unset=True)
-        require_no_credentials({"root": root, "model": self.model, "data": self.data, "cluster": cluster}, reader)
-        for name, request in self.requests(_ANY_ROOT).items():
+        requests = self.requests(_ANY_ROOT)
+        keys = [name for request in requests.values() for name in request.settings.key_variables()]
+        require_no_credentials({"root": root, "model": self.model, "data": self.data, "cluster": cluster}, reader, keys)
+        for name, request in requests.items():
             for settings in (request.settings, request.launch):
-                require_no_credentials({name: settings.model_dump(exclude_unset=True)}, reader)
+                require_no_credentials({name: settings.model_dump(exclude_unset=True)}, reader, keys)
 
     def _outside_inputs(self, root: str | None) -> Iterator[Request]:
         """The requests, without the inputs that are known only once the run has started."""

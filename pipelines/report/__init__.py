@@ -62,6 +62,8 @@ def _comparisons(evaluations: Mapping[str, Artifact], steps: Mapping[str | None,
     groups: dict[tuple[str, ...], dict[str, str]] = {}
     for step, each in evaluations.items():
         shared = tuple(each.input(name).content for name in ("judge", "baseline", "data"))
+        shared += tuple(entry.content for entry in each.manifest.inputs.get("judge_rubric", []))
+        shared += (repr([each.manifest.settings.get(name) for name in ("judge_model", "judge_options")]),)
         groups.setdefault(shared, {})[step] = candidate_name(each, steps)
     return list(groups.values())
 

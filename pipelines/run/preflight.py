@@ -1,5 +1,7 @@
 """Finds every input from outside a recipe, so that a later stage's mistake shows before an earlier one spends hours."""
 
+import contextlib
+import itertools
 import uuid
 from dataclasses import dataclass, field
 
@@ -10,8 +12,10 @@ from kfp_rlhf.pipelines.run.roots import require_own_line
 from kfp_rlhf.trainer.config import HELDOUT, PROMPTS, ArtifactType, StageSettings, Use, read_template, scheme
 from kfp_rlhf.trainer.data import Source
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.evaluation.cases import Cases
 from kfp_rlhf.trainer.evaluation.gates import reward_metrics
 from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.rewards.judge_prompt import read_rubric
 from kfp_rlhf.trainer.runtime.job import InputFinder
 from kfp_rlhf.trainer.store import locate
 from kfp_rlhf.trainer.store.runs import kept_pins
@@ -30,7 +34,8 @@ class Found:
         self.models[uri] = model = self.finder.model(self.kept.get(uri, uri), setting, takes_function)
         if model.hub_name:
             self.pins[uri] = model.uri
-        self.reads.append(model.uri)
+        if not model.is_endpoint:
+            self.reads.append(model.uri)
         return model
 
     def data(self, uri: str, settings: StageSettings) -> None:
@@ -72,6 +77,14 @@ def _find_inputs(step: str, settings: StageSettings, recipe: Recipe, found: Foun
     }
     for name in settings.marked(Use.TEMPLATE):
         read_template(values[name])
+    for text in found.finder.texts(settings).values():
+        read_rubric(text)
+        found.reads.append(text.uri)
+    for suite in itertools.chain(*found.finder.suites(settings).values()):
+        if suite.file and not suite.function:
+            with contextlib.suppress(ImportError):  # The launcher's image cannot read Parquet.
+                Cases(suite)
+        found.reads.append(suite.uri)
     for name, declared in settings.inputs().items():
         uri = values[name]
         if uri in (None, PRODUCTION, *recipe.steps):

@@ -13,7 +13,6 @@ from kfp_rlhf.trainer.config import ArtifactType, StageSettings
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.gates import reward_gate, reward_metrics
 from kfp_rlhf.trainer.evaluation.replay import has_other_limits, is_current
-from kfp_rlhf.trainer.rewards.function import load_function
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import Artifact, Location, Plan, Registry, Result
 from kfp_rlhf.trainer.store.held import Held
@@ -83,8 +82,8 @@ def _inputs_as_then(step: str, earlier: Artifact, recipe: Recipe, plan: Plan, re
 
 
 def _verdict_stands(job: Job[StageSettings], request: Request) -> bool:
-    """A gate's limits are not in the fingerprint, and nor is all that a judge function reads."""
+    """A gate's limits are not in the fingerprint, and nor is all that a user's function reads."""
     if has_other_limits(artifact := Artifact.open(job.output.location.uri), job):
         return False
-    judge = job.function_judge  # On a cluster, only the job can call it.
-    return not judge or (request.launch.launcher == "local" and is_current(artifact, load_function(judge)))
+    # On a cluster, only the job can call one.
+    return not job.functions or (request.launch.launcher == "local" and is_current(artifact, job))

@@ -32,6 +32,8 @@ class Use(enum.Enum):
     DATA = enum.auto()  # An `Input` that names prepared data or a raw file. The kinds that the stage reads count.
     SOURCES = enum.auto()  # Names raw files. Their bytes count.
     TEMPLATE = enum.auto()  # Names a chat template. Its text counts.
+    TEXT = enum.auto()  # Names a text file, or nothing. Its bytes count.
+    SUITES = enum.auto()  # Names regression suites. Their files count.
 
 
 class ArtifactType(enum.Enum):
@@ -51,7 +53,7 @@ class Input:
     type: ArtifactType
     also_takes: ArtifactType | None = None
     label: str | None = None  # The setting that says which class of a classifier to read.
-    takes_function: bool = False  # Whether FILE.py:NAME will do.
+    takes_function: bool = False  # Whether FILE.py:NAME will do, and so an endpoint's address.
     defaults_to_production: bool = False
 
     def takes(self, given: ArtifactType) -> bool:

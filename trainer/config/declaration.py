@@ -102,6 +102,10 @@ class StageSettings(Settings):
         """The optional packages that its own processes need, by their names in `extras.py`."""
         return set()
 
+    def key_variables(self) -> list[str]:
+        """The variables from which it reads a credential, other than those that every stage reads."""
+        return []
+
     def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
         """Refuse a number of processes that it cannot use. `model_config` gives config.json, if the model is known."""
 
@@ -113,7 +117,7 @@ class StageSettings(Settings):
                 raise InputError(
                     f"{name}: {model.uri} is a reward model or a classifier, where a language model is needed."
                 )
-            if not (class_names(config) or model.function or declared.takes(ArtifactType.POLICY)):
+            if not (class_names(config) or model.function or model.is_endpoint or declared.takes(ArtifactType.POLICY)):
                 raise InputError(
                     f"{name}: {model.uri} has no trained head, so it cannot score. Train one with `rlhf reward`."
                 )

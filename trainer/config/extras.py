@@ -18,6 +18,8 @@ def require_extras(settings: StageSettings) -> None:
         require_vllm()
     if "colossalai" in settings.extras():
         require_colossalai()
+    if "lm-eval" in settings.extras() and find_spec("lm_eval") is None:
+        raise InputError("A suite is a task of lm-eval, which is not installed: pip install 'lm-eval>=0.4.13,<0.5'")
 
 
 def require_vllm() -> None:

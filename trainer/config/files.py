@@ -90,7 +90,7 @@ def anchored(
         if name in settings.marked(Use.MODEL):
             return anchored_model(value, folder)
         is_template_file = name in settings.marked(Use.TEMPLATE) and value not in templates.NAMED
-        is_path = is_template_file or name in ("output", *settings.marked(Use.DATA, Use.SOURCES))
+        is_path = is_template_file or name in ("output", *settings.marked(Use.DATA, Use.SOURCES, Use.TEXT, Use.SUITES))
         return _anchored_path(value, folder) if is_path else value
 
     return {name: anchor(name, value) for name, value in values.items()}

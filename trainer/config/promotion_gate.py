@@ -38,3 +38,11 @@ class PromotionGateSettings(Settings):
     """The share by which the overlap with those good replies may fall. `auto` is 0.05, or what chance explains."""
     max_loss_increase: Annotated[float | None, Use.LIMIT] = Field(None, ge=0)
     """The most by which the loss on held-out instructions may be above the baseline's, in nats a token."""
+    max_judge_failures: Annotated[float, Use.LIMIT] = Field(0.05, ge=0, le=1)
+    """The largest share of the prompts on which a judge behind an endpoint may give no verdict."""
+    min_judge_agreement: Annotated[float | None, Use.LIMIT] = Field(None, ge=0, le=1)
+    """The least share of pairs on which that judge must keep its verdict when the replies change places."""
+    max_regressed_cases: Annotated[int | None, Use.LIMIT] = Field(0, ge=0)
+    """The most cases of a suite that the candidate may fail clearly more often than the baseline does."""
+    max_suite_drop: Annotated[Limit, Use.LIMIT] = "auto"
+    """The most by which a suite's mean score may be below the baseline's. `auto` is what chance explains."""

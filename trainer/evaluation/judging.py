@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.evaluation.length_control import padded
@@ -22,6 +22,9 @@ class Judge(Protocol):
 
     def score(self, prompt: PromptRow, reply: str) -> float | None:
         """The score of a reply that it has compared, if it gives scores."""
+
+    def notes(self, prompt: PromptRow, pair: Pair) -> dict[str, Any]:
+        """What a sample keeps of a comparison: the verdicts in both `orders`, or the cause of its `failure`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class ScoringJudge:
     def score(self, prompt: PromptRow, reply: str) -> float | None:
         return self.scores.get((repr(prompt), reply))
 
+    def notes(self, prompt: PromptRow, pair: Pair) -> dict[str, Any]:
+        return {}
+
 
 def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
     """Adds the scores and the margins to the samples. A prompt with no verdict gets none, and is no tie."""
@@ -54,6 +60,9 @@ def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
         for side in (CANDIDATE, rival):
             if (score := judge.score(prompts[row], sample[side])) is not None:
                 sample[f"{side}_score"] = score
+        sample["against"][rival] |= judge.notes(prompts[row], pairs[row])
+        if row in again and again[row] is None:
+            sample["against"][rival] |= judge.notes(prompts[row], controls[row])
         if margin is not None and (control := again.get(row, margin)) is not None:
             sample["against"][rival] |= {"margin": margin, "controlled_margin": margin if control * margin > 0 else 0.0}
 

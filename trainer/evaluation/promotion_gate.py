@@ -1,7 +1,7 @@
 """Whether a candidate is better than its baseline, and has not bought its wins with some harm. Imports no torch."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from kfp_rlhf.trainer.config import Metrics
@@ -12,11 +12,13 @@ from kfp_rlhf.trainer.evaluation.degeneration import FAULTS
 from kfp_rlhf.trainer.evaluation.gates import MORE_DATA
 from kfp_rlhf.trainer.evaluation.harm import FINISHED, HarmChecks
 from kfp_rlhf.trainer.evaluation.length_control import length_discount
+from kfp_rlhf.trainer.evaluation.regression import suite_checks
 from kfp_rlhf.trainer.evaluation.samples import BASE, BASELINE, CANDIDATE, Sample, by_question
 from kfp_rlhf.trainer.evaluation.statistics import Outcomes, mean, sign
 
 MOST_VALUES = 200  # Of a column in `slice_by`.
 _SLICES_IN_REASONS = 5
+_NO_VERDICT = "The share of prompts on which the judge gave no verdict"
 _WIN_RATES = {
     "raw": "The lower end of the win rate",
     "length_controlled": "With length controlled, the lower end of the win rate",
@@ -35,15 +37,23 @@ def verdict(samples: Sequence[Sample], measured: Metrics, limits: PromotionGateS
     if BASE in rivals:
         metrics[BASE] |= _comparison(unseen, BASE)
 
-    checks = [*_evidence_checks(metrics, limits), *_limit_checks(metrics, limits)]
+    if "judge_model" in measured:
+        metrics |= _reliability(unseen, rivals)
+
+    checks = [*_judge_checks(metrics, limits), *_evidence_checks(metrics, limits), *_limit_checks(metrics, limits)]
     for rival in rivals if samples else ():
         checks += HarmChecks(unseen or samples, rival, limits, samples).of_all()
     parts = slices(samples, limits.slice_by)
     metrics["slices"] = [_of_slice(name, part, rivals, limits, samples, len(parts)) for name, part in parts.items()]
-    checks += [_slice_check(metrics["slices"]), *_conditions(metrics)]
+    checks += [_slice_check(metrics["slices"]), *suite_checks(metrics.get("suites", []), limits), *_conditions(metrics)]
     metrics["checks"] = [check._asdict() for check in checks]
     refusals = reasons_among(metrics, candidates=1)
     return metrics | {"passed": not refusals, "reasons": refusals}
+
+
+def is_withheld(metrics: Metrics) -> bool:
+    """Whether the judge failed too often for its verdicts to count."""
+    return any(check["name"] == _NO_VERDICT and check["verdict"] == FAILED for check in metrics["checks"])
 
 
 def checks_among(metrics: Metrics, candidates: int) -> list[Check]:
@@ -116,6 +126,30 @@ def _described(samples: Sequence[Sample], side: str) -> Metrics:
         "sameness": mean([reply["suits_another_prompt"] for reply in replies]),
         "overlap": mean([reply["recall"] for reply in replies if "recall" in reply]),
     }
+
+
+def _reliability(samples: Sequence[Sample], rivals: Sequence[str]) -> Metrics:
+    """Of a judge that is asked in both orders, and that may fail."""
+    notes = [[sample["against"][rival] for rival in rivals] for sample in samples if sample["judged"]]
+    causes = [next((each["failure"] for each in row if "failure" in each), None) for row in notes]
+    orders = [each["orders"] for row in notes for each in row if "orders" in each]
+    return {
+        "judge_failures": mean([cause is not None for cause in causes]) or 0.0,
+        "judge_failure_causes": dict(Counter(filter(None, causes)).most_common()),
+        "judge_agreement": mean([sign(first) == sign(second) for first, second in orders]),
+    }
+
+
+def _judge_checks(metrics: Metrics, limits: PromotionGateSettings) -> Iterator[Check]:
+    if "judge_model" not in metrics:
+        return
+    causes = ", ".join(f"{cause} ({count})" for cause, count in metrics["judge_failure_causes"].items())
+    note = f"So the verdict is withheld. It failed with {causes}."
+    yield Check.of(
+        _NO_VERDICT, metrics["judge_failures"], "at most", limits.max_judge_failures, "max_judge_failures", note
+    )
+    name = "The judge's agreement with itself in the other order"
+    yield Check.of(name, metrics["judge_agreement"], "at least", limits.min_judge_agreement, "min_judge_agreement")
 
 
 def _evidence_checks(metrics: Metrics, limits: PromotionGateSettings) -> Iterator[Check]:

@@ -1,4 +1,4 @@
-"""Using a stored evaluation again: under other limits, or with a judge that is a function. Imports no torch.
+"""Using a stored evaluation again: under other limits, or with a judge or a suite that is a function. Imports no torch.
 
 A function may read anything: a rubric, another module, a variable, a service. No fingerprint can cover that, so its
 earlier scores are trusted only once it has given them again.
@@ -6,16 +6,20 @@ earlier scores are trusted only once it has given them again.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
 from kfp_rlhf.trainer.config import Metrics, StageSettings, Use
 from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.evaluation.cases import CaseSuite
 from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
+from kfp_rlhf.trainer.evaluation.regression import CaseRow
+from kfp_rlhf.trainer.evaluation.samples import BASELINE, CANDIDATE
 from kfp_rlhf.trainer.rewards.function import Score, load_function
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store import SAMPLES, Artifact, scratch_folder
+from kfp_rlhf.trainer.store import SAMPLES, SUITES, Artifact, scratch_folder
 from kfp_rlhf.trainer.store.output import supersede
 
 _ASKED_TWICE = 20  # Of the scores that have moved, to tell a changed judge from a random one.
@@ -29,7 +33,8 @@ def has_other_limits(evaluation: Artifact, job: Job[StageSettings]) -> bool:
 
 def gate_again(evaluation: Artifact, limits: Any, folder: Path) -> Metrics:
     """Copies an evaluation's samples into a folder, and returns its metrics under these limits."""
-    (folder / SAMPLES).write_bytes(evaluation.read(SAMPLES))
+    for name in evaluation.manifest.files.keys() & {SAMPLES, SUITES}:
+        (folder / name).write_bytes(evaluation.read(name))
     return verdict(evaluation.rows(SAMPLES), evaluation.metrics, limits)
 
 
@@ -44,13 +49,37 @@ def with_new_limits(evaluation: Artifact, job: Job[StageSettings]) -> Artifact:
 def still_current(job: Job[StageSettings]) -> Artifact | None:
     """A superseded evaluation of this job whose scores still stand."""
     earlier = job.output.superseded()
-    if earlier and job.function_judge:
-        score = load_function(job.function_judge)
-        return next((each for each in earlier if is_current(each, score)), None)
-    return next(iter(earlier), None)
+    return next(filter(_currency_test(job), earlier), None) if earlier else None
 
 
-def is_current(evaluation: Artifact, score: Score) -> bool:
+def is_current(evaluation: Artifact, job: Job[StageSettings]) -> bool:
+    """Whether each of the job's functions still says what the evaluation has from it."""
+    return _currency_test(job)(evaluation)
+
+
+def _currency_test(job: Job[StageSettings]) -> Callable[[Artifact], bool]:
+    seconds = dict(job.settings)["function_timeout"]
+    score = job.function_judge and load_function(job.function_judge, seconds)
+    suites = {source.content: CaseSuite(source, seconds) for source in job.function_suites}
+
+    def test(evaluation: Artifact) -> bool:
+        rows = evaluation.rows(SUITES) if suites else []
+        own = {content: [row for row in rows if row["content"] == content] for content in suites}
+        same_faults = all(_gives_same_faults(own[content], suite) for content, suite in suites.items())
+        return same_faults and (not score or _gives_same_scores(evaluation, score))
+
+    return test
+
+
+def _gives_same_faults(rows: list[CaseRow], suite: CaseSuite) -> bool:
+    return [(row["case"], row["prompt"]) for row in rows] == suite.cases and all(
+        suite.faults(index, row[side]["replies"]) == row[side]["faults"]
+        for index, row in enumerate(rows)
+        for side in (CANDIDATE, BASELINE)
+    )
+
+
+def _gives_same_scores(evaluation: Artifact, score: Score) -> bool:
     """Whether the judge still gives the stored scores.
 
     One that draws at random never does, and new draws would in time pass the gate by luck. It counts as changed only

@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 
 from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
-from kfp_rlhf.trainer.data import Example, Message, Record, Unusable, count_cut
+from kfp_rlhf.trainer.data import Conversation, Example, Message, Record, Unusable, count_cut
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.evaluation.forgetting import Likelihood
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
@@ -47,11 +47,12 @@ class Side:
         self._replies: list[Reply] = []
         self._logprobs: list[float] = []
 
-    def room(self) -> int:
+    def room(self, other_prompts: Sequence[Conversation] = ()) -> int:
         """Tokens in which a reply can finish. The prompts keep what they need, up to half of the length."""
         limit = self.renderer.max_length
         wanted = max([_LEAST_ROOM, *(2 * example.targets for example in self.references.values())])
-        longest = max((self.renderer.length(sample["prompt"]) for sample in self.samples), default=0)
+        prompts = [*(sample["prompt"] for sample in self.samples), *other_prompts]
+        longest = max(map(self.renderer.length, prompts), default=0)
         return min(wanted, limit - min(longest + 1, limit // 2))
 
     def load(self, strategy: Strategy) -> LanguageModel:
@@ -87,6 +88,16 @@ class Side:
                 **({"reference_tokens": self.references[row].targets} if row in self.references else {}),
             }
         self.metrics |= {"sampling": self.served.options, **gap_metrics(self._replies)}
+
+    def write(
+        self, model: LanguageModel, engine_for: EngineFactory, room: int, prompts: Sequence[Conversation], draws: int
+    ) -> list[list[str]]:
+        """Several replies to each of some other prompts."""
+        rendered = [self.renderer.prompt(prompt, room) for prompt in prompts]
+        count_cut(rendered)
+        replies = self.sample(model, engine_for, [prompt.ids for prompt in rendered for _ in range(draws)])
+        texts = [self.renderer.text(reply.ids) for reply in replies]
+        return [texts[start : start + draws] for start in range(0, len(texts), draws)]
 
     def sample(self, model: LanguageModel, engine_for: EngineFactory, prompts: Sequence[list[int]]) -> list[Reply]:
         """Replies as the model will give them when it is served. All sides draw the same random numbers."""

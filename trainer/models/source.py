@@ -1,13 +1,13 @@
 """What a model setting names: a hub model, a folder, an artifact or a built-in tiny model. Imports no torch."""
 
 import contextlib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kfp_rlhf.trainer.config import is_hub_name, scheme
+from kfp_rlhf.trainer.config.judges import FUNCTION, is_endpoint
 from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
 from kfp_rlhf.trainer.data import open_source
 from kfp_rlhf.trainer.data.hub_requests import Revision
@@ -42,6 +42,11 @@ class ModelSource:
     without_code: "ModelSource | None" = None  # Set where its own code runs.
     code_commits: Mapping[str, str] = field(default_factory=dict)  # By Auto class, for code in another repository.
 
+    @property
+    def is_endpoint(self) -> bool:
+        """A judge may be a server's address, and then has nothing to fetch."""
+        return is_endpoint(self.uri)
+
     def trusting(self, trusted: bool) -> "ModelSource":
         """Other code computes another result, so a model that runs its own has other `content`."""
         source = self.without_code or self
@@ -53,8 +58,10 @@ class ModelSource:
         with _named(uri, setting):
             if uri in BUILT_IN:
                 return ModelSource(uri, f"{uri}:1", lambda: _build_tiny(uri), config=BUILT_IN[uri].copy)
-            if takes_function and (match := re.fullmatch(r"(.+\.py):(\w+)", uri)):
+            if takes_function and (match := FUNCTION.fullmatch(uri)):
                 return _function(*match.groups())
+            if takes_function and is_endpoint(uri):
+                return ModelSource(uri, f"endpoint:{uri.rstrip('/')}", scratch_folder)
             return _on_the_hub(uri) if is_hub_name(uri) else _stored(uri)
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import torch
@@ -57,6 +58,10 @@ class World:
     def for_another_thread(self) -> Self:
         """The same ranks, in a process group of their own."""
         return self if self.size == 1 else replace(self, channel=dist.new_group(backend="gloo"))
+
+    def patient(self) -> Self:
+        """The same ranks, which wait for each other longer than a collective's half hour. The heartbeat still holds."""
+        return self if self.size == 1 else replace(self, channel=dist.new_group(None, timedelta(days=7), "gloo"))
 
     def any(self, flag: bool) -> bool:
         """Whether it holds on any rank."""

@@ -1,4 +1,4 @@
-"""What scores a reply: a reward model, or a user's function. This module imports no torch."""
+"""What scores a reply: a reward model or a user's function. An LLM judge compares two. This module imports no torch."""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -1,17 +1,20 @@
 """A user's Python function as a reward. Imports no torch."""
 
-import copy
+import functools
 import inspect
 import numbers
 import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from kfp_rlhf.trainer.config.judges import FUNCTION_TIMEOUT
 from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.rewards.process import UserProcess
 
 if TYPE_CHECKING:
     from kfp_rlhf.trainer.parallel import World
@@ -32,31 +35,42 @@ class FunctionReward:
         return self.world.collect({row: [self.function(prompts[row], text) for text in replies[row]] for row in mine})
 
 
-def load_function(source: ModelSource) -> Score:
+def load_function(source: ModelSource, seconds: float = FUNCTION_TIMEOUT) -> Score:
     """Loads `function(prompt, reply, COLUMN, ...) -> float`. `prompt` is a list of messages, and `reply` is text."""
+    load = functools.partial(_Scorer, source.fetch(), str(source.function), source.uri)
+    process = UserProcess(f"The judge {source.uri}", load, seconds)
+    return lambda prompt, reply: float(process.call("score", prompt, reply, doing=f"on the reply {reply[:80]!r}"))
+
+
+def find_function(file: Path, name: str, title: str) -> Callable[..., Any]:
+    """Runs a user's file in this process."""
     try:
-        defined = runpy.run_path(str(source.fetch()), run_name="rlhf_judge")
+        defined = runpy.run_path(str(file), run_name="rlhf_judge")
     except Exception as error:
         kind = InputError if isinstance(error, _MISTAKES) else RlhfError  # It may fetch its rubric from a service.
-        raise kind(f"Cannot load the judge {source.uri}: {type(error).__name__}: {first_line(error)}.") from None
-    functions = {name: value for name, value in defined.items() if callable(value)}
-    if (name := str(source.function)) not in functions:
-        raise InputError(f"The judge {source.uri} names no function of its file. {suggest(name, functions)}")
-    parameters = list(inspect.signature(functions[name]).parameters.values())
+        raise kind(f"Cannot load the {title}: {type(error).__name__}: {first_line(error)}.") from None
+    functions: dict[str, Callable[..., Any]] = {key: value for key, value in defined.items() if callable(value)}
+    if name not in functions:
+        raise InputError(f"The {title} names no function of its file. {suggest(name, functions)}")
+    return functions[name]
 
-    def score(prompt: PromptRow, reply: str) -> float:
-        messages, columns = copy.deepcopy((prompt.messages, _columns_for(parameters, prompt.columns, source.uri)))
+
+class _Scorer:
+    def __init__(self, file: Path, name: str, uri: str) -> None:
+        self.uri, self.function = uri, find_function(file, name, f"judge {uri}")
+        self.parameters = list(inspect.signature(self.function).parameters.values())
+
+    def score(self, prompt: PromptRow, reply: str) -> float:
+        columns = _columns_for(self.parameters, prompt.columns, self.uri)
         try:
-            value = functions[name](messages, reply, **columns)
+            value = self.function(prompt.messages, reply, **columns)
         except Exception as error:
             # It may call a service, so trying again can help.
             cause = f"{type(error).__name__}: {first_line(error)}"
-            raise RlhfError(f"The judge {source.uri} failed on the reply {reply[:80]!r}: {cause}.") from error
+            raise RlhfError(f"The judge {self.uri} failed on the reply {reply[:80]!r}: {cause}.") from error
         if not isinstance(value, numbers.Real):
-            raise InputError(f"The judge {source.uri} returned a {type(value).__name__}. It must return a number.")
+            raise InputError(f"The judge {self.uri} returned a {type(value).__name__}. It must return a number.")
         return float(value)
-
-    return score
 
 
 def _columns_for(parameters: list[inspect.Parameter], columns: Fields, judge: str) -> Fields:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from kfp_rlhf.trainer.config.judges import FUNCTION_TIMEOUT
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import scored_class
 from kfp_rlhf.trainer.models.source import ModelSource
@@ -13,11 +14,15 @@ from kfp_rlhf.trainer.rewards.model import ModelReward
 
 
 def open_reward(
-    source: ModelSource, max_length: int, label: str | None = None, plain: bool = False
+    source: ModelSource,
+    max_length: int,
+    label: str | None = None,
+    plain: bool = False,
+    function_timeout: float = FUNCTION_TIMEOUT,
 ) -> Callable[[Strategy], Reward]:
     """Checks the reward now, and returns a function that loads it."""
     if source.function:
-        score = load_function(source)
+        score = load_function(source, function_timeout)
         return lambda strategy: FunctionReward(score, strategy.world)
     pretrained = Pretrained(source, max_length)
     scored_class(pretrained, label)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 from kfp_rlhf.trainer.config import ArtifactType, StageSettings, Use, is_hub_name, read_template, scheme
-from kfp_rlhf.trainer.data import DataInput, Source, open_sources
+from kfp_rlhf.trainer.data import DataInput, Source, open_source, open_sources
 from kfp_rlhf.trainer.data.hub import pinned_data
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.data.suites import SuiteSource
+from kfp_rlhf.trainer.errors import InputError, prefixed
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.source import ModelSource, pinned_model
 from kfp_rlhf.trainer.redact import redact_uri
@@ -24,13 +25,26 @@ class InputFinder:
     def __init__(self) -> None:
         self.sources = functools.cache(open_sources)
         self.data = functools.cache(DataInput.find)
+        self.suite = functools.cache(SuiteSource.find)
         self._models: dict[str, ModelSource] = {}
 
     def model(self, uri: str, setting: str, takes_function: bool = False) -> ModelSource:
-        if uri not in self._models or self._models[uri].function:
+        if uri not in self._models or self._models[uri].function or self._models[uri].is_endpoint:
             found = ModelSource.find(uri, setting, takes_function)
             self._models[uri] = self._models[found.uri] = found
         return self._models[uri]
+
+    def texts(self, settings: StageSettings) -> dict[str, Source]:
+        found = {}
+        for name in settings.marked(Use.TEXT):
+            if uri := getattr(settings, name):
+                with prefixed(f"{name}:"):
+                    found[name] = open_source(uri)
+        return found
+
+    def suites(self, settings: StageSettings) -> dict[str, list[SuiteSource]]:
+        given = {name: getattr(settings, name) for name in settings.marked(Use.SUITES)}
+        return {name: list(map(self.suite, uris)) for name, uris in given.items() if uris}
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,8 @@ class Job(Generic[S_co]):
     sources: dict[str, list[Source]]
     datasets: dict[str, DataInput]
     output: Output
+    texts: dict[str, Source] = field(default_factory=dict)
+    suites: dict[str, list[SuiteSource]] = field(default_factory=dict)
 
     @classmethod
     def plan(cls, settings: S_co, under_root: bool = False) -> Self:  # type: ignore[misc]
@@ -84,9 +100,11 @@ class Job(Generic[S_co]):
             if declared.use is Use.MODEL and values[name]
         }
         settings.require_models(models)
+        texts, suites = find.texts(settings), find.suites(settings)
 
-        found: dict[str, Sequence[Source | DataInput | ModelSource]] = dict(sources)
+        found: dict[str, Sequence[Source | DataInput | ModelSource | SuiteSource]] = {**sources, **suites}
         found |= {name: [each] for name, each in datasets.items()}
+        found |= {name: [each] for name, each in texts.items()}
         # Lineage and promotion know a model by its files, whichever code ran it. So its code is an input of its own.
         found |= {name: [each.without_code or each] for name, each in models.items()}
         found |= {f"{name}_code": [each] for name, each in models.items() if each.without_code}
@@ -109,7 +127,7 @@ class Job(Generic[S_co]):
             settings=settings.model_dump(mode="json") | _redacted_addresses(settings) | {"output": location.uri},
             inputs=inputs,
         )
-        return cls(settings, models, sources, datasets, Output(location, manifest))
+        return cls(settings, models, sources, datasets, Output(location, manifest), texts, suites)
 
     @property
     def data(self) -> DataInput:
@@ -123,6 +141,15 @@ class Job(Generic[S_co]):
     def function_judge(self) -> ModelSource | None:
         return next((model for model in self.models.values() if model.function), None)
 
+    @property
+    def function_suites(self) -> list[SuiteSource]:
+        return [suite for suites in self.suites.values() for suite in suites if suite.function]
+
+    @property
+    def functions(self) -> list[str]:
+        """The addresses of the user's functions that it calls. No fingerprint covers all that those read."""
+        return [each.uri for each in (self.function_judge, *self.function_suites) if each]
+
     def for_other_processes(self) -> Self:
         """The job with its raw data prepared, so that no rank does that again, and with no credentials left in it."""
         for data in self.datasets.values():
@@ -132,8 +159,10 @@ class Job(Generic[S_co]):
 
 def _redacted_addresses(settings: StageSettings) -> dict[str, Any]:
     values = dict(settings)
-    single = {name: values[name] and redact_uri(values[name]) for name in settings.inputs()}
-    return single | {name: list(map(redact_uri, values[name])) for name in settings.marked(Use.SOURCES)}
+    single = {
+        name: values[name] and redact_uri(values[name]) for name in (*settings.inputs(), *settings.marked(Use.TEXT))
+    }
+    return single | {name: list(map(redact_uri, values[name])) for name in settings.marked(Use.SOURCES, Use.SUITES)}
 
 
 def _reads_the_hub(settings: StageSettings) -> bool:

@@ -1,27 +1,30 @@
 """Evaluation: a candidate and its rivals answer the same held-out prompts, and the gate reads their replies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kfp_rlhf.trainer.config import Metrics, templates
 from kfp_rlhf.trainer.config.rollout import VLLM_TEMPERATURES
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
 from kfp_rlhf.trainer.data.trained_prompts import TrainedPrompts
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.evaluation.forgetting import forgotten_words, lost_words, overlaps
-from kfp_rlhf.trainer.evaluation.judging import ScoringJudge, judge_samples
-from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
+from kfp_rlhf.trainer.evaluation.judging import Judge, ScoringJudge, judge_samples
+from kfp_rlhf.trainer.evaluation.promotion_gate import is_withheld, verdict
 from kfp_rlhf.trainer.evaluation.prompts import Heldout
 from kfp_rlhf.trainer.evaluation.replay import gate_again, still_current
 from kfp_rlhf.trainer.evaluation.samples import BASE, BASELINE, CANDIDATE, Sample
 from kfp_rlhf.trainer.evaluation.side import Side
+from kfp_rlhf.trainer.evaluation.suites import Suites
 from kfp_rlhf.trainer.generation.engine import EngineFactory, start_engine
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
+from kfp_rlhf.trainer.rewards.judge_prompt import read_rubric
+from kfp_rlhf.trainer.rewards.llm_judge import RESUMES, LlmJudge
 from kfp_rlhf.trainer.rewards.loading import open_reward
 from kfp_rlhf.trainer.runtime.job import Job
-from kfp_rlhf.trainer.store import SAMPLES, Artifact, from_json_lines, to_json_lines
+from kfp_rlhf.trainer.store import SAMPLES, SUITES, Artifact, from_json_lines, to_json_lines
 from kfp_rlhf.trainer.store.lineage import descent
 
 # What a config.json may say that does not change how its model computes.
@@ -43,9 +46,10 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     sources, no_base = _rivals(job)
     rivals = [Side(name, source, samples, settings, fallback) for name, source in sources.items()]
     sides = [candidate, *rivals]
-    load_judge = open_reward(job.models["judge"], settings.max_length, settings.judge_label, candidate.renderer.plain)
+    load_judge = _open_judge(job, strategy, candidate.renderer.plain)
+    suites = Suites(job.suites.get("suite", []), settings, strategy)
 
-    room = settings.max_new_tokens or min(side.room() for side in sides)
+    room = settings.max_new_tokens or min(side.room(suites.prompts) for side in sides)
     engine_for = _start_shared_engine(sides, settings.model_copy(update={"max_new_tokens": room}), strategy)
     kl = None
     for side in sides:
@@ -54,16 +58,36 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
         side.measure_loss(model, heldout.conversations(), strategy)
         if side.name == BASELINE and (kl := side.kl_of(candidate, model, room, strategy)) is None:
             side.metrics["heldout_loss"] = None  # Losses over different tokens cannot be compared either.
+        suites.answer_cases(side, model, engine_for, room)
         del model
+        suites.answer_tasks(side)
     _compare_with_good_replies(samples, candidate, rivals)
-    judge = ScoringJudge(load_judge(strategy))
+    judge = load_judge()
     for rival in rivals:
         judge_samples(judge, [sample for sample in samples if sample["judged"]], rival.name)
 
     (folder / SAMPLES).write_bytes(content := to_json_lines(samples))
     measured: Metrics = {"kl": kl, "max_new_tokens": room, "continues_text": candidate.renderer.plain}
     measured |= {side.name: side.metrics for side in sides} | {"conditions": _conditions(candidate, trained, no_base)}
-    return verdict(from_json_lines(content), measured, settings)
+    if suites.sources:
+        measured["suites"], cases = suites.results()
+        (folder / SUITES).write_bytes(to_json_lines(cases))
+    measured |= {"judge_model": settings.judge_model} if settings.judge_model else {}
+    metrics = verdict(from_json_lines(content), measured, settings)
+    # A stored refusal would be reused long after the outage.
+    if isinstance(judge, LlmJudge) and judge.outage and is_withheld(metrics):
+        raise RlhfError(f"{metrics['reasons'][0]} {RESUMES}")
+    return metrics
+
+
+def _open_judge(job: Job[EvaluateSettings], strategy: Strategy, plain: bool) -> Callable[[], Judge]:
+    """Checks the judge now, and returns a function that loads it."""
+    source, settings = job.models["judge"], job.settings
+    if source.is_endpoint:
+        judge = LlmJudge(settings, read_rubric(job.texts.get("judge_rubric")), job.output, strategy.world)
+        return lambda: judge
+    load = open_reward(source, settings.max_length, settings.judge_label, plain, settings.function_timeout)
+    return lambda: ScoringJudge(load(strategy))
 
 
 def _rivals(job: Job[EvaluateSettings]) -> tuple[dict[str, ModelSource], str | None]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 METRICS = "metrics.json"
 STEPS = "steps.jsonl"
 SAMPLES = "samples.jsonl"
+SUITES = "suites.jsonl"
 DROPPED = "dropped.jsonl"
 _BLOCK = 16 * 2**20
 

@@ -23,16 +23,17 @@ CHECKPOINTS = "checkpoints"
 SUPERSEDED = "superseded"
 HELDOUT_SOURCES = "heldout_sources.json"
 TRAINED_PROMPTS = "trained_prompts.parquet"
+VERDICTS = "verdicts.json"
 _DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
-    r"((started|chosen|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl"
+    r"((started|chosen|manifest|metrics|verdicts)\.json|(steps|samples|suites|dropped)\.jsonl"
     rf"|{re.escape(HELDOUT_SOURCES)}|{re.escape(TRAINED_PROMPTS)}"
     rf"|({'|'.join(KINDS)})/(train|heldout)\.parquet"
     rf"|{CHECKPOINTS}/step-\d+/((manifest|state)\.json|steps\.jsonl|\w+/rank-\d+\.safetensors))({_DRAFT})?"
     rf"|tensorboard/events\.out\.tfevents\..+|{publishing.STAGED}/[0-9a-f]{{16}}/.+|{re.escape(LOCK)}"
 )
-_SUPERSEDED = re.compile(rf"{SUPERSEDED}/[0-9a-f]{{16}}/((manifest|metrics)\.json|samples\.jsonl)({_DRAFT})?")
+_SUPERSEDED = re.compile(rf"{SUPERSEDED}/[0-9a-f]{{16}}/((manifest|metrics)\.json|(samples|suites)\.jsonl)({_DRAFT})?")
 
 
 def is_ours(name: str, manifest: Manifest) -> bool:

@@ -1,17 +1,22 @@
 """Compare a candidate with a baseline on held-out prompts."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri
 from kfp_rlhf.trainer.config.declaration import Metrics, Phase, with_interval
+from kfp_rlhf.trainer.config.judges import JudgeSettings, is_endpoint
 from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
 from kfp_rlhf.trainer.config.promotion_gate import PromotionGateSettings
 from kfp_rlhf.trainer.config.rollout import RolloutSettings
+from kfp_rlhf.trainer.config.suites import LM_EVAL, SuiteSettings, is_task
+from kfp_rlhf.trainer.redact import redact_uri
+
+_FOR_AN_ENDPOINT = ("judge_model", "judge_rubric", "judge_key", "judge_options", "min_judge_agreement")
 
 
-class EvaluateSettings(PromotionGateSettings, RolloutSettings):
+class EvaluateSettings(PromotionGateSettings, SuiteSettings, JudgeSettings, RolloutSettings):
     stage = "evaluate"
     function = "kfp_rlhf.trainer.stages.evaluate:evaluate"
     phase = Phase.EVALUATION
@@ -23,7 +28,7 @@ class EvaluateSettings(PromotionGateSettings, RolloutSettings):
     base: Annotated[Uri | None, Input(ArtifactType.POLICY)] = None
     """A model that the candidate must also hold its ground against. By default the one that its line began with."""
     judge: Annotated[Uri, Input(ArtifactType.REWARD, label="judge_label", takes_function=True)]
-    """What scores both sides: a reward model, any sequence classifier, or a Python function as FILE.py:NAME."""
+    """A reward model, a sequence classifier, a function as FILE.py:NAME, or an OpenAI-compatible endpoint's URL."""
     judge_label: str | None = None
     """A classifier's class of good replies, whose log-odds are the score, or `not:CLASS` for a class of bad ones."""
     heldout_fraction: float = Field(0.0, ge=0, lt=1)
@@ -37,11 +42,30 @@ class EvaluateSettings(PromotionGateSettings, RolloutSettings):
     temperature: float | None = Field(None, gt=0)  # type: ignore[assignment]
     """By default that of each model's generation_config.json, or else 0.7. The file's other options always apply."""
 
+    @model_validator(mode="after")
+    def _suits_the_judge(self) -> Self:
+        if not is_endpoint(self.judge):
+            if name := next((name for name in _FOR_AN_ENDPOINT if getattr(self, name) is not None), None):
+                raise ValueError(f"{name} is for a judge behind an endpoint. Set judge to its URL, or leave {name} out")
+        elif redact_uri(self.judge) != self.judge:
+            raise ValueError("judge holds credentials or a query. Give the address alone, and set judge_key")
+        elif self.judge_model is None:
+            raise ValueError("judge is an endpoint, so set judge_model to the name of the model that it serves")
+        return self
+
+    def key_variables(self) -> list[str]:
+        return [self.key_variable] if self.key_variable else []
+
+    def extras(self) -> set[str]:
+        return super().extras() | {LM_EVAL for suite in self.suite if is_task(suite)}
+
     def kinds(self) -> tuple[str, ...]:
         return (PROMPTS,) if self.max_loss_increase is None else (PROMPTS, INSTRUCTIONS)
 
     @classmethod
     def headline(cls, metrics: Metrics) -> str:
+        if not metrics["prompts"] and metrics.get("judge_failures"):
+            return "no verdicts from the judge; not passed"
         if not metrics["prompts"]:
             return "no prompts that training did not see; not passed"
         verdict = "passed" if metrics["passed"] else "not passed"
