@@ -137,6 +137,7 @@ def _write_gguf(path):
     writer.add_head_count(1)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
+    writer.add_add_space_prefix(False)
     writer.add_token_list(tokens)
     writer.add_token_scores([0.0] * len(tokens))
     writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 4, *[gguf.TokenType.BYTE] * 256])

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, HttpUrl
 
 from kfp_rlhf.trainer.config.base import Settings, Uri, Use
 from kfp_rlhf.trainer.config.files import parse_yaml
@@ -18,6 +18,14 @@ _VARIABLE = re.compile(r"env://([A-Za-z_]\w*)")
 
 def is_endpoint(judge: str) -> bool:
     return scheme(judge) in ("http", "https") and not FUNCTION.fullmatch(judge)
+
+
+def is_valid_url(address: str) -> bool:
+    try:
+        HttpUrl(address)
+    except ValueError:
+        return False
+    return address.isprintable()
 
 
 def _names_a_variable(value: str | None) -> str | None:

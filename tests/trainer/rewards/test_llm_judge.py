@@ -156,7 +156,7 @@ def test_as_many_requests_are_open_as_the_setting_says(judge, endpoint):
 
 def test_the_deadline_ends_the_work_and_a_restart_asks_only_for_what_is_missing(judge, endpoint):
     endpoint.answer = lambda material: TRICKLE if number_of(material) == 2 else prefers_good(material)
-    with pytest.raises(RlhfError, match="did not finish within judge_deadline, 1.5 s"):
+    with pytest.raises(RlhfError, match=r"did not finish within judge_deadline, 1\.5 s"):
         judge(judge_deadline=1.5).margins(prompts(3), [PAIR] * 3)
     endpoint.answer, endpoint.bodies = prefers_good, []
     assert (judge().margins(prompts(3), [PAIR] * 3), len(endpoint.bodies)) == ([1, 1, 1], 2)

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri
 from kfp_rlhf.trainer.config.declaration import Metrics, Phase, with_interval
-from kfp_rlhf.trainer.config.judges import JudgeSettings, is_endpoint
+from kfp_rlhf.trainer.config.judges import JudgeSettings, is_endpoint, is_valid_url
 from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
 from kfp_rlhf.trainer.config.promotion_gate import PromotionGateSettings
 from kfp_rlhf.trainer.config.rollout import RolloutSettings
@@ -49,6 +49,8 @@ class EvaluateSettings(PromotionGateSettings, SuiteSettings, JudgeSettings, Roll
                 raise ValueError(f"{name} is for a judge behind an endpoint. Set judge to its URL, or leave {name} out")
         elif redact_uri(self.judge) != self.judge:
             raise ValueError("judge holds credentials or a query. Give the address alone, and set judge_key")
+        elif not is_valid_url(self.judge):
+            raise ValueError("judge is not a valid address. Check its host and port")
         elif self.judge_model is None:
             raise ValueError("judge is an endpoint, so set judge_model to the name of the model that it serves")
         return self
