@@ -27,7 +27,7 @@ def recipe(tmp_path, tiny_model, endpoint):
     tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n} hello", "completion": "good"} for n in range(99)])
     tiny.write_rows(tmp_path / "cases.jsonl", [CASE])
     (tmp_path / "rubric.md").write_text("Say good.")
-    sampling = {"max_new_tokens": 3, "temperature": 0.2, "precision": "fp32"}
+    sampling = {"max_new_tokens": 3, "temperature": 0.2, "precision": "fp32", "max_sameness_rise": None}
     sections = {
         "model": str(tiny_model("gpt2")),
         "data": {"instructions": "rows.jsonl"},
@@ -106,22 +106,22 @@ FOR_A_CLUSTER = {
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("override", "code", "message"),
     [
-        ("evaluate.seed=0", ""),
-        (f"evaluate.env={{JUDGE_KEY: {KEY}}}", "evaluate.env.JUDGE_KEY has a value whose credentials"),
-        (f"cluster.env={{JUDGE_KEY: {KEY}}}", "cluster.env.JUDGE_KEY has a value whose credentials"),
-        ("evaluate.env={}", "JUDGE_KEY, which a job's pods do not have"),
-        ("evaluate.judge_rubric=rubric.md", "judge_rubric is the local path"),
-        ("evaluate.suite=cases.py:cases", "suite is the local path"),
+        ("evaluate.seed=0", 0, ""),
+        (f"evaluate.env={{JUDGE_KEY: {KEY}}}", 2, "evaluate.env.JUDGE_KEY has a value whose credentials"),
+        (f"cluster.env={{JUDGE_KEY: {KEY}}}", 2, "cluster.env.JUDGE_KEY has a value whose credentials"),
+        ("evaluate.env={}", 0, "JUDGE_KEY, which a job's pods do not have"),
+        ("evaluate.judge_rubric=rubric.md", 0, "judge_rubric is the local path"),
+        ("evaluate.suite=cases.py:cases", 0, "suite is the local path"),
     ],
 )
-def test_a_pipeline_holds_no_key_and_no_file_that_its_pods_lack(rlhf, tmp_path, monkeypatch, override, message):
+def test_compiling_refuses_a_key_and_warns_of_what_the_pods_lack(rlhf, tmp_path, monkeypatch, override, code, message):
     monkeypatch.setenv("JUDGE_KEY", KEY)
     (tmp_path / "desk.yaml").write_text(json.dumps(FOR_A_CLUSTER))
     ended = rlhf("compile", tmp_path / "desk.yaml", "--set", override, "--output", tmp_path / "out.yaml")
-    assert (ended.code, message in ended.err) == (2 if message else 0, True), ended
-    assert KEY not in ended.out + ended.err + ("" if message else (tmp_path / "out.yaml").read_text())
+    assert (ended.code, message in ended.err) == (code, True), ended
+    assert KEY not in ended.out + ended.err + ("" if code else (tmp_path / "out.yaml").read_text())
 
 
 def test_a_job_gets_its_key_from_the_secret_and_its_files_by_their_addresses(rlhf, tmp_path, monkeypatch):
@@ -131,7 +131,8 @@ def test_a_job_gets_its_key_from_the_secret_and_its_files_by_their_addresses(rlh
     flags = ["--config", tmp_path / "job.yaml", "--dry-run", "--suite=s3://team/a.csv", "--suite=s3://team/b.py:cases"]
     ended = rlhf("evaluate", *flags, "--judge-options={max_tokens: 9}")
     *_, job = yaml.safe_load_all(ended.out)
-    [container] = job["spec"]["pytorchReplicaSpecs"]["Master"]["template"]["spec"]["containers"]
+    [replicas] = job["spec"]["pytorchReplicaSpecs"].values()
+    [container] = replicas["template"]["spec"]["containers"]
     [variable] = [each for each in container["env"] if each["name"] == "JUDGE_KEY"]
     assert (variable["valueFrom"]["secretKeyRef"], KEY in ended.out) == ({"name": "judge", "key": "key"}, False)
     given = json.loads(container["args"][-1])

@@ -31,7 +31,7 @@ class TaskSuite:
             tasks = self.manager.load([copy.deepcopy(source.task)])["tasks"]
         except Exception as error:
             raise self._failed(error) from None
-        if any(task.UNSAFE_CODE for task in tasks.values()):
+        if any(task.config.unsafe_code for task in tasks.values()):
             raise InputError(f"The suite {source.uri} would run code that a model wrote, and no task may.")
 
     def answers(self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype, limit: int | None) -> list[Any]:

@@ -180,7 +180,7 @@ def test_one_regressed_case_refuses_and_a_new_limit_generates_nothing(evaluate, 
     monkeypatch.delattr(CaseSuite, "faults")
     again = run_stage("evaluate", **result.manifest.settings | {"max_regressed_cases": 1})
     assert (again.metrics["passed"], again.read("suites.jsonl")) == (True, rows)
-    tiny.write_rows(suites[0], CASES[:1])
+    tiny.write_rows(tmp_path / "a.jsonl", CASES[:1])
     with pytest.raises(InputError, match="suite had other content"):
         evaluate(*suites)
 
