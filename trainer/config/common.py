@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
-from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use
+from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use, listed
 from kfp_rlhf.trainer.config.declaration import Models, Processes, Role, StageSettings
 from kfp_rlhf.trainer.config.kinds import HELDOUT_FRACTION
 from kfp_rlhf.trainer.config.mesh import Mesh
@@ -102,9 +102,15 @@ class TrainSettings(ModelStageSettings):
     max_steps: int | None = Field(None, ge=1)
     """Train for exactly this many steps, however many epochs that takes."""
     lora_rank: int = Field(0, ge=0)
-    """Train LoRA adapters of this rank, which the export merges in; 0 trains the weights themselves."""
+    """Train LoRA adapters of this rank, which are written alone and merged in; 0 trains the weights themselves."""
     lora_alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by this over the rank. By default twice the rank."""
+    lora_target_modules: Annotated[list[Uri] | None, BeforeValidator(listed)] = Field(None, min_length=1)
+    """The projections to adapt, each by the end of its name, such as `q_proj`. By default all."""
+    load_in_4bit: Annotated[bool | None, AfterValidator(lambda given: given or None)] = None
+    """QLoRA: hold the frozen projections under the adapter in 4 bits. It needs `lora_rank` and the extra `qlora`."""
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """The type of the exported weights. By default the one that training computed in."""
     lr: Annotated[LearningRate, default_lr(full=2e-5, lora=2e-4)] = Field(None, validate_default=True)
     """AdamW's peak learning rate. By default 2e-5, or 2e-4 with `lora_rank`."""
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -129,6 +135,20 @@ class TrainSettings(ModelStageSettings):
     """Keep the last step's checkpoint, with the optimizer's state, in the finished artifact."""
     tensorboard: Annotated[bool, Use.PLACEMENT] = False
     """Log the curves live for TensorBoard, in the output's tensorboard folder."""
+
+    @model_validator(mode="after")
+    def _there_is_an_adapter(self) -> Self:
+        for name in ("lora_target_modules", "load_in_4bit"):
+            if getattr(self, name) and not self.lora_rank:
+                raise ValueError(f"{name} applies only to LoRA. Set lora_rank, or leave {name} out")
+        return self
+
+    @model_validator(mode="after")
+    def _four_bit_weights_stay_whole(self) -> Self:
+        engines = {self.execution().spec.engine, *(STRATEGIES[name].engine for name in self.strategies())}
+        if self.load_in_4bit and engines != {STRATEGIES["ddp"].engine}:
+            raise ValueError("load_in_4bit keeps a whole base in each process. Leave strategy and plugin out")
+        return self
 
     @model_validator(mode="after")
     def _the_engine_can_do_it(self) -> Self:
@@ -161,7 +181,8 @@ class TrainSettings(ModelStageSettings):
         return None
 
     def extras(self) -> set[str]:
-        return super().extras() | {"colossalai" for name in self.strategies() if name.startswith("colossalai")}
+        engines = {"colossalai" for name in self.strategies() if name.startswith("colossalai")}
+        return super().extras() | engines | ({"qlora"} if self.load_in_4bit else set())
 
     def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
         if self.strategy == "naive" and processes.total > 1 and not self.ray_groups():

@@ -105,10 +105,14 @@ class StageSettings(Settings):
     def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
         """Refuse a number of processes that it cannot use. `model_config` gives config.json, if the model is known."""
 
+    def require_architecture(self, model_type: str) -> None:
+        """Refuse settings that the architecture of its `model` cannot take."""
+
     def require_models(self, models: Models) -> None:
         """Refuse a model that is not of its input's type, or a classifier whose class to read is not named."""
         for name, model in models.items():
             declared, config = self.inputs()[name], model.config()
+            require_unquantized(config, f"{name}: {model.uri}")
             if class_names(config) and not declared.takes(ArtifactType.REWARD):
                 raise InputError(
                     f"{name}: {model.uri} is a reward model or a classifier, where a language model is needed."
@@ -133,6 +137,14 @@ class StageSettings(Settings):
             config = model.config() if self.inputs()[name].label else {}
             if config.get("problem_type") == "multi_label_classification" and len(class_names(config)) > 1:
                 yield name, "scored by one logit"
+
+
+def require_unquantized(config: Mapping[str, Any], name: str) -> None:
+    if config.get("quantization_config"):
+        raise InputError(
+            f"{name} is quantized, and cannot be loaded in fp32. Give the model that it came from. To train that in "
+            "4 bits, set lora_rank and load_in_4bit."
+        )
 
 
 def with_interval(metrics: Metrics, name: str) -> str:

@@ -110,6 +110,15 @@ class Renderer:
         ids = self.prompt(prompt, reserve=min(max(map(len, encoded)), self.max_length - least)).ids
         return Comparison(ids, [reply[: self.max_length - len(ids)] for reply in encoded])
 
+    def whole(self, prompt: Conversation, reply: str) -> list[int]:
+        """The ids of `apply_chat_template` for an exchange, to its very end. A long one loses its start, but for a BOS."""
+        for shorter in self._truncations(prompt, self.max_length):
+            turns = self._escaped([*shorter, Message(role="assistant", content=reply)])
+            if len(ids := self._encoder.encode(self._template(turns, cue=False))) <= self.max_length:
+                return ids
+        start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
+        return start + ids[len(start) - self.max_length :]
+
     def template_ids(self) -> set[int]:
         """The special and added tokens that the template writes around a conversation's text, with the stop token."""
         texts = [self._opening([_QUESTION]), self._last_reply([_QUESTION], _ANSWER)]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 
 from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack, spread, to_device
@@ -169,10 +170,18 @@ class PaddedDecoder(Decoder):
 
     def _logits(self) -> Tensor:
         """Feeds the newest token, or all of them while there is no cache, which a few architectures never have."""
-        model, first = self.model.model, self.cache is None
+        model, longrope = self.model.model, self.model.longrope
+        prepare = model.prepare_inputs_for_generation
+        if longrope:
+            longrope.expect(self.mask)
+            if (self.mask.sum(-1) == longrope.limit + 1).any():  # That row's cached keys have the short rotations.
+                self.cache = None
+            # Phi-3's own would drop the cache by the width of all rows, and then feed only the newest token.
+            prepare = functools.partial(GenerationMixin.prepare_inputs_for_generation, model)
+        first = self.cache is None
         optional = {"position_ids": (self.mask.cumsum(1) - 1).clamp(min=0), "logits_to_keep": 1}
         optional[self.cache_name] = self.cache
-        inputs = model.prepare_inputs_for_generation(
+        inputs = prepare(
             self.tokens,
             next_sequence_length=None if first else 1,
             is_first_iteration=first,

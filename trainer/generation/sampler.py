@@ -90,6 +90,7 @@ class Sampler:
         """Write each draft. A finished one gives its row to a waiting prompt. Yields how many have just finished."""
         most, stop_ids = self.settings.max_new_tokens, frozenset(self.stop_ids)
         live: list[_Draft] = []
+        known = slice(self.model.known_ids)
         started, tokens = 0, torch.empty(0)
         while live or started < len(drafts):
             logits = [decoder.advance(tokens)] if live else []
@@ -104,9 +105,9 @@ class Sampler:
             if self.served:  # Its options read the reply so far, so each token is read at once.
                 shaped = [shape(reply.ids, row) for (reply, _, shape), row in zip(live, first, strict=True) if shape]
                 first, burst = torch.stack(shaped), 1
-            steps = [_choose(first, temperature, streams)]
+            steps = [_choose(first[:, known], temperature, streams)]
             while len(steps) < burst:
-                steps.append(_choose(decoder.advance(steps[-1][0]), temperature, streams))
+                steps.append(_choose(decoder.advance(steps[-1][0])[:, known], temperature, streams))
             columns = (torch.stack(column, dim=1).tolist() for column in zip(*steps, strict=True))
             for draft, *written in zip(live, *columns, strict=True):
                 draft.reply.extend(*written, stop_ids=stop_ids)

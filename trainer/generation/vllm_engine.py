@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from kfp_rlhf.trainer.config.extras import require_vllm
@@ -30,6 +30,7 @@ from kfp_rlhf.trainer.parallel import Strategy, World, scoring
 from kfp_rlhf.trainer.store import scratch_folder
 
 _DISCARD_WEIGHTS = 2  # vLLM's level of sleep. Level 1 would copy them to host memory.
+_NEVER = -100.0  # The lowest bias that vLLM takes. It is for the ids that the tokenizer lacks.
 _WITHOUT_IT = "Leave rollout_engine out, to use the built-in sampler."
 
 
@@ -90,6 +91,7 @@ class VllmEngine:
             seed=int(np.random.default_rng(seed).integers(2**63)),  # vLLM keeps it in an int64.
             logprobs=0,  # Only the sampled token's.
             detokenize=False,
+            logit_bias=dict.fromkeys(range(self.model.known_ids, self.model.model.config.vocab_size), _NEVER) or None,
         )
 
     def _reply(self, output: Any) -> Reply:
@@ -143,6 +145,11 @@ def start_vllm(pretrained: Pretrained, settings: RolloutSettings, strategy: Stra
     return llm
 
 
+def require_text_model(config: PreTrainedConfig, uri: str) -> None:
+    if config.get_text_config() is not config:
+        raise InputError(f"{uri} is multimodal, and vLLM is given only text models. {_WITHOUT_IT}")
+
+
 def _architecture(pretrained: Pretrained) -> str:
     """The class that the trainer loads the model as, which is the name that vLLM knows it by."""
     from vllm import ModelRegistry
@@ -150,8 +157,7 @@ def _architecture(pretrained: Pretrained) -> str:
     config = pretrained.config
     if pretrained.brings(AutoModelForCausalLM):
         raise InputError(f"{pretrained.uri} runs on its own code, which vLLM is not given. {_WITHOUT_IT}")
-    if config.get_text_config() is not config:
-        raise InputError(f"{pretrained.uri} is multimodal, and vLLM is given only text models. {_WITHOUT_IT}")
+    require_text_model(config, pretrained.uri)
     name: str = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
     if name not in ModelRegistry.get_supported_archs():
         raise InputError(f"vLLM has no {name}, the architecture of {pretrained.uri}. {_WITHOUT_IT}")

@@ -1,5 +1,6 @@
 """Mixtures of experts: telling one, and turning a dense model into one ("sparse upcycling")."""
 
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from kfp_rlhf.trainer.config import MIXTURES, UPCYCLED
 from kfp_rlhf.trainer.config.mixtures import UPCYCLED_EXPERTS
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
-from kfp_rlhf.trainer.models.attention import attention_options
+from kfp_rlhf.trainer.models.attention import PACKED, attention_options
 from kfp_rlhf.trainer.models.grouped import experts_options
 
 _MLP = re.compile(r"(.*\.mlp)\.gate_proj\.weight")
@@ -35,6 +36,11 @@ def plan_routing(config: PreTrainedConfig, num_experts: int | None, top_k: int |
         raise InputError(
             f"A {config.model_type} model{' with biases' if has_biases else ''} cannot become a mixture of experts. "
             f"The moe stage takes {', '.join(MIXTURES)}, or a dense {', '.join(UPCYCLED)}."
+        )
+    if config.model_type == "qwen3" and len(set(config.layer_types)) > 1:
+        raise InputError(
+            "A qwen3 model with a sliding window in only some layers cannot become a mixture of experts: transformers' "
+            "qwen3_moe has one in all layers or in none, so the logits would change. Leave the moe stage out."
         )
     routing = Routing(num_experts or UPCYCLED_EXPERTS, top_k or 2)
     if routing.top_k > routing.num_experts:
@@ -66,7 +72,7 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
         state_dict=weights,
         dtype=dense.dtype,
         use_kernels=False,
-        **attention_options(config),
+        **(attention_options(config) if dense.config._attn_implementation == PACKED else {}),
         **experts_options(config),
     )
     mixture.generation_config = dense.generation_config
@@ -76,11 +82,14 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
 
 def mixture_config(dense: PreTrainedConfig, routing: Routing) -> PreTrainedConfig:
     model_type = UPCYCLED[dense.model_type]
+    # A config.json may hold keys that the dense model ignores and the mixture would obey, such as a sliding window.
+    foreign = _settings_of(CONFIG_MAPPING[model_type]) - _settings_of(type(dense))
+    foreign |= {"model_type", "architectures", "transformers_version", *({"layer_types"} - _settings_of(type(dense)))}
     values: dict[str, Any] = {
-        name: value
-        for name, value in dense.to_dict().items()
-        if name not in ("model_type", "architectures", "transformers_version") and not name.startswith("_")
+        name: value for name, value in dense.to_dict().items() if name not in foreign and not name.startswith("_")
     }
+    if dense.model_type == "qwen3":  # Its layers go by their types, and the mixture's by this switch alone.
+        values["use_sliding_window"] = "sliding_attention" in dense.layer_types
     values["num_experts_per_tok"] = routing.top_k
     if model_type == "mixtral":
         values["num_local_experts"] = routing.num_experts
@@ -90,3 +99,7 @@ def mixture_config(dense: PreTrainedConfig, routing: Routing) -> PreTrainedConfi
     if model_type == "qwen2_moe":
         values["shared_expert_intermediate_size"] = _SHARED_WIDTH
     return CONFIG_MAPPING[model_type](**values)
+
+
+def _settings_of(config_class: Any) -> set[str]:
+    return {*(field.name for field in dataclasses.fields(config_class)), *config_class.attribute_map}

@@ -7,7 +7,6 @@ weights arrive, and each tensor goes straight to its place in a file.
 import copy
 import itertools
 import json
-import shutil
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,13 +17,14 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
-from kfp_rlhf.trainer.errors import RlhfError
+from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.small_files import write_small_files
 from kfp_rlhf.trainer.models.tensor_file import TensorHeader, bytes_of, head_for
 from kfp_rlhf.trainer.models.weights import Weights
-from kfp_rlhf.trainer.store import scratch_folder
 from kfp_rlhf.trainer.store.folder import Folder
 
 SHARD_BYTES = 5 * 10**9
@@ -42,6 +42,7 @@ class Export:
         self.skeleton._weight_conversions = getattr(model, "_weight_conversions", None)
         if model.can_generate():
             self.skeleton.generation_config = copy.deepcopy(model.generation_config)
+        self.dtype, self.stored_type = network.export_dtype, network.stored_type
         self.shapes = {name: tensor.like for name, tensor in network.plain.items()}
         self.weights = network.whole_weights() if weights is None else weights
 
@@ -59,16 +60,26 @@ class Export:
         self.shapes |= {name: table.data for name in names if name in self.shapes}
         self.weights = itertools.starmap(changed, self.weights)
 
-    def write(self, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-        """Weights stay in fp32: a short run's updates are smaller than bf16 can hold."""
+    def write(
+        self, base: Pretrained, tokenizer: PreTrainedTokenizerBase, folder: Path, leftovers: Mapping[str, Tensor] = {}
+    ) -> None:
+        """`leftovers` are tensors of the base's files to write as they are."""
         unsaved = self.skeleton._keys_to_ignore_on_save or ()
-        shapes = {name: like for name, like in self.shapes.items() if name not in unsaved}
+        shapes = {name: like.to(self.stored_type(name)) for name, like in self.shapes.items() if name not in unsaved}
         stored = revert_weight_conversion(self.skeleton, dict(shapes))
-        write_weights(stored, _as_stored(self.skeleton, shapes, stored, self.weights), self.skeleton, folder)
-        # Saving removes the shards that it finds, so the configurations and any code of the model are saved elsewhere.
-        self.skeleton.save_pretrained(small := scratch_folder(), state_dict={})
-        shutil.copytree(small, folder, ignore=shutil.ignore_patterns(f"{SAFE_WEIGHTS_NAME}*"), dirs_exist_ok=True)
-        tokenizer.save_pretrained(folder)
+        weights = _as_stored(self.skeleton, shapes, stored, itertools.starmap(self._rounded, self.weights))
+        write_weights({**stored, **leftovers}, itertools.chain(weights, leftovers.items()), self.skeleton, folder)
+        write_small_files(self.skeleton, tokenizer, base, self.dtype, folder)
+
+    def _rounded(self, name: str, values: Tensor) -> tuple[str, Tensor]:
+        if values.is_floating_point() and values.numel():
+            # The extremes are NaN if any value is, and finding them takes no memory.
+            extremes = torch.stack(values.aminmax())
+            if not extremes.isfinite().all():
+                raise RlhfError(f"Training left {name} not finite, so no model was published. Lower lr.")
+            if not extremes.to(self.stored_type(name)).isfinite().all():
+                raise InputError(f"{name} has values that are too large for fp16. Set export_dtype to bf16 or fp32.")
+        return name, values.to(self.stored_type(name))
 
 
 def _as_stored(
@@ -88,9 +99,6 @@ def _as_stored(
     sizes = Counter(targets.values())
     waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, values in weights:
-        # The extremes are NaN if any value is, and finding them takes no memory.
-        if values.is_floating_point() and values.numel() and not torch.stack(values.aminmax()).isfinite().all():
-            raise RlhfError(f"Training left {name} not finite, so no model was published. Lower lr.")
         if name in targets:
             waiting[targets[name]][name] = values
             if len(waiting[targets[name]]) == sizes[targets[name]]:
@@ -107,7 +115,7 @@ def write_weights(shapes: Mapping[str, Tensor], weights: Weights, model: PreTrai
     )
     shards = {file: {name: shapes[name] for name in names} for file, names in split.filename_to_tensors.items()}
     try:
-        _write_shards(shards, weights, folder)
+        write_shards(shards, weights, folder)
     except BaseException:
         Folder(folder).delete(list(shards))
         raise
@@ -117,7 +125,8 @@ def write_weights(shapes: Mapping[str, Tensor], weights: Weights, model: PreTrai
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
-def _write_shards(shards: Mapping[str, Mapping[str, Tensor]], weights: Weights, folder: Path) -> None:
+def write_shards(shards: Mapping[str, Mapping[str, Tensor]], weights: Weights, folder: Path) -> None:
+    """`shards` has each file's tensors, of which only the shapes and types are read."""
     folder.mkdir(parents=True, exist_ok=True)
     unwritten: dict[str, tuple[str, int, Tensor | None]] = {}
     for file, shard in shards.items():

@@ -1,23 +1,27 @@
 """Which files of a model's folder transformers reads, and what code it would run. Imports no torch."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, Self
 
 from wcmatch import glob
 
 from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.store import MANIFEST, STARTED
 
-CONFIG, TOKENIZER_CONFIG = "config.json", "tokenizer_config.json"
-SMALL_FILES = (
-    *(CONFIG, "generation_config.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG = "config.json", "generation_config.json", "tokenizer_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+MERGED_CONFIG = "merged_config.json"  # In an adapter that we wrote, the config.json of the model with it merged in.
+_TOKENIZER_FILES = (
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
     *(TOKENIZER_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("*vocab*.json", "vocab.txt", "merges.txt", "dict.txt", "*.model", "*.spm", "bpe.codes", "prophetnet.tokenizer"),
     *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
 )
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, "*processor_config.json", "audio_tokenizer_config.json", *_TOKENIZER_FILES)
 # In transformers' order of preference.
 _CHECKPOINTS = (
     "model.safetensors",
@@ -35,6 +39,11 @@ class ModelFiles:
     read: Callable[[str], bytes]
     _texts: dict[str, bytes] = field(default_factory=dict)  # Each file is read once.
 
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+        return cls(names, lambda name: (folder / name).read_bytes())
+
     def parsed(self, name: str) -> dict[str, Any]:
         """A JSON file's object, which is empty if the model has no such file."""
         if name not in self._texts:
@@ -48,10 +57,21 @@ class ModelFiles:
         return values
 
     def small(self) -> list[str]:
-        """The configuration, the tokenizer and the chat templates."""
+        """The configuration, the tokenizer, the chat templates and the processors' settings."""
         versions = self.parsed(CONFIG).get("configuration_files") or []
         versions = [*versions, *(self.parsed(TOKENIZER_CONFIG).get("fast_tokenizer_files") or [])]
         return [*glob.globfilter(self.names, SMALL_FILES, flags=glob.CASE | glob.DOTGLOB), *self._present(versions)]
+
+    def of_the_tokenizer(self) -> list[str]:
+        return list(glob.globfilter(self.names, _TOKENIZER_FILES, flags=glob.CASE | glob.DOTGLOB))
+
+    def adapter_weights(self) -> str:
+        if not (found := self._present(ADAPTER_WEIGHTS)):
+            raise InputError(f"It is a PEFT adapter with no weights ({ADAPTER_WEIGHTS[0]}).")
+        return found[0]
+
+    def of_the_adapter(self) -> list[str]:
+        return [ADAPTER_CONFIG, self.adapter_weights(), *self._present([MERGED_CONFIG]), *self.small()]
 
     def weights(self) -> list[str]:
         """The one checkpoint that loads, of the several that a model may have."""
@@ -89,3 +109,35 @@ class ModelFiles:
     def _present(self, names: Iterable[object]) -> list[str]:
         normal = dict.fromkeys(str(PurePosixPath(name)) for name in names if isinstance(name, str))
         return [name for name in normal if name in self.names]
+
+
+def adapted_config(base: dict[str, Any], adapter: ModelFiles) -> dict[str, Any]:
+    """The config.json of a model with an adapter merged in. An adapter that classifies brings a head of its own."""
+    if merged := adapter.parsed(MERGED_CONFIG):
+        return merged
+    if adapter.parsed(ADAPTER_CONFIG).get("task_type") != "SEQ_CLS":
+        return base
+    [name, *_] = base.get("architectures") or [""]
+    config = base | {"architectures": [classifier_name(name)]}
+    outputs = _head_outputs(adapter)
+    if outputs and (name != classifier_name(name) or outputs != len(base.get("id2label") or range(2))):
+        labels = {str(index): f"LABEL_{index}" for index in range(outputs)}
+        config |= {"id2label": labels, "label2id": {label: int(index) for index, label in labels.items()}}
+        config = {key: value for key, value in config.items() if key not in ("num_labels", "problem_type")}
+    return config
+
+
+def classifier_name(model_class: str) -> str:
+    return re.sub(r"(For[A-Z]\w+|LMHeadModel|Model)$", "", model_class) + "ForSequenceClassification"
+
+
+def _head_outputs(adapter: ModelFiles) -> int | None:
+    if (name := adapter.adapter_weights()) != ADAPTER_WEIGHTS[0]:
+        raise InputError(f"Its {name} is pickled. Give an adapter that classifies as safetensors.")
+    content = adapter.read(name)
+    try:
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    except ValueError:
+        raise InputError(f"Its {name} is damaged.") from None
+    heads = (key for key in header if re.search(r"\.(score|classifier|classifier\.out_proj)\.weight$", key))
+    return next((int(header[key]["shape"][0]) for key in heads), None)

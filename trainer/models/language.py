@@ -9,21 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoModelForCausalLM,
-    GenerationConfig,
-    PreTrainedModel,
-)
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from kfp_rlhf.trainer.config.labels import class_names
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.export import Export
+from kfp_rlhf.trainer.models.leftovers import leftover_tensors
 from kfp_rlhf.trainer.models.network import Network, router_logits
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.small_files import ending_at
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.models.token_rows import Correction, frozen_logits, logit_correction
+from kfp_rlhf.trainer.models.towers import is_causal, language_class
 from kfp_rlhf.trainer.models.weights import Weights
 
 _LOGITS_AT_ONCE = 2**25  # Or more, where there is memory for them.
@@ -41,18 +40,23 @@ class Predictions(NamedTuple):
 
 
 def require_causal(pretrained: Pretrained) -> Pretrained:
-    config = pretrained.config
-    sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if pretrained.is_a("ForSequenceClassification"):
-        raise InputError(f"{pretrained.uri} is a reward model or a classifier, where a language model is needed.")
-    if sees_ahead or not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or pretrained.brings(AutoModelForCausalLM)):
-        raise InputError(f"{pretrained.uri} is a {config.model_type} model, which is not a causal language model.")
+    require_causal_config(pretrained.config, pretrained.uri)
     return pretrained
 
 
+def require_causal_config(config: PreTrainedConfig, uri: str) -> None:
+    if class_names(config.to_dict()):
+        raise InputError(f"{uri} is a reward model or a classifier, where a language model is needed.")
+    if not is_causal(config):
+        raise InputError(f"{uri} is a {config.model_type} model, which is not a causal language model.")
+
+
 class LanguageModel(Network):
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, known_ids: int | None = None) -> None:
+        """Only the first `known_ids` ids are sampled. The others have no text, so no judge would see them."""
         super().__init__(model)
+        rows = model.config.get_text_config().vocab_size
+        self.known_ids: int = min(known_ids or rows, rows)
         self._logits_scaling: float = getattr(model.config, "logits_scaling", 1.0)
         head = model.get_output_embeddings()
         if self.packed:  # The head of each such architecture is a linear layer with no bias.
@@ -60,20 +64,22 @@ class LanguageModel(Network):
 
     @classmethod
     def load(cls, pretrained: Pretrained) -> Self:
-        return cls(pretrained.load(AutoModelForCausalLM)[0])
+        return cls(pretrained.load(language_class(pretrained.config))[0], pretrained.known_ids)
 
-    def forward(self, batch: Batch, temperature: float = 1.0, **options: Any) -> Predictions:
+    def forward(self, batch: Batch, temperature: float | None = None, **options: Any) -> Predictions:
+        """With a temperature, these are the sampler's predictions. Without, they are those of transformers' loss."""
         before, targets = batch.targets - 1, batch.tokens[batch.targets]
+        ids = slice(self.known_ids if temperature else None)
         with self.autocast():
             if self.packed:
                 states, routers = self.hidden(batch, **options)
-                score = functools.partial(self._score, logit_correction(self.model.get_output_embeddings()))
-                return Predictions(*self._chunked(score, states[before], targets, temperature), routers)
+                score = functools.partial(self._score, logit_correction(self.model.get_output_embeddings()), ids)
+                return Predictions(*self._chunked(score, states[before], targets, temperature or 1.0), routers)
             # Other architectures scale, cap or transform their logits, each in its own way, so they compute them.
-            rows = batch.padded()
-            output = self.model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
-            logits = output.logits.flatten(0, 1)[rows.origin[before]]
-            statistics = self._chunked(_score_a_copy, logits, targets, temperature)
+            rows = self.longrope.as_sampled(batch.padded()) if self.longrope and temperature else batch.padded()
+            output = self.run_padded(self.model, rows, **options)
+            logits = output.logits.flatten(0, 1)[rows.origin[before], ids]
+            statistics = self._chunked(_score_a_copy, logits, targets, temperature or 1.0)
             return Predictions(*statistics, router_logits(output, rows.origin))
 
     def logits(self, states: Tensor) -> Tensor:
@@ -81,25 +87,31 @@ class LanguageModel(Network):
         return self._scaled(self.model.get_output_embeddings()(states))
 
     def export(self, pretrained: Pretrained, folder: Path, weights: Weights | None = None) -> None:
-        """Transformers' `generate` will stop where training taught the model to."""
-        export = Export(self, weights)
+        """Whichever file a server takes the end token from, it stops where training taught the model to."""
+        export, stop_ids = Export(self, weights), list(pretrained.renderer.stop_ids)
         model = export.skeleton
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:  # Transformers refuses to save the contradictory sampling options of published models.
-            model.generation_config = GenerationConfig.from_model_config(model.config)
-        model.generation_config.eos_token_id = list(pretrained.renderer.stop_ids)
-        export.write(pretrained.tokenizer, folder)
+        model.generation_config.eos_token_id = stop_ids
+        for config in (model.config, model.config.get_text_config()):
+            listed = getattr(config, "eos_token_id", None)
+            if listed is not None or config is model.config.get_text_config():
+                config.eos_token_id = stop_ids if isinstance(listed, list) else stop_ids[0]
+        if leftovers := leftover_tensors(model, pretrained.fetch()):
+            log.info(f"The export keeps {len(leftovers)} tensors that training does not use, such as {min(leftovers)}.")
+        export.write(pretrained, ending_at(pretrained.tokenizer, stop_ids[0]), folder, leftovers)
 
     def _scaled(self, logits: Tensor) -> Tensor:
         return logits.float() if self._logits_scaling == 1 else logits.float() / self._logits_scaling
 
-    def _score(self, correct: Correction, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def _score(self, correct: Correction, ids: slice, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         head = self.model.get_output_embeddings()
         if self.fused:
             logits, shift = _shifted(head, states)
-            return fused_softmax_statistics(correct(states, logits), shift, targets, temperature * self._logits_scaling)
-        return softmax_statistics(self._scaled(correct(states, frozen_logits(head, states))), targets, temperature)
+            return fused_softmax_statistics(
+                correct(states, logits)[:, ids], shift, targets, temperature * self._logits_scaling
+            )
+        return softmax_statistics(
+            self._scaled(correct(states, frozen_logits(head, states))[:, ids]), targets, temperature
+        )
 
     def _chunked(
         self, score: Callable[[Tensor, Tensor, float], Tensor], inputs: Tensor, targets: Tensor, temperature: float

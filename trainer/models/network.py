@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,12 +16,16 @@ from transformers.utils.output_capturing import OutputRecorder
 
 from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.data import Example
-from kfp_rlhf.trainer.data.batch import Batch, Segment, Shared, pack, spread
+from kfp_rlhf.trainer.data.batch import Batch, Padded, Segment, Shared, pack, spread
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.attention import PACKED, Attend, SegmentAttention, VarlenAttention
 from kfp_rlhf.trainer.models.grouped import experts_in
+from kfp_rlhf.trainer.models.longrope import RowFrequencies, original_context
 from kfp_rlhf.trainer.models.lora import Adapter
+from kfp_rlhf.trainer.models.towers import text_body, tower_weights
 from kfp_rlhf.trainer.models.weights import Weights, plain_tensors, tensor_at
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Hidden(NamedTuple):
@@ -46,6 +51,10 @@ class Network(nn.Module):
         self.fused = False
         self.logit_bytes = 0.0  # The memory that a pass has for its logits, where that is known.
         self.adapter: Adapter | None = None
+        self.four_bit = False  # Whether its frozen projections are to be quantized when it is placed.
+        self.asked_export_dtype: torch.dtype | None = None
+        limit = None if self.packed else original_context(model.config)
+        self.longrope = RowFrequencies(text_body(model), limit) if limit else None
         if model.config.model_type == "granitemoe":
             # Earlier releases of transformers do not report the logits, which its routers return last.
             router = type(model.base_model.layers[0].block_sparse_moe.router)
@@ -63,8 +72,14 @@ class Network(nn.Module):
             output = self.body(tokens[None], positions[None], self.packed_attention(segments), **options)
             return Hidden(spread(output.last_hidden_state[0], origin), router_logits(output, origin))
         rows = batch.padded()
-        output = self.model.base_model(rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
+        output = self.run_padded(text_body(self.model), rows, **options)
         return Hidden(output.last_hidden_state.flatten(0, 1)[rows.origin], router_logits(output, rows.origin))
+
+    def run_padded(self, part: nn.Module, rows: Padded, **options: Any) -> Any:
+        """The output of the model, or of its body."""
+        if self.longrope:
+            self.longrope.expect(rows.mask)
+        return part(input_ids=rows.tokens, attention_mask=rows.mask.long(), use_cache=False, **options)
 
     def shared(self, batch: Batch) -> Shared:
         return (dataclasses.replace(batch, opening=0) if self.drops_tokens else batch).shared()
@@ -95,12 +110,13 @@ class Network(nn.Module):
 
     def make_trainable(self, settings: TrainSettings, tokens: Collection[int] = (), adapter_only: bool = False) -> None:
         """Under LoRA the embeddings and a language model's head are frozen, but for the rows of `tokens`."""
+        self.four_bit, self.asked_export_dtype = bool(settings.load_in_4bit), DTYPES.get(settings.export_dtype or "")
+        for weight in tower_weights(self.model):
+            weight.requires_grad_(False)
         if settings.lora_rank:
-            self.adapter = Adapter(self.model, settings.lora_rank, settings.lora_alpha, tokens)
+            rank, alpha, targets = settings.lora_rank, settings.lora_alpha, settings.lora_target_modules
+            self.adapter = Adapter(self.model, rank, alpha, tokens, targets, trains_whole=not adapter_only)
             self.plain = {name: self.adapter.adapted(tensor) for name, tensor in self.plain.items()}
-            if not adapter_only:  # Heads and routers learn whole, since they are small, and often new.
-                for weight in self.adapter.heads_and_routers:
-                    weight.requires_grad_(True)
             self.eval()
         if settings.gradient_checkpointing:
             self.recomputes = True
@@ -117,7 +133,7 @@ class Network(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         depth = self.model.config.get_text_config().num_hidden_layers
-        for module in self.model.modules():
+        for module in text_body(self.model).modules():
             if isinstance(module, nn.ModuleList) and len(module) == depth:
                 return list(module)
         raise InputError(
@@ -141,6 +157,16 @@ class Network(nn.Module):
     def slots(self) -> dict[tuple[nn.Module, str], Tensor]:
         """Each weight by its module and its name there. A tied one has several such places."""
         return {(module, name): w for module in self.modules() for name, w in module.named_parameters(recurse=False)}
+
+    @property
+    def export_dtype(self) -> torch.dtype:
+        return self.asked_export_dtype or self.compute_dtype
+
+    def stored_type(self, name: str) -> torch.dtype:
+        """The type in which the export holds a plain tensor. Some stay in fp32, as transformers would load them."""
+        tensor, exact = self.plain[name], self.model._get_dtype_plan(self.export_dtype)
+        is_exact = any(re.search(pattern.replace("*", ".*"), name) for pattern in exact)
+        return self.export_dtype if tensor.is_parameter and not is_exact else tensor.like.dtype
 
     def without_adapter(self) -> contextlib.AbstractContextManager[None]:
         return self.adapter.disabled() if self.adapter else contextlib.nullcontext()

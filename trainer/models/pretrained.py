@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import os
 import pickle
@@ -11,15 +12,19 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kfp_rlhf.trainer.config import templates
+from kfp_rlhf.trainer.config.declaration import require_unquantized
 from kfp_rlhf.trainer.data.hub_requests import waiting_out_outages
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.attention import attention_options
+from kfp_rlhf.trainer.models.files import ModelFiles
 from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.hub_kernels import keep_kernels_local
+from kfp_rlhf.trainer.models.longrope import original_context
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.models.vocabulary import add_tokens, initialise_embeddings
 
@@ -38,7 +43,7 @@ class Pretrained:
         fallback_template: str = templates.DEFAULT,
     ) -> None:
         self.uri, self._trusted = source.uri, source.trusted
-        self._source, self._runs_code = source, source.without_code is not None
+        self._source, self.runs_code = source, source.without_code is not None
         self.folder = Path((source.fetch_small or source.fetch)())
         with self._explained():
             self.config = AutoConfig.from_pretrained(self.folder, **self._code_options(AutoConfig))
@@ -48,16 +53,17 @@ class Pretrained:
                 str(self.folder), config=named, **self._code_options(AutoTokenizer)
             )
             stop_ids = self._listed_stop_ids()
+        self._take_processors_template()
+        # An export changes in its base's files only what differs from these.
+        self.config_as_read, self.template_as_read = self.config.to_dict(), self.tokenizer.chat_template
+        self.added_ids_as_read = set(self.tokenizer.added_tokens_decoder)
         keep_kernels_local(self.config)
-        self._ignores_code = not self._runs_code and self._drop_own_code()
+        self._ignores_code = not self.runs_code and self._drop_own_code()
         is_fast = hasattr(self.tokenizer, "backend_tokenizer")
         if not is_fast or self.tokenizer.vocab_size <= len(self.tokenizer.all_special_ids):
             raise InputError(f"{self.uri} has no usable tokenizer. Put its tokenizer.json beside the weights.")
 
-        if getattr(self.config, "quantization_config", None):
-            raise InputError(
-                f"{self.uri} is quantized, and cannot be loaded in fp32. Give the model that it came from."
-            )
+        require_unquantized(self.config_as_read, self.uri)
         vocabulary = getattr(self.config.get_text_config(), "vocab_size", self.tokenizer.vocab_size)
         if self.tokenizer.vocab_size > vocabulary:
             raise InputError(f"{self.uri} has {vocabulary} embeddings, too few for its tokenizer. Is that another's?")
@@ -67,6 +73,29 @@ class Pretrained:
         self.new_tokens = add_tokens(self.tokenizer, added_tokens)
         stop_ids = [id_ for id_ in stop_ids if 0 <= id_ < len(self.tokenizer)]
         self.renderer = Renderer(self.tokenizer, stop_ids, self._fitting(max_length))
+
+    @property
+    def address(self) -> tuple[str, str | None]:
+        """What `from_pretrained` finds it by: a folder or a hub name, and the commit of the second."""
+        source = self._source
+        if source.hub_name:
+            return source.hub_name, source.uri.partition("@")[2]
+        return f"{source.uri}/{source.subfolder}" if source.subfolder else source.uri, None
+
+    @functools.cached_property
+    def known_ids(self) -> int:
+        """How many ids the tokenizer has a text for. A model's tables are often padded with more rows."""
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    def fetch(self) -> Path:
+        """Its folder, with the weights."""
+        return self._source.fetch() if self._source.fetch_small else self.folder
+
+    def own_class(self, auto_class: Any) -> Any:
+        """The class that its own code has for this use."""
+        reference, options = self.config.auto_map[auto_class.__name__], self._code_options(auto_class)
+        with self._explained():
+            return get_class_from_dynamic_module(reference, self.folder, code_revision=options.get("code_revision"))
 
     def is_a(self, suffix: str) -> bool:
         """Whether its weights were saved from a class such as `...ForSequenceClassification`."""
@@ -88,12 +117,15 @@ class Pretrained:
         """
         config = copy.deepcopy(self.config)
         config.update({"dtype": None, **overrides})  # A configuration may name another type than the weights have.
-        folder = self._source.fetch() if self._source.fetch_small else self.folder
+        folder, is_own = (
+            self.fetch(),
+            self.brings(auto_class) or auto_class.__module__.startswith("transformers_modules"),
+        )
         with self._explained():
             model, report = auto_class.from_pretrained(
                 str(folder),
                 **self._code_options(auto_class),
-                **({} if self.brings(auto_class) else attention_options(self.config) | experts_options(self.config)),
+                **({} if is_own else self._kernel_options()),
                 config=config,
                 dtype="auto",
                 use_kernels=False,  # Or transformers would fetch code from the hub, and run it.
@@ -113,9 +145,21 @@ class Pretrained:
         initialise_embeddings(model, self.new_tokens)
         return model, fresh
 
+    def _kernel_options(self) -> dict[str, str]:
+        """Sequences on both sides of LongRoPE's limit can share no tokens, so those run padded."""
+        may_cross = self.renderer.max_length > (original_context(self.config) or self.renderer.max_length)
+        return ({} if may_cross else attention_options(self.config)) | experts_options(self.config)
+
+    def _take_processors_template(self) -> None:
+        """Some multimodal models have their chat template only in the processor's file."""
+        if not self.tokenizer.chat_template and (self.folder / "chat_template.json").exists():
+            with self._explained():
+                files = ModelFiles.in_folder(self.folder)
+                self.tokenizer.chat_template = files.parsed("chat_template.json").get("chat_template")
+
     def _code_options(self, auto_class: Any) -> dict[str, Any]:
         commit = self._source.code_commits.get(auto_class.__name__)
-        return {"trust_remote_code": self._runs_code} | ({"code_revision": commit} if commit else {})
+        return {"trust_remote_code": self.runs_code} | ({"code_revision": commit} if commit else {})
 
     def _drop_own_code(self) -> bool:
         """Whether it has any. An export must not name code that it lacks, and that did not train it.
@@ -173,7 +217,7 @@ class Pretrained:
     def _explained(self) -> Iterator[None]:
         try:
             # A model's own code may ask the hub for more.
-            with waiting_out_outages(self.uri) if self._runs_code else contextlib.nullcontext():
+            with waiting_out_outages(self.uri) if self.runs_code else contextlib.nullcontext():
                 yield
         except (MemoryError, RuntimeError, RlhfError):
             raise

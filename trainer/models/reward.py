@@ -2,8 +2,10 @@
 
 import functools
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +17,14 @@ from transformers import (
 )
 
 from kfp_rlhf.trainer.config.labels import ScoredClass, needs_label, parse_label
+from kfp_rlhf.trainer.data import Comparison
 from kfp_rlhf.trainer.data.batch import Batch
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.export import Export
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.scorer import scorer_class
+from kfp_rlhf.trainer.models.towers import is_causal, language_class
 from kfp_rlhf.trainer.models.vocabulary import ensure_distinct_pad
 from kfp_rlhf.trainer.models.weights import Weights
 
@@ -40,14 +45,28 @@ class Calibration(NamedTuple):
         return (raw - self.mean) / self.std
 
 
-def require_scorable(pretrained: Pretrained) -> Pretrained:
-    known = type(pretrained.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-    if not known and not pretrained.brings(AutoModelForSequenceClassification):
+def require_scorable(config: PreTrainedConfig, uri: str) -> None:
+    if not _has_classifier(config) and not is_causal(config):
         raise InputError(
-            f"{pretrained.uri} is a {pretrained.config.model_type} model, for which transformers has no sequence "
+            f"{uri} is a {config.model_type} model, which is not causal, and for which transformers has no sequence "
             "classifier. Start the reward model from another model."
         )
-    return pretrained
+
+
+def classifier_class(pretrained: Pretrained) -> Any:
+    """What loads a model with a scoring head: transformers' class or the model's own, or else one made of its body."""
+    config = pretrained.config
+    require_scorable(config, pretrained.uri)
+    if _has_classifier(config):
+        return AutoModelForSequenceClassification
+    auto_class = language_class(config)
+    is_own = pretrained.brings(auto_class)
+    return scorer_class(pretrained.own_class(auto_class) if is_own else auto_class._model_mapping[type(config)])
+
+
+def _has_classifier(config: PreTrainedConfig) -> bool:
+    own = getattr(config, "auto_map", ())
+    return type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING or "AutoModelForSequenceClassification" in own
 
 
 def scored_class(pretrained: Pretrained, label: str | None = None, setting: str = "judge_label") -> ScoredClass:
@@ -77,7 +96,7 @@ class RewardModel(Network):
     @classmethod
     def load(cls, pretrained: Pretrained, label: str | None = None) -> Self:
         """Loads a trained reward model, or any other sequence classifier."""
-        model = cls(pretrained.load(AutoModelForSequenceClassification)[0])
+        model = cls(pretrained.load(classifier_class(pretrained))[0])
         model.scored = scored_class(pretrained, label)
         return model
 
@@ -86,7 +105,7 @@ class RewardModel(Network):
         """Loads one to train. Any but a reward model gets a new head, so no class of a classifier is read."""
         # Transformers refuses to load a config that has one output and a classifier's problem type.
         overrides = {"problem_type": None} if pretrained.config.num_labels > 1 else {}
-        model, fresh = pretrained.load(AutoModelForSequenceClassification, new_head=True, num_labels=1, **overrides)
+        model, fresh = pretrained.load(classifier_class(pretrained), new_head=True, num_labels=1, **overrides)
         if "score.weight" in fresh:
             _initialise(model.score)
         elif pretrained.config.num_labels == 1 and needs_label(pretrained.config.to_dict()):
@@ -99,6 +118,15 @@ class RewardModel(Network):
     @property
     def is_decoder(self) -> bool:
         return isinstance(getattr(self.model, "score", None), nn.Linear)
+
+    def as_transformers_reads(self, sequences: Sequence[list[int]]) -> Comparison:
+        """Transformers reads a decoder at the last token that is not the pad token, which may be the end token too."""
+        if not self.is_decoder:
+            return Comparison([], list(sequences))
+        pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
+        read = [ids[: 1 + max((at for at, id_ in enumerate(ids) if id_ != pad), default=0)] for ids in sequences]
+        shared = list(os.path.commonprefix([ids[:-1] for ids in read])) if len(read) > 1 else []
+        return Comparison(shared, [ids[len(shared) :] for ids in read])
 
     def forward(self, batch: Batch) -> Tensor:
         """The raw score of each of the batch's S sequences. -> [S]"""
@@ -120,7 +148,7 @@ class RewardModel(Network):
         if self.is_decoder and ensure_distinct_pad(export.skeleton, tokenizer, stop_ids):
             export.copy_embedding(stop_ids[0], tokenizer.pad_token_id)
         tokenizer.chat_template = pretrained.renderer.scoring_template()
-        export.write(tokenizer, folder)
+        export.write(pretrained, tokenizer, folder)
 
 
 def _initialise(head: nn.Linear) -> None:

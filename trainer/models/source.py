@@ -1,4 +1,4 @@
-"""What a model setting names: a hub model, a folder, an artifact or a built-in tiny model. Imports no torch."""
+"""What a model setting names: a hub model, a folder, an adapter, an artifact or a built-in model. Imports no torch."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
 from kfp_rlhf.trainer.data import open_source
 from kfp_rlhf.trainer.data.hub_requests import Revision
 from kfp_rlhf.trainer.errors import InputError, prefixed
-from kfp_rlhf.trainer.models.files import CONFIG, ModelFiles
+from kfp_rlhf.trainer.models.files import ADAPTER_CONFIG, CONFIG, ModelFiles, adapted_config
 from kfp_rlhf.trainer.models.repository import Repository, split_address
 from kfp_rlhf.trainer.redact import redact_uri
 from kfp_rlhf.trainer.store import Artifact, FileEntry, digest, in_parallel, locate, scratch_folder
@@ -37,6 +37,7 @@ class ModelSource:
     download_bytes: int = 0  # What `fetch` takes from a bucket. The hub's files are not counted.
     fetch_small: Callable[[], Path] | None = None  # Gives the folder of `fetch`, perhaps still without the weights.
     hub_name: str | None = None
+    subfolder: str = ""  # Where under `uri` the model's files are.
     # Gives the same model as its own code runs it, if it brings any.
     with_code: Callable[["ModelSource"], "ModelSource | None"] = field(default=lambda _: None, repr=False)
     without_code: "ModelSource | None" = None  # Set where its own code runs.
@@ -98,16 +99,17 @@ def _stored(uri: str) -> ModelSource:
             f"sha256:{artifact.content('model/')}",
             lambda: artifact.fetch("model/"),
             config=lambda: _config(files),
+            subfolder="model",
             download_bytes=sum(entry.size for entry in artifact.files("model/").values()) if in_a_bucket else 0,
             with_code=lambda source: _with_code(source, files, lambda: source),
         )
 
-    if location.read(CONFIG) is None:
+    if location.read(CONFIG) is None and location.read(ADAPTER_CONFIG) is None:
         raise InputError(f"There is neither a finished artifact nor a model folder (config.json) at {location.uri}.")
     files = ModelFiles(location.names(), lambda name: location.read(name) or b"")
     names = [name for name in files.names if "/" not in name and name.endswith(_MODEL_FILES)]
     names = sorted({*names, *files.small(), *files.weights()})
-    if not any(name.endswith(_WEIGHTS) for name in names):
+    if ADAPTER_CONFIG not in names and not any(name.endswith(_WEIGHTS) for name in names):
         raise InputError("Its folder holds no weights (model.safetensors).")
 
     def holding(names: list[str]) -> ModelSource:
@@ -117,17 +119,17 @@ def _stored(uri: str) -> ModelSource:
         size = sum((folder / name).stat().st_size for name in names) if in_a_bucket else 0
         return ModelSource(location.uri, f"sha256:{content}", lambda: folder, download_bytes=size)
 
-    return _published(holding(names), files, lambda: holding(sorted({*names, *files.for_own_code()})))
+    def model() -> ModelSource:
+        return _published(holding(names), files, lambda: holding(sorted({*names, *files.for_own_code()})))
+
+    if ADAPTER_CONFIG not in names:
+        return model()
+    return _adapted(holding(files.of_the_adapter()), files, _base_of(files, location.uri, model))
 
 
 def _on_the_hub(address: str) -> ModelSource:
     repository = _repository(address)
-    if "adapter_config.json" in repository.names:
-        raise InputError(
-            "It is a PEFT adapter, whose commit does not cover its base model. Merge the two with `merge_and_unload`, "
-            "and give the folder of the result."
-        )
-    if CONFIG not in repository.names:
+    if CONFIG not in repository.names and ADAPTER_CONFIG not in repository.names:
         raise InputError(f"Its repository on the hub has no {CONFIG}. Give a model in transformers' format.")
     files = ModelFiles(repository.names, repository.read)
 
@@ -140,7 +142,62 @@ def _on_the_hub(address: str) -> ModelSource:
             hub_name=repository.name,
         )
 
-    return _published(holding(files.small), files, lambda: holding(files.beside_weights))
+    def model() -> ModelSource:
+        return _published(holding(files.small), files, lambda: holding(files.beside_weights))
+
+    if ADAPTER_CONFIG not in repository.names:
+        return model()
+    names = files.of_the_adapter()
+    adapter = replace(holding(files.small), fetch=lambda: repository.local(names))
+    return _adapted(adapter, files, _base_of(files, None, model))
+
+
+def _base_of(adapter: ModelFiles, folder: str | None, beside: Callable[[], ModelSource]) -> ModelSource:
+    """An adapter's base is the model beside it, or else the one that it names. `folder` is None on the hub."""
+    settings = adapter.parsed(ADAPTER_CONFIG)
+    if settings.get("num_virtual_tokens"):
+        raise InputError(f"It is a PEFT adapter of the type {settings.get('peft_type')}, which no weights can hold.")
+    if CONFIG in adapter.names and adapter.weights():
+        return beside()
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if not name or not isinstance(name, str):
+        raise InputError(f"It is a PEFT adapter that names no base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
+    address = f"{name}@{revision}" if revision and is_hub_name(name) else name
+    with prefixed(f"It is a PEFT adapter, and its base_model_name_or_path, '{redact_uri(name)}', cannot be used."):
+        if folder is None:  # What others publish must not lead to this machine's files.
+            return _on_the_hub(address)
+        if not is_hub_name(name) and name not in BUILT_IN and locate(name).uri == folder:
+            raise InputError("That is the adapter itself.")
+        return ModelSource.find(address, "base")
+
+
+def _adapted(adapter: ModelSource, files: ModelFiles, base: ModelSource) -> ModelSource:
+    """The model that an adapter makes of its base. Its content covers both."""
+    hashed = f"sha256:{digest([adapter.content, base.content])}"
+    content = f"{adapter.content} base:{hashed}" if adapter.hub_name else hashed
+
+    def fetched(with_weights: bool) -> Path:
+        from kfp_rlhf.trainer.models.adapter_merge import merged_folder, small_folder
+
+        with _named(adapter.uri, "model"):
+            folder = adapter.fetch()
+            return merged_folder(folder, base, content) if with_weights else small_folder(folder, base)
+
+    def with_code(source: ModelSource) -> ModelSource | None:
+        trusted = base.trusting(True)
+        if not trusted.without_code:
+            return None
+        return replace(_adapted(adapter, files, trusted), without_code=source, code_commits=trusted.code_commits)
+
+    return replace(
+        adapter,
+        content=content,
+        fetch=lambda: fetched(with_weights=True),
+        fetch_small=lambda: fetched(with_weights=False),
+        config=lambda: adapted_config(base.config(), files),
+        download_bytes=adapter.download_bytes + base.download_bytes,
+        with_code=with_code,
+    )
 
 
 def _repository(address: str) -> Repository:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 # (states [N, d], the frozen head's logits [N, V]) -> those logits, changed in place to what the trained rows give
 Correction = Callable[[Tensor, Tensor], Tensor]
+_BLANK = 1e-6  # An embedding with no larger value is as good as zero.
 
 
 class TokenRows(nn.Module):
@@ -25,7 +26,10 @@ class TokenRows(nn.Module):
         super().__init__()
         self.enabled = True
         self.register_buffer("tokens", torch.tensor(sorted(tokens)), persistent=False)
-        self.trainable_tokens_delta = nn.ParameterDict({"default": tables[0].weight.detach()[self.tokens]})
+        weight = tables[0].weight.detach()
+        self.tables, self.vocabulary, self.start = tuple(tables), len(weight), weight[self.tokens]
+        rows = _unblanked(self.start, weight) if isinstance(tables[0], nn.Embedding) else self.start.clone()
+        self.trainable_tokens_delta = nn.ParameterDict({"default": rows})
         for table in tables:
             table.token_adapter = self
             table.forward = functools.partial(self._through, table, table.forward)
@@ -49,6 +53,15 @@ class TokenRows(nn.Module):
                 return torch.where(is_trained[..., None], _forward_with(table, self.rows)(row), frozen(*inputs))
         # A model's own code may use its table in any way, so it gets a whole one.
         return _forward_with(table, self.merged(table.get_parameter("weight"), self.rows))(*inputs, **options)
+
+
+def _unblanked(rows: Tensor, table: Tensor) -> Tensor:
+    """Starts any blank embedding among the rows from the mean one.
+
+    At the start of a sequence, a blank embedding stays blank in every layer, and each norm multiplies its gradient by
+    about a thousand, until it overflows.
+    """
+    return torch.where(rows.abs().amax(-1, keepdim=True) < _BLANK, table.mean(0), rows)
 
 
 def frozen_logits(head: nn.Linear, states: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kfp_rlhf.trainer.log import log
 
 _PAD = "<|pad|>"
-_BLANK = 1e-6  # An embedding with no larger value is as good as zero.
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, entries: Iterable[str]) -> dict[int, list[int]]:
@@ -34,20 +33,11 @@ def initialise_embeddings(model: PreTrainedModel, new_tokens: Mapping[int, Seque
             table.weight[id_] = table.weight[list(origin)].mean(0)
 
 
-@torch.no_grad()
-def ready_control_tokens(model: PreTrainedModel, tokens: Iterable[int]) -> list[int]:
-    """Returns the tokens whose rows can be trained, and starts any blank embedding among them from the mean one.
-
-    At the start of a sequence, a blank embedding stays blank in every layer, and each norm multiplies its gradient by
-    about a thousand, until it overflows.
-    """
+def trainable_tokens(model: PreTrainedModel, tokens: Iterable[int]) -> list[int]:
+    """Those of the tokens whose rows an adapter can train."""
     if model.get_output_embeddings() is None:  # Its own code may read the embeddings directly for the logits.
         return []
-    table = model.get_input_embeddings().weight
-    held = [token for token in tokens if token < len(table)]
-    if blank := [token for token in held if table[token].abs().max() < _BLANK]:
-        table[blank] = table.mean(0)
-    return held
+    return [token for token in tokens if token < len(model.get_input_embeddings().weight)]
 
 
 def ensure_distinct_pad(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> bool:

@@ -25,6 +25,7 @@ class PlainTensor(NamedTuple):
     like: Tensor  # On the meta device. A parameter is fp32, and a buffer keeps its type.
     held_as: str
     updates: Sequence[Update] = ()
+    is_parameter: bool = True
 
     @property
     def parts(self) -> list[str]:
@@ -46,9 +47,9 @@ def plain_tensors(model: PreTrainedModel) -> dict[str, PlainTensor]:
     held_as, tied = tensor_names(model), getattr(model, "all_tied_weights_keys", {})
     plain = {}
     for tensor, names in aliases.items():
-        dtype = torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype
-        like = torch.empty(tensor.shape, dtype=dtype, device="meta")
-        plain[min(names, key=lambda name: name in tied)] = PlainTensor(like, held_as[tensor])
+        is_parameter = isinstance(tensor, nn.Parameter)
+        like = torch.empty(tensor.shape, dtype=torch.float32 if is_parameter else tensor.dtype, device="meta")
+        plain[min(names, key=lambda name: name in tied)] = PlainTensor(like, held_as[tensor], (), is_parameter)
     return plain
 
 

@@ -4,6 +4,7 @@ import torch
 
 from kfp_rlhf.trainer.config import Sharding
 from kfp_rlhf.trainer.config.common import MICRO_BATCH_TOKENS
+from kfp_rlhf.trainer.models.four_bit import FourBitLinear
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 
@@ -64,6 +65,7 @@ def activation_bytes(network: Network) -> float:
     config, projections = network.model.config, network.projections()
     # An adapter's factors read what their projection reads, and leave little more to keep.
     shapes = [w.shape for name, w in network.named_parameters() if w in projections and ".lora_" not in name]
+    shapes += [layer.shape for layer in network.modules() if isinstance(layer, FourBitLinear)]
     widths = sum(sum(shape[-2:]) * (config.num_experts_per_tok if len(shape) == 3 else 1) for shape in shapes)
     # Norms, activations and casts keep tensors too, some in fp32. A block that is fused whole recomputes most.
     size = network.compute_dtype.itemsize

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, PreTrainedConfig
 
-from kfp_rlhf.trainer.config import UPCYCLED, Processes, TrainSettings
+from kfp_rlhf.trainer.config import UPCYCLED, ArtifactType, Processes, TrainSettings
 from kfp_rlhf.trainer.config.declaration import Role
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.models.experts import mixture_config, plan_routing
@@ -13,6 +13,7 @@ from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.skeleton import config_of, skeleton
 from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.models.towers import is_causal, language_class, text_body
 from kfp_rlhf.trainer.parallel.memory import Memory, count_parameters, mesh_memory, state_memory
 from kfp_rlhf.trainer.parallel.strategy import compute_dtype
 
@@ -35,18 +36,25 @@ def memory_by_role(settings: TrainSettings, origin: Origin, processes: Processes
         spec, ranks = (STRATEGIES[group.strategy], group.size) if group else (execution.spec, processes.total)
         return state_memory(count_parameters(network), spec, ranks, half, execution.offload_frozen)
 
-    return {name: memory(name, _network(role, settings, origin)) for name, role in settings.roles().items()}
+    return {name: memory(name, network_of(role, settings, origin)) for name, role in settings.roles().items()}
 
 
-def _network(role: Role, settings: TrainSettings, origin: Origin) -> Network:
-    config = _config(role.input, settings, origin)
+def network_of(role: Role, settings: TrainSettings, origin: Origin) -> Network:
+    config = input_config(role.input, settings, origin)
     if role.reads_policy_tokens:
-        policy = _config("model", settings, origin)
+        policy = input_config("model", settings, origin)
         # The stage compares the tokenizers. Their sizes tell nearly as much.
-        if type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.vocab_size < policy.vocab_size:
+        if (
+            type(config) in MODEL_FOR_MASKED_LM_MAPPING
+            or config.get_text_config().vocab_size < policy.get_text_config().vocab_size
+        ):
             config = policy
-    network = Network(skeleton(AutoModel if role.scalar_head else AutoModelForCausalLM, config))
+    model = skeleton(language_class(config) if is_causal(config) else AutoModel, config)
+    network = Network(text_body(model) if role.scalar_head else model)
+    if role.scalar_head and settings.makes is not ArtifactType.REWARD:  # The target modules are the policy's.
+        settings = settings.model_copy(update={"lora_target_modules": None})
     if not role.trained:
+        network.four_bit = bool(settings.load_in_4bit) and not role.scalar_head
         return network.requires_grad_(False)
     with torch.device("meta"):
         network.make_trainable(settings)
@@ -54,7 +62,7 @@ def _network(role: Role, settings: TrainSettings, origin: Origin) -> Network:
     return network
 
 
-def _config(setting: str, settings: TrainSettings, origin: Origin) -> PreTrainedConfig:
+def input_config(setting: str, settings: TrainSettings, origin: Origin) -> PreTrainedConfig:
     """An input's configuration. It is a mixture's if this stage or an earlier one turns the model into one."""
     source, earlier = origin(getattr(settings, setting))
     config = config_of(source)

@@ -5,8 +5,9 @@ import math
 import typing
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 
 from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.errors import InputError, Stopped
+from kfp_rlhf.trainer.models.adapter_export import write_adapter
 from kfp_rlhf.trainer.models.network import Network
-from kfp_rlhf.trainer.models.weights import Weights, tensor_at
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.weights import PlainTensor, Weights, tensor_at
 from kfp_rlhf.trainer.parallel import pieces, state_files
 from kfp_rlhf.trainer.parallel.pieces import Piece
 from kfp_rlhf.trainer.parallel.strategy import S, Strategy
@@ -123,20 +126,49 @@ class Learner(ABC):
 
         A tensor may be a view of the live weight. Do not write to it, and copy it if it must outlast the next step.
         """
+        return self._on_the_leader(self.network.plain)
+
+    def _on_the_leader(self, tensors: Mapping[str, PlainTensor]) -> Weights:
         # `filter` keeps no tensor while the next one is gathered.
-        return typing.cast(Weights, filter(lambda pair: pair[1] is not None, self._gathered(torch.device("cpu"))))
+        gathered = self._gathered(tensors, torch.device("cpu"))
+        return typing.cast(Weights, filter(lambda pair: pair[1] is not None, gathered))
 
     def weights_on_every_rank(self) -> Weights:
         """`whole_weights` for a rollout engine. Each tensor reaches every rank's device before the next is gathered."""
         world = self.world
-        for name, own in self._gathered(world.device):
+        for name, own in self._gathered(self.network.plain, world.device):
             like = self.network.plain[name].like
             whole = torch.empty_like(like, device=world.device) if own is None else own.contiguous()
             if world.size > 1:
                 dist.broadcast(whole, group=world.channel, group_src=0)
             yield name, whole
 
-    def _gathered(self, device: torch.device) -> Iterator[tuple[str, Tensor | None]]:
+    def become_export(self) -> None:
+        """Ends training, and gives the model the weights that its export will have: merged, and rounded to its type.
+
+        What is measured after this is what will be served. All ranks call it. A 4-bit base cannot hold those weights.
+        """
+        network = self.network
+        if network.export_dtype == torch.float32 or network.four_bit:
+            return
+        runs = [run for piece in self._weights() for run in self._located(piece)]
+        cut = {name for names in self.world.gather({run.name for run in runs}) for name in names}
+        for name, whole in self.weights_on_every_rank():
+            held_as, rounded = network.plain[name].held_as, whole.to(network.stored_type(name))
+            if not rounded.isfinite().all():  # The export says why it cannot be written.
+                rounded = whole
+            if held_as not in cut:
+                tensor_at(network, held_as).copy_(rounded)
+            for run in (run for run in runs if run.name == held_as):
+                run.values.copy_(rounded.view(-1)[run.start : run.start + len(run.values)])
+        self._refresh_copies()
+        if network.adapter:
+            network.adapter.switch_off()
+            network.plain = {name: tensor._replace(updates=()) for name, tensor in network.plain.items()}
+
+    def _gathered(
+        self, tensors: Mapping[str, PlainTensor], device: torch.device
+    ) -> Iterator[tuple[str, Tensor | None]]:
         """Yields each tensor on the leader, and None in its place on the other ranks."""
         located = [run for piece in self._weights() for run in self._located(piece)]
         gatherer = pieces.Gatherer(located, self.world, device)
@@ -146,7 +178,7 @@ class Learner(ABC):
                 return gatherer.receive(name, self.shapes[name])
             return tensor_at(self.network, name).to(device)
 
-        for name, tensor in self.network.plain.items():
+        for name, tensor in tensors.items():
             for part in () if self.world.is_leader else tensor.parts:
                 gatherer.send(part)
             yield name, tensor.merged(map(whole, tensor.parts)) if self.world.is_leader else None
@@ -155,7 +187,16 @@ class Learner(ABC):
         """All ranks call this, and the leader writes the trained weights as they arrive."""
         if not self.counters.updates:
             raise InputError("Every step's gradient overflowed fp16, so nothing was learned. Set precision to bf16.")
-        weights, failure = self.whole_weights(), None
+        self._write(self.whole_weights(), write)
+
+    def export_adapter(self, base: Pretrained, folder: Path) -> None:
+        """All ranks call this after a LoRA run's export to `folder/model`, and the leader writes `folder/adapter`."""
+        if adapter := self.network.adapter:
+            write = functools.partial(write_adapter, adapter, base, folder / "model", folder / "adapter")
+            self._write(self._on_the_leader(adapter.tensors), write)
+
+    def _write(self, weights: Weights, write: Callable[[Weights], None]) -> None:
+        failure = None
         try:
             if self.world.is_leader:
                 write(weights)

@@ -7,7 +7,11 @@ from torch import Tensor
 
 from kfp_rlhf.trainer.config import Mesh, Sharding, StrategySpec
 from kfp_rlhf.trainer.config.strategies import GEMINI
+from kfp_rlhf.trainer.models.four_bit import quantizable
 from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.towers import text_body
+
+_FOUR_BIT_BYTES = 0.5 + 1 / 64  # A weight, and its share of a block's scale.
 
 
 class ParameterCount(NamedTuple):
@@ -16,6 +20,7 @@ class ParameterCount(NamedTuple):
     trained: float
     frozen_projections: float  # These are kept in the type that is computed in.
     frozen_others: float
+    four_bit: float = 0
 
 
 class Memory(NamedTuple):
@@ -34,6 +39,7 @@ def state_memory(
     frozen = working * parameters.frozen_projections + 4 * parameters.frozen_others
     if boosted and (parameters.trained or sharded):  # A plugin rounds all that it wraps.
         frozen = working * (parameters.frozen_projections + parameters.frozen_others)
+    frozen += _FOUR_BIT_BYTES * parameters.four_bit
 
     if not parameters.trained:
         held = frozen / ranks if sharded else frozen
@@ -66,9 +72,11 @@ def mesh_memory(experts: ParameterCount, others: ParameterCount, mesh: Mesh, zer
 
 def count_parameters(network: Network, among: Collection[Tensor] | None = None) -> ParameterCount:
     weights, projections = network.parameters() if among is None else among, network.projections()
-    sizes = [(weight.numel(), weight.requires_grad, weight in projections) for weight in weights]
+    packed = {layer.weight for _, layer in quantizable(text_body(network.model))} if network.four_bit else set()
+    sizes = [(w.numel(), w.requires_grad, w in projections) for w in weights if w not in packed]
     return ParameterCount(
         trained=sum(size for size, trained, _ in sizes if trained),
         frozen_projections=sum(size for size, trained, projects in sizes if not trained and projects),
         frozen_others=sum(size for size, trained, projects in sizes if not trained and not projects),
+        four_bit=sum(weight.numel() for weight in packed),
     )

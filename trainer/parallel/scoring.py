@@ -14,9 +14,9 @@ from kfp_rlhf.trainer.parallel import Strategy
 
 
 def logprobs(
-    model: LanguageModel, examples: Sequence[Example], strategy: Strategy, temperature: float = 1.0
+    model: LanguageModel, examples: Sequence[Example], strategy: Strategy, temperature: float | None = None
 ) -> list[Tensor]:
-    """For each example, the log-probability of each of its targets."""
+    """For each example, the log-probability of each of its targets. With a temperature, it is the sampler's."""
     return _at_targets(model, lambda batch: model(batch, temperature).logprobs, examples, strategy)
 
 

@@ -16,8 +16,10 @@ from torch import nn
 from kfp_rlhf.trainer.config import ModelSettings, Sharding, StrategySpec, TrainSettings
 from kfp_rlhf.trainer.config.common import Precision
 from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.models.four_bit import quantize
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
-from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.network import DTYPES, Network
+from kfp_rlhf.trainer.models.towers import text_body
 from kfp_rlhf.trainer.parallel import budget
 from kfp_rlhf.trainer.parallel.micro_batches import packed_groups, padded_groups
 from kfp_rlhf.trainer.parallel.world import World
@@ -181,6 +183,8 @@ class Strategy(ABC):
         That is fp32, but for frozen projections: autocast would round those on every use, so they are kept rounded, at
         half the size. In a model that will be exported, that is done only where it loses nothing.
         """
+        if network.four_bit:
+            quantize(text_body(network.model), self.device)
         self.register(network)
         projections = network.projections()
         for weight in part.parameters():
@@ -195,7 +199,7 @@ class Strategy(ABC):
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+        return DTYPES[precision]
     if device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

@@ -31,10 +31,13 @@ class ModelReward:
     def _render(self, prompt: Conversation, replies: Sequence[str]) -> Comparison:
         """Truncates the prompt before the reply, or the end of a reply would not be scored."""
         renderer, tokenizer = self.pretrained.renderer, self.pretrained.tokenizer
+        if self.pretrained.has_template and not hasattr(self.pretrained.config, "reward_calibration"):
+            # Its makers trained it on all that its template writes, and not only up to the stop token.
+            return self.model.as_transformers_reads([renderer.whole(prompt, reply) for reply in replies])
         if self.pretrained.has_template:
             return renderer.comparison(prompt, replies, prompt_share=0)
         # It was trained on bare text, as its own tokenizer gives it.
         texts = [self.separator.join([*(turn["content"] for turn in prompt), reply]) for reply in replies]
         tokenizer.truncation_side = "left"
         encoded = tokenizer(texts, truncation=True, max_length=renderer.max_length, split_special_tokens=True)
-        return Comparison([], encoded.input_ids)
+        return self.model.as_transformers_reads(encoded.input_ids)

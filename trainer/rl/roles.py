@@ -16,9 +16,11 @@ from kfp_rlhf.trainer.config import Metrics, OnPolicySettings
 from kfp_rlhf.trainer.data import Example, Prompt, PromptRow
 from kfp_rlhf.trainer.generation.engine import start_engine
 from kfp_rlhf.trainer.generation.sampler import Reply
+from kfp_rlhf.trainer.models.adapter_export import write_adapter
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.value import ValueModel
+from kfp_rlhf.trainer.models.weights import tensor_at
 from kfp_rlhf.trainer.parallel import Learner, StepLoss, Strategy, World, scoring
 from kfp_rlhf.trainer.rewards.model import ModelReward
 
@@ -76,7 +78,21 @@ class Actor(_Trained):
         return Rollout([prompt.row for prompt in prompts], replies, texts, examples, temperature)
 
     def export(self, folder: Path) -> None:
-        self.learner.export(lambda weights: self.model.export(self.pretrained, folder, weights))
+        """Writes `model` in the folder, and under LoRA `adapter` too."""
+        self.learner.export(lambda weights: self.model.export(self.pretrained, folder / "model", weights))
+        self.learner.export_adapter(self.pretrained, folder)
+
+
+def export_unchanged(policy: Pretrained, settings: OnPolicySettings, folder: Path) -> None:
+    """`Actor.export` for the policy as it began, in one process. By default its weights keep their type."""
+    model = LanguageModel.load(policy)
+    model.compute_dtype = model.model.dtype
+    torch.manual_seed(settings.seed)
+    model.make_trainable(settings, adapter_only=True)
+    model.export(policy, folder / "model")
+    if adapter := model.adapter:
+        weights = ((name, tensor_at(model, name).float()) for name in adapter.tensors)
+        write_adapter(adapter, policy, folder / "model", folder / "adapter", weights)
 
 
 class Critic(_Trained):
@@ -86,7 +102,8 @@ class Critic(_Trained):
         self.strategy = strategy
         torch.manual_seed(settings.seed)
         self.model = ValueModel.start_from(pretrained, label)
-        self.model.make_trainable(settings)
+        # The target modules are the policy's, and the critic may have another architecture.
+        self.model.make_trainable(settings.model_copy(update={"lora_target_modules": None}))
         self.learner = strategy.learner(self.model, settings)
 
     def values(self, rollout: Rollout) -> list[Tensor]:
@@ -97,8 +114,13 @@ class Reference:
     """The policy as it was at the start: a frozen copy, or an actor that learns only an adapter, with that off."""
 
     def __init__(self, policy: Pretrained | Actor, settings: OnPolicySettings, strategy: Strategy) -> None:
-        self.model = policy.model if isinstance(policy, Actor) else strategy.frozen(LanguageModel.load(policy))
         self.strategy = strategy
+        if isinstance(policy, Actor):
+            self.model = policy.model
+        else:
+            model = LanguageModel.load(policy)
+            model.four_bit = bool(settings.load_in_4bit)  # As the actor's base is, so that the first KL is 0.
+            self.model = strategy.frozen(model)
 
     def logprobs(self, rollout: Rollout) -> list[Tensor]:
         with self.model.without_adapter():

@@ -12,7 +12,7 @@ from kfp_rlhf.trainer.config import UPCYCLED, Metrics
 from kfp_rlhf.trainer.config.stages.moe import MoeSettings
 from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack
-from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.experts import Routing, plan_routing, upcycle
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.openmoe.feedforward import limit_capacity
@@ -25,11 +25,14 @@ from kfp_rlhf.trainer.stages.supervised import fit, open_model
 def moe(job: Job[MoeSettings], folder: Path) -> Metrics:
     policy = require_causal(open_model(job))
     routing = plan_routing(policy.config, job.settings.num_experts, job.settings.top_k)
-    if job.settings.capacity_factor and policy.config.model_type != "openmoe":
-        raise InputError(f"capacity_factor is for OpenMoE, not for a {policy.config.model_type} model. Leave it unset.")
+    job.settings.require_architecture(policy.config.model_type)
 
     fitted = fit(job, Moe(policy, job.settings, routing), folder, measure_start=True)
     fitted.learner.export(functools.partial(fitted.model.export, policy, folder / "model"))
+    if policy.config.model_type not in UPCYCLED:
+        fitted.learner.export_adapter(policy, folder)
+    elif job.settings.lora_rank:
+        log.info("No adapter is written: it would need the untrained mixture as its base, which no folder holds.")
     visits = torch.tensor([step["expert_tokens"] for step in fitted.steps], dtype=torch.float64).sum(0)  # [layers, E]
     return fitted.metrics | routing._asdict() | {"expert_load": (visits / visits.sum(-1, keepdim=True)).tolist()}
 

@@ -12,14 +12,13 @@ from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
-from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.rl.experience import make_experience
 from kfp_rlhf.trainer.rl.harm_check import HarmCheck, offers_a_choice
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.placement import place_roles
 from kfp_rlhf.trainer.rl.ppo_losses import policy_loss, pretraining_loss, value_loss
 from kfp_rlhf.trainer.rl.ppo_models import PpoModels
-from kfp_rlhf.trainer.rl.roles import Objective, Roles
+from kfp_rlhf.trainer.rl.roles import Objective, Roles, export_unchanged
 from kfp_rlhf.trainer.runtime.job import Job
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
@@ -90,10 +89,10 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         skipped = sum(step.get("skipped", 0) for step in steps)
         unchanged = _NO_CHOICE if skipped == len(steps) else _HARMED if check.finds_harm(kl.coef) else None
         if not unchanged:
-            roles.actor.export(folder / "model")
+            roles.actor.export(folder)
     if unchanged and roles.world.is_leader:
         log.info(f"The model is left as it was. {unchanged}")
-        LanguageModel.load(models.policy).export(models.policy, folder / "model")
+        export_unchanged(models.policy, settings, folder)
     return {
         "reward_before": steps[0]["reward"],
         **{name: steps[0 if unchanged else -1][name] for name in ("reward", "kl", "stop_rate", "response_length")},

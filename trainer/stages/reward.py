@@ -27,11 +27,13 @@ _CALIBRATION_PAIRS = 256
 
 
 def reward(job: Job[RewardSettings], folder: Path) -> Metrics:
-    pretrained = require_scorable(open_model(job))
+    pretrained = open_model(job)
+    require_scorable(pretrained.config, pretrained.uri)
     fitted = fit(job, BradleyTerry(pretrained, job.settings), folder)
     pairs = fitted.data.sample(_CALIBRATION_PAIRS, job.settings.seed)
     calibration = calibrate(fitted.model, pairs, fitted.learner.strategy)
     fitted.learner.export(functools.partial(fitted.model.export, pretrained, calibration, folder / "model"))
+    fitted.learner.export_adapter(pretrained, folder)
     return fitted.metrics | {"calibration": calibration._asdict()}
 
 

@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.models.vocabulary import ready_control_tokens
+from kfp_rlhf.trainer.models.vocabulary import trainable_tokens
 from kfp_rlhf.trainer.parallel import Loss, Strategy
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages.supervised import fit, open_model
@@ -24,6 +24,7 @@ def sft(job: Job[SftSettings], folder: Path) -> Metrics:
     policy = require_causal(open_model(job))
     fitted = fit(job, Sft(policy, job.settings), folder, measure_start=True)
     fitted.learner.export(functools.partial(fitted.model.export, policy, folder / "model"))
+    fitted.learner.export_adapter(policy, folder)
     return fitted.metrics
 
 
@@ -47,10 +48,11 @@ class Sft:
         return self.policy.renderer.example(record["messages"], self.settings.train_on)
 
     def load(self, strategy: Strategy) -> LanguageModel:
+        self.policy.fetch()  # Fetching an adapter merges it into its base, which must load whole for that.
         with strategy.loading():
             model = self.starting_model()
         control_tokens = self.policy.renderer.template_ids() if self.settings.lora_control_tokens else ()
-        trained_tokens = {*self.policy.new_tokens, *ready_control_tokens(model.model, control_tokens)}
+        trained_tokens = {*self.policy.new_tokens, *trainable_tokens(model.model, control_tokens)}
         model.make_trainable(self.settings, trained_tokens)
         return model
 

@@ -68,5 +68,6 @@ def fit(job: Job[SupervisedSettings], method: Method[N, T], folder: Path, measur
     before = {f"{name}_before": value for name, value in measure().items()} if measure_start else {}
     training = Training(data, settings.batch_size, update, {"model": learner}, measure, settings.eval_interval)
     steps = train(job, training, strategy.world, folder)
+    learner.become_export()
     rows = {"train": data.counts(), "heldout": heldout.counts()}
     return Fitted(model, learner, data, steps, before | measure() | {"steps": len(steps), "rows": rows})

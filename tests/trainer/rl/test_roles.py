@@ -41,6 +41,6 @@ def test_the_actor_follows_the_gradient_of_any_objective_and_the_reference_stays
     norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
     assert metrics == pytest.approx({"loss": expected.item(), "grad_norm": norm.item()}, abs=1e-4)
     roles.actor.export(tmp_path)
-    assert loss_of(oracle.causal(tmp_path)) < expected - 0.1
+    assert loss_of(oracle.causal(tmp_path / "model")) < expected - 0.1
     unmoved = [oracle.logprobs(plain, example.ids, example.mask) for example in rollout.examples]
     assert_close(roles.reference.logprobs(rollout), unmoved, atol=1e-4, rtol=0)

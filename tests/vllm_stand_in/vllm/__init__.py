@@ -37,6 +37,7 @@ class SamplingParams:
     max_tokens: int = 16
     logprobs: int | None = None
     detokenize: bool = True
+    logit_bias: dict[int, float] | None = None
 
     def __post_init__(self):
         assert 0 < self.temperature <= 2
@@ -138,6 +139,8 @@ class LLM:
         while reason is None:
             logits = self.model(torch.tensor([prompt + ids])).logits[0, -1].float()
             logits *= float(os.environ.get("STAND_IN_LOGIT_SCALE", 1))
+            for token, bias in (params.logit_bias or {}).items():
+                logits[token] += min(100.0, max(-100.0, bias))
             tempered = (logits / params.temperature).log_softmax(-1)
             token = (tempered - torch.empty_like(logits).exponential_(generator=random).log()).argmax().item()
             reported = tempered if self.tempered else logits.log_softmax(-1)

@@ -16,7 +16,7 @@ class EvaluateSettings(PromotionGateSettings, RolloutSettings):
     function = "kfp_rlhf.trainer.stages.evaluate:evaluate"
     phase = Phase.EVALUATION
     makes = ArtifactType.EVALUATION
-    version = 2
+    version = 3
 
     baseline: Annotated[Uri, Input(ArtifactType.POLICY, defaults_to_production=True)]
     """The model to beat."""

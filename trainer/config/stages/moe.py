@@ -24,7 +24,7 @@ class MoeSettings(SftSettings):
     stage = "moe"
     function = "kfp_rlhf.trainer.stages.moe:moe"
     phase = Phase.EXPERTS
-    version = 2
+    version = 3
     curves = {"loss": "MoE loss"}
 
     num_experts: int | None = Field(None, ge=2)
@@ -100,6 +100,10 @@ class MoeSettings(SftSettings):
 
     def mesh(self, processes: int, per_node: int, model_config: Callable[[], Any]) -> Mesh | None:
         return plan_mesh(self, processes, per_node, shape_of(model_config(), self)) if self.chosen_plugin else None
+
+    def require_architecture(self, model_type: str) -> None:
+        if self.capacity_factor and model_type != "openmoe":
+            raise InputError(f"capacity_factor is for OpenMoE, not for a {model_type} model. Leave it unset.")
 
     def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
         super().require_processes(processes, model_config)

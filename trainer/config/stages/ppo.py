@@ -20,7 +20,7 @@ class PpoSettings(OnPolicySettings):
 
     stage = "ppo"
     function = "kfp_rlhf.trainer.stages.ppo:ppo"
-    version = 2
+    version = 3
     curves = {"reward": "PPO reward", "kl": "PPO KL, nats a reply", "loss": "PPO loss"}
     ray_roles = {"actor": "actor", "critic": "critic"} | OnPolicySettings.ray_roles
 

@@ -17,6 +17,7 @@ class RewardSettings(SupervisedSettings):
     function = "kfp_rlhf.trainer.stages.reward:reward"
     phase = Phase.REWARD
     makes = ArtifactType.REWARD
+    version = 2
     curves = {"loss": "Reward model loss"}
 
     model: Annotated[Uri, Input(ArtifactType.POLICY, also_takes=ArtifactType.REWARD)]

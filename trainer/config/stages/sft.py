@@ -13,6 +13,7 @@ class SftSettings(SupervisedSettings):
     stage = "sft"
     function = "kfp_rlhf.trainer.stages.sft:sft"
     phase = Phase.SFT
+    version = 2
     curves = {"loss": "SFT loss"}
 
     train_on: Literal["all", "last"] = "all"
