@@ -13,22 +13,32 @@ from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.models.source import ModelSource
 
 if TYPE_CHECKING:
+    from kfp_rlhf.trainer.parallel.estimate import Origin
     from kfp_rlhf.trainer.parallel.memory import Memory
 
 Roles = dict[str, "Memory"]
 
 
-def memory_report(recipe: Recipe, root: str, models: Mapping[str, ModelSource], on_cluster: bool) -> Iterator[str]:
-    from kfp_rlhf.trainer.parallel import estimate  # It imports torch, so it comes after the other checks.
-
-    requests = recipe.requests(root)
-    trainers = {name: cast(TrainSettings, each.settings) for name, each in requests.items() if each.settings.roles()}
+def origins(recipe: Recipe, root: str, models: Mapping[str, ModelSource]) -> "Origin":
+    trainers = _trainers(recipe, root)
 
     def origin(model: str) -> tuple[ModelSource, list[TrainSettings]]:
         first, *steps = reversed(descent(model, recipe.steps))
         return models[first], [trainers[step] for step in steps if step in trainers]
 
-    for name, settings in trainers.items():
+    return origin
+
+
+def _trainers(recipe: Recipe, root: str) -> dict[str, TrainSettings]:
+    requests = recipe.requests(root).items()
+    return {name: cast(TrainSettings, each.settings) for name, each in requests if each.settings.roles()}
+
+
+def memory_report(recipe: Recipe, root: str, models: Mapping[str, ModelSource], on_cluster: bool) -> Iterator[str]:
+    from kfp_rlhf.trainer.parallel import estimate  # It imports torch, so it comes after the other checks.
+
+    requests, origin = recipe.requests(root), origins(recipe, root, models)
+    for name, settings in _trainers(recipe, root).items():
         launch = requests[name].launch
         if settings.trust_remote_code:
             yield f"The memory of {name} is not estimated, for a check runs no model's own code."

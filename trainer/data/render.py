@@ -111,7 +111,7 @@ class Renderer:
         return Comparison(ids, [reply[: self.max_length - len(ids)] for reply in encoded])
 
     def whole(self, prompt: Conversation, reply: str) -> list[int]:
-        """The ids of `apply_chat_template` for an exchange, to its very end. A long one loses its start, but for a BOS."""
+        """The ids of `apply_chat_template` for an exchange. A long one loses its start, but for a BOS."""
         for shorter in self._truncations(prompt, self.max_length):
             turns = self._escaped([*shorter, Message(role="assistant", content=reply)])
             if len(ids := self._encoder.encode(self._template(turns, cue=False))) <= self.max_length:

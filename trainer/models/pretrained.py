@@ -139,7 +139,7 @@ class Pretrained:
             raise InputError(f"{self.uri} has no weights of the right shape for {min(lacking)}, which it needs here.")
         unused = [name for name in report["unexpected_keys"] if name.startswith(f"{model.base_model_prefix}.")]
         if self._ignores_code and (unused := [name for name in unused if "pooler" not in name]):
-            raise self._needs_code(f", for transformers' code has no use for its {min(unused)}")
+            raise needs_code(self.uri, f", for transformers' code has no use for its {min(unused)}")
         # With a padding index, the stop token's embedding would not learn wherever it doubles as the pad token.
         model.get_input_embeddings().padding_idx = None
         initialise_embeddings(model, self.new_tokens)
@@ -173,15 +173,9 @@ class Pretrained:
         known = {name.lower() for name in dir(transformers)}
         for name in own.intersection(self.config.architectures or ()):
             if name.lower() not in known:
-                raise self._needs_code(f", for its weights are those of a {name}, which transformers lacks")
+                raise needs_code(self.uri, f", for its weights are those of a {name}, which transformers lacks")
         log.info(f"{self.uri} brings its own code, but without trust_remote_code it runs on that of transformers.")
         return True
-
-    def _needs_code(self, why: str = "") -> InputError:
-        return InputError(
-            f"{self.uri} needs Python code of its own to load{why}. Read that code, and if you trust it, give "
-            "--trust-remote-code."
-        )
 
     def _choose_template(self, chosen: str | None, fallback: str) -> None:
         tokenizer = self.tokenizer
@@ -223,10 +217,17 @@ class Pretrained:
             raise
         except Exception as error:  # A damaged file makes the libraries fail in ways of all kinds.
             if not self._trusted and "trust_remote_code=True" in str(error):
-                raise self._needs_code() from None
+                raise needs_code(self.uri) from None
             if isinstance(error, pickle.UnpicklingError):
                 raise InputError(
                     f"The pickled weights of {self.uri} are damaged, or hold more than tensors and so could run code. "
                     "Give them as safetensors."
                 ) from None
             raise InputError(f"Cannot load {self.uri}: {type(error).__name__}: {first_line(error)}.") from None
+
+
+def needs_code(uri: str, why: str = "") -> InputError:
+    return InputError(
+        f"{uri} needs Python code of its own to load{why}. Read that code, and if you trust it, give "
+        "--trust-remote-code."
+    )

@@ -2,8 +2,8 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -125,7 +125,8 @@ class RewardModel(Network):
             return Comparison([], list(sequences))
         pad = getattr(self.model.config.get_text_config(), "pad_token_id", None)
         read = [ids[: 1 + max((at for at, id_ in enumerate(ids) if id_ != pad), default=0)] for ids in sequences]
-        shared = list(os.path.commonprefix([ids[:-1] for ids in read])) if len(read) > 1 else []
+        columns = zip(*(ids[:-1] for ids in read), strict=False)
+        shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         return Comparison(shared, [ids[len(shared) :] for ids in read])
 
     def forward(self, batch: Batch) -> Tensor:

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from kfp_rlhf.trainer.config.mixtures import is_published_openmoe
 from kfp_rlhf.trainer.errors import InputError, first_line
 from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.openmoe.published import adopted_config
+from kfp_rlhf.trainer.models.pretrained import needs_code
 from kfp_rlhf.trainer.models.source import BUILT_IN, ModelSource
 
 
@@ -17,6 +18,8 @@ def config_of(source: ModelSource) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(source.fetch())
     if is_published_openmoe(values := source.config()):
         return adopted_config(values)
+    if values.get("auto_map") and values.get("model_type") not in CONFIG_MAPPING:
+        raise needs_code(source.uri)
     try:
         return AutoConfig.for_model(**values)
     except Exception as error:  # Each architecture has its own ways of refusing.

@@ -39,10 +39,11 @@ def is_causal(config: PreTrainedConfig) -> bool:
 
 def text_body(model: PreTrainedModel) -> PreTrainedModel:
     """The part of a model that turns token ids into hidden states."""
-    text = model.config.get_text_config()
-    parts = () if text is model.config else model.modules()
-    found = (part for part in parts if isinstance(part, PreTrainedModel) and type(part.config) is type(text))
-    body: PreTrainedModel = next(found, model).base_model
+    text = type(model.config.get_text_config())
+    parts = (part for part in model.base_model.modules() if isinstance(part, PreTrainedModel))
+    # Llama 4 is its own base model, with the head, so a part that can generate is passed over.
+    bodies = (part for part in parts if type(part.config) is text and not part.can_generate())
+    body: PreTrainedModel = next(bodies, model.base_model)
     return body
 
 

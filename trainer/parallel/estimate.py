@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, PreTrainedConfig
 
-from kfp_rlhf.trainer.config import UPCYCLED, ArtifactType, Processes, TrainSettings
+from kfp_rlhf.trainer.config import UPCYCLED, ArtifactType, Processes, StageSettings, TrainSettings
 from kfp_rlhf.trainer.config.declaration import Role
 from kfp_rlhf.trainer.config.strategies import STRATEGIES
 from kfp_rlhf.trainer.models.experts import mixture_config, plan_routing
@@ -62,11 +62,12 @@ def network_of(role: Role, settings: TrainSettings, origin: Origin) -> Network:
     return network
 
 
-def input_config(setting: str, settings: TrainSettings, origin: Origin) -> PreTrainedConfig:
+def input_config(setting: str, settings: StageSettings, origin: Origin) -> PreTrainedConfig:
     """An input's configuration. It is a mixture's if this stage or an earlier one turns the model into one."""
     source, earlier = origin(getattr(settings, setting))
     config = config_of(source)
-    for experts in filter(None, (each.experts() for each in (*earlier, settings))):
+    trainers = [*earlier, settings] if isinstance(settings, TrainSettings) else earlier
+    for experts in filter(None, (each.experts() for each in trainers)):
         routing = plan_routing(config, *experts)
         config = mixture_config(config, routing) if config.model_type in UPCYCLED else config
     return config

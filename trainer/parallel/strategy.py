@@ -15,6 +15,7 @@ from torch import nn
 
 from kfp_rlhf.trainer.config import ModelSettings, Sharding, StrategySpec, TrainSettings
 from kfp_rlhf.trainer.config.common import Precision
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.models.four_bit import quantize
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
@@ -195,6 +196,15 @@ class Strategy(ABC):
                 weight.data = rounded.contiguous()
             else:
                 weight.data = weight.data.float().contiguous()
+
+
+def require_fit_for_gemini(network: Network) -> None:
+    """It is here so that a check can call it where ColossalAI is not installed."""
+    if any(".experts." in name for name, _ in network.named_parameters()):
+        raise InputError(
+            "Gemini cannot run a mixture of experts, whose weights are used through views that it does not "
+            "follow. Set strategy to fsdp or colossalai_zero2."
+        )
 
 
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:

@@ -94,17 +94,8 @@ def test_a_family_goes_through_every_stage_as_the_manual_says(data, tmp_path, mo
     assert judge.metrics["heldout_margin"] == pytest.approx(heldout_margin(model_of(judge), model_type), abs=1e-4)
 
     sampling = {"data": data, "max_new_tokens": 4}
-    aligned = run(
-        "ppo",
-        tmp_path / "ppo",
-        model=tuned.uri,
-        reward_model=judge.uri,
-        rollout_size=2,
-        ppo_epochs=1,
-        weight_decay=0.1,
-        **sampling,
-        **TRAINING,
-    )
+    steps = {"rollout_size": 4, "batch_size": 4, "ppo_epochs": 1, "max_steps": 1, "lr": 1e-4, "weight_decay": 0.1}
+    aligned = run("ppo", tmp_path / "ppo", model=tuned.uri, reward_model=judge.uri, **sampling, **steps)
     assert aligned.metrics["critic_from"] == judge.uri
     assert max(curve(aligned, "ratio_gap")) < 1e-4
     assert curve(aligned, "kl")[0] == pytest.approx(0, abs=1e-4)

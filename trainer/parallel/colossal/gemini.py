@@ -20,7 +20,7 @@ from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.parallel.colossal.boosted import FIXED_SCALE, PRECISIONS, BoostedLearner, boost
 from kfp_rlhf.trainer.parallel.learner import Learner
 from kfp_rlhf.trainer.parallel.pieces import Piece
-from kfp_rlhf.trainer.parallel.strategy import N, R, RunPass, Strategy
+from kfp_rlhf.trainer.parallel.strategy import N, R, RunPass, Strategy, require_fit_for_gemini
 from kfp_rlhf.trainer.parallel.world import World
 
 _MEGA = 2**20
@@ -71,11 +71,7 @@ class Gemini(Strategy):
         self.wrappers[network] = wrapper
 
     def _plugin(self, network: Network, offload: bool, **options: Any) -> Any:
-        if any(".experts." in name for name, _ in network.named_parameters()):
-            raise InputError(
-                "Gemini cannot run a mixture of experts, whose weights are used through views that it does not "
-                "follow. Set strategy to fsdp or colossalai_zero2."
-            )
+        require_fit_for_gemini(network)
         self.world.group()
         # A model smaller than one chunk would not be sharded at all.
         size = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
