@@ -54,6 +54,17 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         log.debug(f"{label} ended", extra={"progress": Progress(label, done, total, "", closed=True)})
 
 
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Logs only warnings and errors."""
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def _redacted_on_leader(record: logging.LogRecord) -> bool:
     """No handler sees a credential, nor the same line from every rank."""
     record.msg, record.args = redact(record.getMessage()), None

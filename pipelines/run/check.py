@@ -31,6 +31,9 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     yield from (f"Found {uri}." for uri in dict.fromkeys(found.reads))
     for step, request in recipe.requests(root).items():
         yield from _data(request.settings, found.sources[step], recipe)
+    from kfp_rlhf.pipelines.run.rehearsal import rehearse  # It imports torch, so it comes after the quick checks.
+
+    yield from rehearse(recipe, root, found)
     yield from memory_report(recipe, root, found.models, on_cluster)
     if on_cluster:
         yield from _cluster(recipe, root)

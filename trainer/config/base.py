@@ -1,6 +1,7 @@
 """What all settings share: strict validation, errors in words, and each field's part in a fingerprint."""
 
 import enum
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -72,6 +73,14 @@ def listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _entries(value: object) -> object:
+    if isinstance(value, dict):
+        return [f"{name}={json.dumps(each, default=str)}" for name, each in value.items()]
+    return listed(value)
+
+
+# A list of `NAME=VALUE`. In YAML, a mapping is the natural way to write one.
+as_options = BeforeValidator(_entries, json_schema_input_type=dict[str, object] | list[str] | str | None)
 Uri = Annotated[str, AfterValidator(_not_blank)]
 Sources = Annotated[list[Uri], BeforeValidator(listed, json_schema_input_type=list[str] | str)]
 

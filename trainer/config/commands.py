@@ -14,6 +14,8 @@ from kfp_rlhf.trainer.config.stages.sft import SftSettings
 class GenerateSettings(SamplingSettings, ModelSettings):
     """Sample a model's reply to a prompt."""
 
+    max_new_tokens: int | None = Field(None, ge=1)  # type: ignore[assignment]
+    """The most tokens in a reply. By default 1,024, or half of max_length if that is less."""
     system: str | None = None
     """A system message to put before the prompt."""
     seed: int = Field(0, ge=0, lt=2**32)
@@ -42,5 +44,5 @@ class InspectSettings(ReadSettings, RenderSettings):
     """How many rows to measure, from the first on."""
     train_on: Literal["all", "last"] = SftSettings.model_fields["train_on"].default
     """Which assistant turns of a conversation are in the loss, as in `rlhf sft`."""
-    max_new_tokens: int = Field(SamplingSettings.model_fields["max_new_tokens"].default, ge=1)
+    max_new_tokens: int | None = Field(None, ge=1)
     """The room that a prompt leaves for its reply, as in `rlhf ppo`."""

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use
+from kfp_rlhf.trainer.config.base import ArtifactType, Input, Settings, Uri, Use, as_options
 from kfp_rlhf.trainer.config.declaration import Models, Processes, Role, StageSettings
 from kfp_rlhf.trainer.config.kinds import HELDOUT_FRACTION
 from kfp_rlhf.trainer.config.mesh import Mesh
 from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES, Execution, StrategyName
+from kfp_rlhf.trainer.config.templates import parse_options
 from kfp_rlhf.trainer.errors import InputError
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 LearningRate = Annotated[float, Field(gt=0)]
+CUT_FRACTION = 0.25
 MICRO_BATCH_TOKENS = 2048  # The default wherever a pass is not sized from the device's memory.
 
 
@@ -35,8 +37,16 @@ class RenderSettings(Settings):
     """The model: a hub name (`NAME` or `NAME@REVISION`), a folder or an artifact."""
     chat_template: Annotated[Uri, Use.TEMPLATE] = "auto"
     """`auto` (the model's own, else the default one), `default`, `plain` (text continuation), or a Jinja file."""
-    max_length: int = Field(512, ge=2)
-    """The most tokens in a sequence. The model's own limit applies when it is lower."""
+    chat_template_options: Annotated[list[str] | None, as_options] = None
+    """Options of the chat template, each as `NAME=VALUE`: `enable_thinking=false`. A trained model keeps them."""
+    max_length: int | None = Field(None, ge=2)
+    """The most tokens in a sequence, within the model's own limit. By default chosen from the data and the model."""
+
+    @field_validator("chat_template_options")
+    @classmethod
+    def _are_options(cls, entries: list[str] | None) -> list[str] | None:
+        parse_options(entries or ())
+        return entries or None
 
 
 class ModelSettings(RenderSettings):
@@ -176,5 +186,7 @@ class SupervisedSettings(TrainSettings):
 
     added_tokens: list[Annotated[str, Field(pattern=r"^[^=]+=[\s\S]+$")]] = []
     """Tokens to add, each as `TOKEN=TEXT`. The new token's embedding starts from that of TEXT."""
+    max_cut_fraction: float | None = Field(None, ge=0, le=1)
+    """Fail if a larger share of the training rows loses the end of a reply to max_length. By default 0.25."""
     eval_interval: int = Field(0, ge=0)
     """Steps between measurements on the held-out data; 0 measures only at the end."""

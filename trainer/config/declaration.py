@@ -82,6 +82,10 @@ class StageSettings(Settings):
         """The kinds of data that it reads from `data`."""
         return ()
 
+    def measured_kinds(self) -> tuple[str, ...]:
+        """Other kinds, which it reads if the data has them."""
+        return ()
+
     def options(self) -> ReadOptions:
         """How it reads raw files."""
         return ReadOptions()
@@ -133,6 +137,15 @@ class StageSettings(Settings):
             config = model.config() if self.inputs()[name].label else {}
             if config.get("problem_type") == "multi_label_classification" and len(class_names(config)) > 1:
                 yield name, "scored by one logit"
+
+
+def with_cuts(headline: str, metrics: Metrics) -> str:
+    """A headline, and how many of the training rows were cut, if any were."""
+    rows = metrics.get("rows", {}).get("train", {})
+    if not rows.get("cut"):
+        return headline
+    in_reply = f", {rows['cut_replies']:,} in a reply" if rows.get("cut_replies") else ""
+    return f"{headline}; {rows['cut']:,} of {rows['used']:,} rows cut{in_reply}"
 
 
 def with_interval(metrics: Metrics, name: str) -> str:

@@ -22,7 +22,7 @@ class RolloutSettings(SamplingSettings, ModelStageSettings):
 
     @model_validator(mode="after")
     def _leaves_room_for_a_prompt(self) -> Self:
-        if self.max_new_tokens and self.max_new_tokens >= self.max_length:
+        if self.max_new_tokens and self.max_length and self.max_new_tokens >= self.max_length:
             raise ValueError(
                 f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_length "
                 f"({self.max_length}). Lower the first, or raise the second"

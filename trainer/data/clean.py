@@ -13,7 +13,7 @@ from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, SCORES, 
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.pool import Pool, short_hash
 from kfp_rlhf.trainer.data.readers.formats import read_raw_rows
-from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Record, RowError, Unusable
+from kfp_rlhf.trainer.data.records import Broken, Conversation, Fields, Message, Record, RowError, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect, recognise, richest_kind, unknown_shape, unwrapped
 from kfp_rlhf.trainer.data.shapes.readings import RECORDS, Reading, grade, readings
 from kfp_rlhf.trainer.data.shapes.replies import by_score
@@ -216,9 +216,13 @@ def _counted(pairs: Iterable[Row], budget: limits.Budget) -> list[Row]:
     rows = []
     for row in pairs:
         turns = [turn for side in (row.record or {}).values() for turn in side]
-        budget.add_expanded(sum(limits.VALUE_SIZE + len(turn["content"]) for turn in turns) or len(str(row.raw)))
+        budget.add_expanded(sum(map(_size, turns)) or len(str(row.raw)))
         rows.append(row)
     return rows
+
+
+def _size(turn: Message) -> int:
+    return limits.VALUE_SIZE + (len(turn["content"]) if len(turn) == 2 else len(str(turn)))
 
 
 def _best(group: Iterator[_Scored]) -> Iterator[Row]:

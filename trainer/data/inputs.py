@@ -38,14 +38,21 @@ class DataInput(ABC):
     def records(self, kind: str, split: Split) -> Iterator[Record]:
         import pyarrow.parquet  # Planning a job reads no rows, and stays quick without it.
 
-        file = pyarrow.parquet.ParquetFile(self._folder(kind) / f"{split}.parquet")
-        others = [name for name in file.schema_arrow.names if name not in KINDS[kind].columns]
+        from kfp_rlhf.trainer.data import stored
+
+        file, columns = pyarrow.parquet.ParquetFile(self._folder(kind) / f"{split}.parquet"), KINDS[kind].columns
+        others = [name for name in file.schema_arrow.names if name not in (*columns, stored.TOOLS)]
         as_json = {field.name for field in file.schema_arrow if field.type == pyarrow.json_()}
         for group in map(file.read_row_group, range(file.num_row_groups)):
-            for record in group.to_pylist():
+            for record in (stored.from_row(row, columns) for row in group.to_pylist()):
                 found = {name: value for name in others if (value := record.pop(name)) is not None}
                 found |= {name: json.loads(found[name]) for name in as_json & found.keys()}
                 yield record | {"columns": found} if found else record
+
+    def count(self, kind: str, split: Split) -> int:
+        import pyarrow.parquet
+
+        return int(pyarrow.parquet.read_metadata(self._folder(kind) / f"{split}.parquet").num_rows)
 
     def prepare(self, kinds: Sequence[str]) -> None:
         """Prepare a raw file now, and not when its rows are first read."""
@@ -54,6 +61,13 @@ class DataInput(ABC):
     def for_evaluation(self) -> "DataInput":
         """The same data, with the `content` of what an evaluation reads of it."""
         return self
+
+    def also_reading(self, kinds: Sequence[str]) -> "DataInput":
+        """The same data, with a `content` that covers the training rows of those of these kinds that it has."""
+        return self
+
+    @abstractmethod
+    def has(self, kind: str) -> bool: ...
 
     @abstractmethod
     def _folder(self, kind: str) -> Path: ...
@@ -76,6 +90,11 @@ class PreparedData(DataInput):
         data.content = f"sha256:{digest([self.artifact.content(name) for name in names])}"
         return data
 
+    def also_reading(self, kinds: Sequence[str]) -> "PreparedData":
+        data, others = copy.copy(self), [self.artifact.content(f"{kind}/train") for kind in filter(self.has, kinds)]
+        data.content = f"sha256:{digest([self.content, others])}" if others else self.content
+        return data
+
     def heldout_sources(self, kind: str) -> Iterator[str]:
         """The name of each held-out row's source. Data of format 1 does not have them."""
         if not self.artifact.files(HELDOUT_SOURCES):
@@ -94,6 +113,12 @@ class RawData(DataInput):
         self.uri = source.uri
         self.content = f"{source.content} prepare:{PrepareSettings.version}"
         self._prepared: dict[str, Path] = {}
+
+    def has(self, kind: str) -> bool:
+        """Whether that is what its first row holds."""
+        from kfp_rlhf.trainer.data.clean import detect_kind
+
+        return detect_kind(self.source) == kind
 
     def prepare(self, kinds: Sequence[str]) -> None:
         for kind in kinds:

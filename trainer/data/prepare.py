@@ -11,10 +11,9 @@ from typing import Any
 
 from kfp_rlhf.trainer.config import HELDOUT, KINDS, PROMPTS, Metrics, ReadOptions
 from kfp_rlhf.trainer.data.clean import Row, first_fields, read_rows
-from kfp_rlhf.trainer.data.records import Broken, Record, Split
+from kfp_rlhf.trainer.data.records import Broken, Record, Split, prompts_and_good_replies
 from kfp_rlhf.trainer.data.row_counts import RowCounts
 from kfp_rlhf.trainer.data.shapes.dialects import recognise
-from kfp_rlhf.trainer.data.shapes.readings import prompt_of
 from kfp_rlhf.trainer.data.sources import Source
 from kfp_rlhf.trainer.data.split import side
 from kfp_rlhf.trainer.data.writer import KindWriter, OtherColumns
@@ -153,9 +152,9 @@ class _Prepared(contextlib.AbstractContextManager["_Prepared"]):
         if row.record is None or not self._write(kind, row.record, row, split):
             self.drop(kind, row, row.dropped or "duplicate")
         elif self.derive_prompts and kind != PROMPTS:
-            prompt = prompt_of(row.record[KINDS[kind].columns[0]])
-            if prompt and not self._write(PROMPTS, {"prompt": prompt}, row, split):
-                self._writer(PROMPTS).dropped["duplicate"] += 1  # No row of the user's is lost, so none is listed.
+            for prompt, _ in prompts_and_good_replies(row.record):
+                if prompt and not self._write(PROMPTS, {"prompt": prompt}, row, split):
+                    self._writer(PROMPTS).dropped["duplicate"] += 1  # No row of the user's is lost, so none is listed.
 
     def drop(self, kind: str, row: Row, reason: str) -> None:
         self._writer(kind).dropped[reason] += 1

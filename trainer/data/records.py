@@ -1,13 +1,32 @@
 """The shapes of prepared data, which are TRL's conversational ones."""
 
-from typing import Any, Literal, NamedTuple, Self, TypedDict
+import math
+from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 from kfp_rlhf.trainer.errors import InputError
 
+Tool = dict[str, Any]  # {"type": "function", "function": {"name": ..., "parameters": a JSON schema}}
+
+
+class Function(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolCall(TypedDict):
+    type: str
+    function: Function
+    id: NotRequired[str]
+
 
 class Message(TypedDict):
-    role: str  # system, user or assistant
+    role: str  # system, user, assistant or tool
     content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]  # Of a tool's result, as is the name.
+    name: NotRequired[str]
+    tools: NotRequired[list[Tool]]  # The first turn has the row's, so that they go wherever its prompt goes.
 
 
 Conversation = list[Message]
@@ -15,7 +34,7 @@ Split = Literal["train", "heldout"]
 
 # instructions: `messages`, which end with an assistant turn.
 # preferences: `prompt` (which may be empty), and `chosen` and `rejected`, each one assistant turn.
-# prompts: `prompt`, which ends with a user turn. Read from prepared data, it may have its row's other `columns`.
+# prompts: `prompt`, which ends with a user's or a tool's turn. Once prepared, it may have its row's other `columns`.
 Record = dict[str, Any]
 
 Fields = dict[str, Any]  # A raw row, by the names of its columns.
@@ -32,17 +51,34 @@ class PromptRow(NamedTuple):
         return cls(record["prompt"], record.get("columns", {}))
 
 
-def prompt_and_good_reply(record: Record) -> tuple[Conversation, str | None]:
-    """Of a record of any kind. The good reply is the one to imitate, or the chosen one."""
-    if "messages" in record:
-        return record["messages"][:-1], record["messages"][-1]["content"]
-    return record["prompt"], record["chosen"][0]["content"] if "chosen" in record else None
+def tools_of(conversation: Conversation) -> list[Tool]:
+    return conversation[0].get("tools", []) if conversation else []
+
+
+def prompts_and_good_replies(record: Record) -> list[tuple[Conversation, Message | None]]:
+    """Of a record of any kind. A good reply is a chosen one, or else a conversation's last reply or one of its calls."""
+    if "messages" not in record:
+        return [(record["prompt"], record["chosen"][0] if "chosen" in record else None)]
+    *earlier, last = record["messages"]
+    return [*((earlier[:index], turn) for index, turn in enumerate(earlier) if "tool_calls" in turn), (earlier, last)]
 
 
 class JsonNumber(str):
     """A number in a JSON file, as it was typed. It is text in a conversation, and a number in another column."""
 
     __slots__ = ()
+
+
+def json_value(value: Any) -> Any:
+    """Returns a value in JSON's types. What JSON lacks, such as a date, bytes or infinity, becomes text."""
+    if isinstance(value, dict):
+        return {str(key): json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(json_value, value))
+    if isinstance(value, JsonNumber) and math.isfinite(float(value)):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    is_json = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_json else str(value)
 
 
 class Broken(NamedTuple):

@@ -3,29 +3,30 @@
 import bisect
 import contextlib
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from kfp_rlhf.trainer.config import templates
-from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable
+from kfp_rlhf.trainer.data.answers import Answer, as_text
+from kfp_rlhf.trainer.data.markup import Markup
+from kfp_rlhf.trainer.data.records import Conversation, Message, Unusable, tools_of
 from kfp_rlhf.trainer.data.samples import Comparison, Example, Prompt
-from kfp_rlhf.trainer.data.tokens import TextEncoder
-from kfp_rlhf.trainer.errors import InputError, first_line
+from kfp_rlhf.trainer.data.template import ANSWER, QUESTION
+from kfp_rlhf.trainer.data.transcript import Piece, Transcript
+from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.log import log
 
-_QUESTION, _ANSWER = Message(role="user", content="Q7"), Message(role="assistant", content="A7")
+TrainOn = Literal["all", "last"]
+
 _SYSTEM = Message(role="system", content="S7")
-_OTHER_TEMPLATE = "Set chat_template to `default`, or to a file with a template of your own."
 # Finding the replies takes a rendering for each. Past this many turns, those that cannot fit are dropped first.
 _FEW_TURNS = 16
 _MARGIN = 16  # Tokens by which a text may be shorter when it is encoded in pieces.
-
-
-class _Piece(NamedTuple):
-    text: str
-    is_reply: bool
+_CUE_TOKENS = 64
+_ANSWERS_ONLY = "A reward model reads a reply's answer and its tool calls, and not its reasoning."
 
 
 class Renderer:
@@ -38,60 +39,57 @@ class Renderer:
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.plain = tokenizer.chat_template in (templates.PLAIN, templates.BOS + templates.PLAIN)
+        self.markup = Markup(tokenizer, stop_ids)
+        self.control_ids, self.stop_ids = frozenset(self.markup.controls), self.markup.stop_ids
+        self._encoder, self._cue_length = self.markup.encoder, self.markup.cue_length
+        self._noted = {""}
+        self._beyond_text: set[int] = set()  # The tokens of the examples that had reasoning or tools.
 
-        opening, exchange = self._template([_QUESTION], cue=True), self._template([_QUESTION, _ANSWER], cue=False)
-        if _QUESTION["content"] not in opening or _ANSWER["content"] not in exchange:
-            raise InputError(f"The chat template leaves out the user's or the assistant's text. {_OTHER_TEMPLATE}")
-        controls = {
-            id_: token.content
-            for id_, token in tokenizer.added_tokens_decoder.items()
-            if token.special or (token.content in opening and token.content.strip())
-        }
-        self.control_ids = frozenset(controls)
-        self._encoder = TextEncoder(tokenizer, controls)
-        self._cue_length = len(self._encoder.encode(opening.rpartition(_QUESTION["content"])[2], after=" "))
-
-        # The token with which the template ends a reply stops one too, even if the model's files leave it out.
-        self._closing = exchange.rpartition(_ANSWER["content"])[2]
-        end_of_turn = [id_ for id_ in self._encoder.encode(self._closing, after=" ") if id_ in controls][:1]
-        self.stop_ids: list[int] = list(dict.fromkeys([*end_of_turn, tokenizer.eos_token_id, *stop_ids]))
-        self._stop = re.compile("|".join(re.escape(controls[id_]) for id_ in self.stop_ids if id_ in controls))
-
-    def example(self, messages: Conversation, train_on: Literal["all", "last"] = "all") -> Example:
-        """Renders a conversation to imitate. A long one loses its end; with `last`, its oldest turns go first."""
-        if train_on == "all":
-            messages = self._first_turns(messages)
-        for prompt in self._truncations(messages[:-1], math.inf if train_on == "all" else self.max_length):
-            pieces = [*self._pieces(prompt), _Piece(self._last_reply(prompt, messages[-1]), is_reply=True)]
-            encoded = self._encode(pieces)
-            if train_on == "all" or sum(map(len, encoded)) <= self.max_length:
-                break
+    def examples(self, messages: Conversation, train_on: TrainOn = "all") -> list[Example]:
+        """Renders a conversation to imitate. A reply that the template rewrites later gets a sequence of its own."""
         if train_on == "last":
-            pieces = [_Piece(piece.text, is_reply=False) for piece in pieces[:-1]] + pieces[-1:]
-        elif sum(piece.is_reply for piece in pieces) < sum(turn["role"] == "assistant" for turn in messages):
-            raise InputError(
-                "The chat template rewrites a reply once more turns follow, so earlier replies cannot be learned in "
-                f"place. Set train_on to `last`. Or: {_OTHER_TEMPLATE}"
-            )
+            return [self.example(messages, train_on)]
+        kept = self._first_turns(messages)
+        chat, waiting = Transcript(self.markup, kept), _replies(kept)
+        found, faults = [], []
+        while waiting:
+            pieces = self._pieces(chat, max(waiting), waiting)
+            try:
+                found.append(self._example(chat, pieces, self._encode(pieces), waiting))
+            except Unusable as fault:
+                faults.append(fault)
+            waiting -= {piece.turn for piece in pieces}
+        if not found:
+            raise faults[-1]
+        if len(kept) < len(messages) or any(fault.reason == "prompt_too_long" for fault in faults):
+            found[0] = replace(found[0], cut=True, cut_reply=True)
+        return found[::-1]
 
-        ids = [id_ for piece_ids in encoded for id_ in piece_ids]
-        mask = [piece.is_reply for piece, piece_ids in zip(pieces, encoded, strict=True) for _ in piece_ids]
-        mask = [False, *mask[1 : self.max_length]]
-        while mask and not mask[-1]:
-            mask.pop()
-        if not mask:
-            raise Unusable("prompt_too_long" if len(ids) > self.max_length else "nothing_to_predict")
-        return Example(ids[: len(mask)], mask)
+    def example(self, messages: Conversation, train_on: TrainOn = "all") -> Example:
+        """The sequence of the last reply. A long one loses its end; with `last`, its oldest turns go first."""
+        if train_on == "all":
+            return self.examples(messages)[-1]
+        for prompt in self._truncations(messages[:-1], self.max_length):
+            chat, last = Transcript(self.markup, [*prompt, messages[-1]]), {len(prompt)}
+            encoded = self._encode(pieces := self._pieces(chat, len(prompt), last))
+            if sum(map(len, encoded)) <= self.max_length:
+                break
+        example = self._example(chat, pieces, encoded, last)
+        return replace(example, cut=True) if len(chat.turns) < len(messages) else example
 
-    def prompt(self, messages: Conversation, reserve: int) -> Prompt:
+    def prompt(self, messages: Conversation, reserve: int, scored: bool = False) -> Prompt:
         """Renders a prompt that leaves `reserve` tokens free. A long one loses its oldest turns, then its start."""
         room = self.max_length - reserve
         for shorter in self._truncations(messages, room):
-            ids = [id_ for piece_ids in self._encode(self._pieces(shorter)) for id_ in piece_ids]
+            chat = Transcript(self.markup, shorter, scored)
+            chat.require_whole(len(shorter))
+            pieces = chat.pieces(len(shorter), chat.opening(len(shorter)))
+            ids = [id_ for piece_ids in self._encode(pieces) for id_ in piece_ids]
             if len(ids) <= room:
                 return Prompt(ids, messages, cut=len(shorter) < len(messages))
         # What stands before the last turn's text stays, unless it would take more room than that text.
-        start = self._encoder.encode(self._opening([*shorter[:-1], _QUESTION]).rpartition(_QUESTION["content"])[0])
+        marked = Transcript(self.markup, [*shorter[:-1], {**(shorter or [QUESTION])[-1], "content": "Q7"}])
+        start = self._encoder.encode(marked.whole().rpartition("Q7")[0], most=self.max_length)
         if 2 * len(start) > room - self._cue_length:
             start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
         if room <= len(start) + self._cue_length:
@@ -101,30 +99,47 @@ class Renderer:
             )
         return Prompt(start + ids[len(start) - room :], messages, cut=True)
 
-    def comparison(self, prompt: Conversation, replies: Sequence[str], prompt_share: float = 0.5) -> Comparison:
-        """Renders replies to be scored. It truncates the prompt before the replies, but not below its share."""
-        cue = self._pieces(next(self._truncations(prompt, self.max_length)))[-1].text
-        texts = [self._last_reply(prompt, Message(role="assistant", content=reply)) for reply in replies]
-        encoded = [self._encoder.encode(text, after=cue) for text in texts]
+    def comparison(
+        self, prompt: Conversation, replies: Sequence[Message | str], prompt_share: float = 0.5
+    ) -> Comparison:
+        """Renders answers to be scored. It truncates the prompt before the replies, but not below its share."""
+        chat, encoded = Transcript(self.markup, next(self._truncations(prompt, self.max_length)), scored=True), []
+        for answer in map(Answer.of, replies):
+            self._note(_ANSWERS_ONLY if answer.reasoning else "")
+            chat.require_whole(len(chat.turns), turn := chat.guarded(answer.without_reasoning()))
+            cue, text, _ = chat.answered(len(chat.turns), turn)
+            encoded.append(self._encoder.encode(text, cue, self.max_length))
         least = max(math.ceil(prompt_share * self.max_length), min(self._cue_length + 2, self.max_length // 2))
-        ids = self.prompt(prompt, reserve=min(max(map(len, encoded)), self.max_length - least)).ids
-        return Comparison(ids, [reply[: self.max_length - len(ids)] for reply in encoded])
+        longest = max(map(len, encoded))
+        shared = self.prompt(prompt, reserve=min(longest, self.max_length - least), scored=True)
+        room = self.max_length - len(shared)
+        kept = [reply[:room] for reply in encoded]
+        return Comparison(shared.ids, kept, cut=shared.cut or longest > room, cut_reply=longest > room)
 
     def template_ids(self) -> set[int]:
-        """The special and added tokens that the template writes around a conversation's text, with the stop token."""
-        texts = [self._opening([_QUESTION]), self._last_reply([_QUESTION], _ANSWER)]
-        for prompt in ([_QUESTION, _ANSWER, _QUESTION], [_SYSTEM, _QUESTION]):
+        """The special and added tokens that the template writes around a conversation's text, with the stop token.
+
+        Those around reasoning and tools count once an example has had them.
+        """
+        texts = list(Transcript(self.markup, [QUESTION, ANSWER]).exchange(1)[:2])
+        for prompt in ([QUESTION, ANSWER, QUESTION], [_SYSTEM, QUESTION]):
             with contextlib.suppress(InputError):  # A template may refuse a second exchange, or a system turn.
-                texts.append(self._opening(prompt))
-        added = {id_ for id_, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        return added.intersection(id_ for text in texts for id_ in self._encoder.encode(text))
+                texts.append(Transcript(self.markup, prompt).whole())
+        added = {id_: text for id_, token in self.tokenizer.added_tokens_decoder.items() if (text := token.content.strip())}
+        known = self.markup.template.source + "".join(self.markup.thought)
+        met = {id_ for id_ in self._beyond_text & added.keys() if added[id_] in known}
+        return met | (added.keys() & {id_ for text in texts for id_ in self._encoder.encode(text)})
 
     def scoring_template(self) -> str:
         """The template, made to end a conversation at its stop token, which is where a reward model is read."""
-        template, stop = str(self.tokenizer.get_chat_template()), self._stop.search(self._closing)
-        if stop and stop.end() == len(self._closing):
-            return template
-        ended = f"text[:{stop.end() - len(self._closing)}]" if stop else "text ~ eos_token"
+        template, closing = str(self.tokenizer.get_chat_template()), self.markup.closing
+        if stop := self.markup.stop.search(closing):
+            if not (rest := closing[stop.end() :]):
+                return template
+            ended = f"(text[:-{len(rest)}] if text.endswith({rest!r}) else text)"
+        else:
+            after_call, after_text = (self.markup.ended("", is_call) for is_call in (True, False))
+            ended = f"text ~ ({after_call!r} if messages[-1].tool_calls else {after_text!r})"
         return (
             "{% set text %}" + template.removesuffix("\n") + "{% endset %}"
             "{{ " + ended + " if messages[-1].role == 'assistant' and not add_generation_prompt else text }}"
@@ -140,79 +155,100 @@ class Renderer:
         before, whole = self.tokenizer.batch_decode([anchor, [*anchor, *ids]], clean_up_tokenization_spaces=False)
         return str(whole[len(before) :])
 
+    def answer(self, prompt: Prompt, reply: Sequence[int]) -> Answer:
+        """A sampled reply as a judge gets it."""
+        if self.plain:
+            return Answer.of(self.text(reply))
+        cue = str(self.tokenizer.decode(prompt.ids[-_CUE_TOKENS:], clean_up_tokenization_spaces=False))
+        return self.markup.read(self.text(reply), cue, tools_of(prompt.messages))
+
+    def shows_any(self, control_ids: Iterable[int], answer: Answer) -> bool:
+        """Whether any of these tokens of a reply is still in its answer or its reasoning, and so was not markup."""
+        return any(self.markup.controls[id_] in text for id_ in control_ids for text in (answer, answer.reasoning))
+
+    def expressible(self, messages: Conversation) -> Conversation:
+        """The turns, or their text alone if the template refuses them. It is for a model that is only compared with."""
+        chat, last = Transcript(self.markup, messages), len(messages) - 1
+        try:
+            if messages[last]["role"] == "assistant":
+                self._pieces(chat, last, {last})
+            else:
+                chat.require_whole(len(messages))
+        except InputError as error:
+            self._note(f"A rival or a judge gets some rows as plain text. {str(error).partition('. ')[0]}.")
+            return as_text(messages)
+        return messages
+
     def is_far_too_long(self, messages: Conversation, room: float) -> bool:
         """Whether a conversation of many turns clearly cannot fit. It takes only one rendering."""
         return len(messages) > _FEW_TURNS and self.length(messages) > room + _MARGIN
 
     def length(self, messages: Conversation) -> int:
         """Counts the tokens of the uncut text, encoded in one piece. Unless it ends with a reply, the cue follows."""
-        text = self._template(self._escaped(messages), cue=messages[-1]["role"] != "assistant")
-        return len(self._encoder.encode(text))
+        chat, last = Transcript(self.markup, messages), len(messages) - 1
+        has_reasoning = messages[last]["role"] == "assistant" and Answer.of(messages[last]).reasoning
+        return self._encoder.count("".join(chat.exchange(last)[:2]) if has_reasoning else chat.whole())
+
+    def reply_length(self, messages: Conversation) -> int:
+        """Counts the tokens that a model writes for the last reply."""
+        return self._encoder.count(Transcript(self.markup, messages).exchange(len(messages) - 1).reply)
 
     def _first_turns(self, messages: Conversation) -> Conversation:
         """A conversation without the exchanges that begin past max_length."""
         ends = [index + 1 for index, turn in enumerate(messages[:-1]) if turn["role"] == "assistant"]
-        place = bisect.bisect(ends, False, key=lambda end: self.is_far_too_long(messages[:end], self.max_length))
+
+        def is_past(end: int) -> bool:  # As a prompt, since a template may shorten the turns that others follow.
+            stop = next(index for index in range(end, len(messages)) if messages[index]["role"] == "assistant")
+            return self.is_far_too_long(messages[:stop], self.max_length)
+
+        place = bisect.bisect(ends, False, key=is_past)
         return messages[: ends[place]] if place < len(ends) else messages
 
     def _truncations(self, prompt: Conversation, room: float) -> Iterator[Conversation]:
-        """Yields the prompt with ever more old exchanges removed, from the first that may fit. System turns stay."""
+        """Yields the prompt with ever more old exchanges removed, from the first that may fit.
+
+        System turns and the tools stay.
+        """
 
         def since(start: int) -> Conversation:
-            return [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]
+            turns = [turn for turn in prompt[:start] if turn["role"] == "system"] + prompt[start:]
+            return [{**turns[0], "tools": tools}, *turns[1:]] if (tools := tools_of(prompt)) else turns
 
         starts = [0, *[index for index, turn in enumerate(prompt) if turn["role"] == "user"][1:]]
         place = bisect.bisect(starts[:-1], False, key=lambda start: not self.is_far_too_long(since(start), room))
         return map(since, starts[place:])
 
-    def _pieces(self, prompt: Conversation) -> list[_Piece]:
-        """A generation prompt's text, cut around each earlier reply that stands in it as it was written."""
-        text, pieces, done = self._opening(prompt), [], 0
-        for index, turn in enumerate(prompt):
-            if turn["role"] == "assistant":
-                before, reply = self._opening(prompt[:index]), self._reply(prompt[:index], turn)
-                if reply is not None and len(before) >= done and text.startswith(before + reply):
-                    pieces += [_Piece(before[done:], is_reply=False), _Piece(reply, is_reply=True)]
-                    done = len(before + reply)
-        return [*pieces, _Piece(text[done:], is_reply=False)]
+    def _pieces(self, chat: Transcript, index: int, learned: set[int]) -> list[Piece]:
+        """The text through a reply. Of each reply in it that is to be learned, nothing may be left out."""
+        opening, reply, _ = chat.exchange(index)
+        pieces = [*chat.pieces(index, opening), Piece(reply, index)]
+        for turn in sorted(learned.intersection(piece.turn for piece in pieces)):
+            chat.require_whole(turn, chat.turns[turn])
+            self._note(chat.exchange(turn).note)
+        return pieces
 
-    def _opening(self, prompt: Conversation) -> str:
-        """All that comes before a reply to `prompt`."""
-        if prompt:
-            return self._template(self._escaped(prompt), cue=True)
-        return self._template([_ANSWER], cue=False).rpartition(_ANSWER["content"])[0].rstrip(" ")
+    def _example(self, chat: Transcript, pieces: list[Piece], encoded: list[list[int]], learned: set[int]) -> Example:
+        ids = [id_ for piece_ids in encoded for id_ in piece_ids]
+        mask = [piece.turn in learned for piece, piece_ids in zip(pieces, encoded, strict=True) for _ in piece_ids]
+        mask, is_cut = [False, *mask[1 : self.max_length]], len(ids) > self.max_length
+        while mask and not mask[-1]:
+            mask.pop()
+        if not mask:
+            raise Unusable("prompt_too_long" if is_cut else "nothing_to_predict")
+        if chat.tools or any(len(turn) > 2 for turn in chat.turns):
+            self._beyond_text.update(ids)
+        return Example(ids[: len(mask)], mask, cut=is_cut, cut_reply=is_cut)
 
-    def _reply(self, prompt: Conversation, turn: Message) -> str | None:
-        """What the template adds for a reply, through one stop token. None if it also changes what came before."""
-        before, whole = self._opening(prompt), self._template(self._escaped([*prompt, turn]), cue=False)
-        if not whole.startswith(before):
-            return None
-        reply = whole[len(before) :]
-        stop = self._stop.search(reply)
-        return reply[: stop.end()] if stop else reply + str(self.tokenizer.eos_token)
+    def _encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
+        pairs = zip(pieces, ["", *(piece.text for piece in pieces[:-1])], strict=True)
+        return [self._encoder.encode(piece.text, after, self.max_length) for piece, after in pairs]
 
-    def _last_reply(self, prompt: Conversation, turn: Message) -> str:
-        reply = self._reply(prompt, turn)
-        if reply is None:
-            raise InputError(
-                "The chat template's generation prompt is not the start of the conversation that it writes with a "
-                f"reply, so a model would be trained on one text and asked with another. {_OTHER_TEMPLATE}"
-            )
-        return reply
+    def _note(self, note: str) -> None:
+        if note not in self._noted:
+            self._noted.add(note)
+            log.info(note)
 
-    def _encode(self, pieces: Sequence[_Piece]) -> list[list[int]]:
-        before = ["", *(piece.text for piece in pieces[:-1])]
-        return [self._encoder.encode(piece.text, after) for piece, after in zip(pieces, before, strict=True)]
 
-    def _escaped(self, messages: Conversation) -> Conversation:
-        return [Message(role=turn["role"], content=self._encoder.escape(turn["content"])) for turn in messages]
-
-    def _template(self, messages: Conversation, cue: bool) -> str:
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue))
-        except Exception as error:  # A template is a program, and can fail as any can.
-            roles = ", ".join(turn["role"] for turn in messages)
-            raise InputError(
-                f"The chat template fails on a conversation with the turns {roles}: {first_line(error)}. "
-                + _OTHER_TEMPLATE
-            ) from None
+def _replies(messages: Conversation) -> set[int]:
+    """The indices of the turns that `all` learns."""
+    return {index for index, turn in enumerate(messages) if turn["role"] == "assistant"}

@@ -13,6 +13,8 @@ class Example:
 
     ids: list[int]
     mask: list[bool]
+    cut: bool = field(default=False, compare=False)  # Whether it lacks some of its row's text.
+    cut_reply: bool = field(default=False, compare=False)  # Whether that is the end of a reply, or all of one.
 
     @classmethod
     def of(cls, prompt: list[int], reply: list[int]) -> "Example":
@@ -33,6 +35,8 @@ class Comparison:
     prompt: list[int]
     replies: list[list[int]]
     question: bytes = field(default=b"", compare=False)  # The same for all that ask the same thing.
+    cut: bool = field(default=False, compare=False)
+    cut_reply: bool = field(default=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.prompt) + sum(map(len, self.replies))

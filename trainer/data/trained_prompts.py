@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from kfp_rlhf.trainer.config import KINDS, PROMPTS, STAGES, Use
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.inputs import DataInput, PreparedData
 from kfp_rlhf.trainer.data.questions import pattern, question, wording
-from kfp_rlhf.trainer.data.records import Conversation, Record, prompt_and_good_reply
+from kfp_rlhf.trainer.data.records import Conversation, Record, prompts_and_good_replies
 from kfp_rlhf.trainer.data.split import side, text_key
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.store import TRAINED_PROMPTS, Artifact
@@ -48,7 +49,8 @@ class TrainedPrompts:
 
     @classmethod
     def of_records(cls, records: Iterable[Record]) -> Self:
-        rows = (PromptHashes.of(*found) for record in records if (found := prompt_and_good_reply(record))[0])
+        found = (each for record in records for each in prompts_and_good_replies(record))
+        rows = (PromptHashes.of(prompt, reply and Answer.of(reply)) for prompt, reply in found if prompt)
         return cls(np.fromiter(itertools.chain.from_iterable(rows), np.uint64).reshape(-1, 3))
 
     @classmethod

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import marshal
-import math
 import pickle
 import re
 from collections import Counter
@@ -16,12 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kfp_rlhf.trainer.config import KINDS, Metrics, as_flags
-from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.records import Fields, JsonNumber, Record, Split
+from kfp_rlhf.trainer.data import limits, stored
+from kfp_rlhf.trainer.data.records import Fields, Record, Split, json_value
 from kfp_rlhf.trainer.log import log
 from kfp_rlhf.trainer.store import scratch_folder
 
-_CONVERSATION = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 _SCALARS = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _JSON = pa.json_()
 _GROUP_BYTES = 1 << 20
@@ -30,7 +28,8 @@ _GROUP_BYTES = 1 << 20
 class KindWriter:
     def __init__(self, folder: Path, kind: str) -> None:
         (folder / kind).mkdir(parents=True, exist_ok=True)
-        schema = pa.schema([(column, _CONVERSATION) for column in KINDS[kind].columns])
+        self.columns, self.only_text = KINDS[kind].columns, True
+        schema = stored.schema_of(self.columns, self.only_text)
         self.files = {split: _File(folder / kind / f"{split}.parquet", schema) for split in get_args(Split)}
         self.dropped: Counter[str] = Counter()
         self.seen: set[bytes] = set()
@@ -42,6 +41,9 @@ class KindWriter:
         if digest in self.seen:
             return False
         self.seen.add(digest)
+        if not stored.is_only_text(record):
+            self._widen()
+            record = stored.to_row(record)
         self.files[split].add(record, len(encoded))
         return True
 
@@ -52,6 +54,12 @@ class KindWriter:
     def close(self) -> None:
         for file in self.files.values():
             file.close()
+
+    def _widen(self) -> None:
+        """Gives both files the fields for reasoning and tools, when the first record needs them."""
+        if self.only_text:
+            self.only_text, schema = False, stored.schema_of(self.columns, only_text=False)
+            self.files = {split: file.with_schema(schema) for split, file in self.files.items()}
 
 
 class OtherColumns:
@@ -68,7 +76,7 @@ class OtherColumns:
         for name, value in columns.items():
             has_room = name in self.types or len(self.types) < limits.KEPT_COLUMNS
             if has_room and name.isprintable() and len(name) <= limits.KEPT_NAME_SIZE:
-                kept[name] = _json_value(value)
+                kept[name] = json_value(value)
                 found = _type_of(kept[name])
                 self.types[name] = found if self.types.get(name, found) == found else _JSON
             else:
@@ -105,18 +113,6 @@ class OtherColumns:
         draft.replace(path)
 
 
-def _json_value(value: Any) -> Any:
-    """Returns a value in JSON's types. What JSON lacks, such as a date, bytes or infinity, becomes text."""
-    if isinstance(value, dict):
-        return {str(key): _json_value(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_json_value, value))
-    if isinstance(value, JsonNumber) and math.isfinite(float(value)):
-        return int(value) if value.lstrip("-").isdigit() else float(value)
-    is_json = value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-    return value if is_json else str(value)
-
-
 def _type_of(value: Any) -> pa.DataType:
     is_too_large = isinstance(value, int) and value.bit_length() > 63
     has_surrogate = isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value)
@@ -127,6 +123,7 @@ class _File:
     """Row groups end where the records' sizes say, so the same records give the same bytes."""
 
     def __init__(self, path: Path, schema: pa.Schema) -> None:
+        self.path = path
         self.writer = pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False, write_statistics=False)
         self.group: list[Record] = []
         self.size = self.rows = 0
@@ -140,6 +137,18 @@ class _File:
         self.size += size
         if self.size >= _GROUP_BYTES:
             self.flush()
+
+    def with_schema(self, schema: pa.Schema) -> "_File":
+        """Closes the file, and returns one in its place that has the same rows and can take more."""
+        self.close()
+        draft = self.path.replace(self.path.with_suffix(".tmp"))
+        file = _File(self.path, schema)
+        with pq.ParquetFile(draft) as written:
+            for group in map(written.read_row_group, range(written.num_row_groups)):
+                for record in group.to_pylist():
+                    file.add(record, len(marshal.dumps(record, 2)))
+        draft.unlink()
+        return file
 
     def flush(self) -> None:
         if self.group:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.evaluation.length_control import padded
-from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample
+from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample, answer_of
 from kfp_rlhf.trainer.rewards import Reward
 
 Pair = tuple[str, str]
@@ -46,13 +46,13 @@ class ScoringJudge:
 def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
     """Adds the scores and the margins to the samples. A prompt with no verdict gets none, and is no tie."""
     prompts = [PromptRow(sample["prompt"], sample.get("columns", {})) for sample in samples]
-    pairs = [(sample[CANDIDATE], sample[rival]) for sample in samples]
+    pairs = [(answer_of(sample, CANDIDATE), answer_of(sample, rival)) for sample in samples]
     margins = judge.margins(prompts, pairs)
     controls = {row: pair for row, margin in enumerate(margins) if margin and (pair := _control(pairs[row], margin))}
     again = dict(zip(controls, judge.margins([prompts[row] for row in controls], list(controls.values())), strict=True))
     for row, (sample, margin) in enumerate(zip(samples, margins, strict=True)):
         for side in (CANDIDATE, rival):
-            if (score := judge.score(prompts[row], sample[side])) is not None:
+            if (score := judge.score(prompts[row], answer_of(sample, side))) is not None:
                 sample[f"{side}_score"] = score
         if margin is not None and (control := again.get(row, margin)) is not None:
             sample["against"][rival] |= {"margin": margin, "controlled_margin": margin if control * margin > 0 else 0.0}

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
 from kfp_rlhf.trainer.data import DataInput, PreparedData, RawData, Record
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.clean import detect_kind
-from kfp_rlhf.trainer.data.records import prompt_and_good_reply
+from kfp_rlhf.trainer.data.records import prompts_and_good_replies
 from kfp_rlhf.trainer.data.trained_prompts import PromptHashes, TrainedPrompts
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.promotion_gate import slices
-from kfp_rlhf.trainer.evaluation.samples import Sample
+from kfp_rlhf.trainer.evaluation.samples import Sample, stored_answer
 from kfp_rlhf.trainer.log import log
 
 _TRAINED_ON_KEPT = 200  # Of each source. They can only show harm, and a file may hold little else.
@@ -34,13 +35,13 @@ class Heldout:
         """The judge sees only the data's prompts, since a function may need their columns. Other rows can show harm."""
         found: dict[str, Sample] = {}
         for kind, rows in self.rows.items():
-            for record, source in rows:
-                prompt, reply = prompt_and_good_reply(record)
-                if prompt and prompt[-1]["role"] == "user":
+            asked = ((*each, record, source) for record, source in rows for each in prompts_and_good_replies(record))
+            for prompt, reply, record, source in asked:
+                if prompt and prompt[-1]["role"] in ("user", "tool"):
                     new = {"prompt": prompt} | ({"columns": record["columns"]} if "columns" in record else {})
                     sample = found.setdefault(json.dumps(prompt), new | {"source": source, "judged": kind == PROMPTS})
                     if reply is not None and "reference" not in sample:
-                        sample |= {"reference": reply, "reference_kind": kind}
+                        sample |= stored_answer("reference", Answer.of(reply)) | {"reference_kind": kind}
 
         hashes = [PromptHashes.of(sample["prompt"], sample.get("reference")) for sample in found.values()]
         numbers: dict[int, int] = {}

@@ -13,6 +13,7 @@ from typing import Any
 from kfp_rlhf.trainer.config import Metrics, StageSettings, Use
 from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
+from kfp_rlhf.trainer.evaluation.samples import answer_of
 from kfp_rlhf.trainer.rewards.function import Score, load_function
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import SAMPLES, Artifact, scratch_folder
@@ -57,7 +58,7 @@ def is_current(evaluation: Artifact, score: Score) -> bool:
     if the mean of a side's scores has moved by more than chance.
     """
     stored = [
-        (side, PromptRow(row["prompt"], row.get("columns", {})), row[side], row[f"{side}_score"])
+        (side, PromptRow(row["prompt"], row.get("columns", {})), answer_of(row, side), row[f"{side}_score"])
         for row in evaluation.rows(SAMPLES)
         for side in row
         if f"{side}_score" in row

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.evaluation.statistics import means_by
 
 # docs/gate.md lists a row's keys.
@@ -17,6 +18,15 @@ WORD = re.compile(
 
 def words(text: str) -> list[str]:
     return WORD.findall(text.casefold())
+
+
+def stored_answer(name: str, answer: Answer) -> Sample:
+    """The keys of a sample for one reply. Its parts are kept only if it has reasoning or tool calls."""
+    return {name: str(answer)} | ({} if answer.is_only_text else {f"{name}_message": answer.message})
+
+
+def answer_of(sample: Sample, name: str) -> Answer:
+    return Answer.of(sample.get(f"{name}_message", sample[name]))
 
 
 def by_question(samples: Iterable[Sample], value: Callable[[Sample], float | None]) -> list[float]:

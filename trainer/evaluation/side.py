@@ -11,11 +11,11 @@ from tokenizers.decoders import DecodeStream
 
 from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
-from kfp_rlhf.trainer.data import Example, Message, Record, Unusable, count_cut
+from kfp_rlhf.trainer.data import Conversation, Example, Record, Unusable, count_cut
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.evaluation.forgetting import Likelihood
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
-from kfp_rlhf.trainer.evaluation.samples import WORD, Sample
+from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, WORD, Sample, answer_of, stored_answer
 from kfp_rlhf.trainer.evaluation.statistics import mean
 from kfp_rlhf.trainer.generation.engine import EngineFactory
 from kfp_rlhf.trainer.generation.mismatch import gap_metrics
@@ -38,9 +38,10 @@ class Side:
         self, name: str, source: ModelSource, samples: Sequence[Sample], settings: EvaluateSettings, fallback: str
     ) -> None:
         self.name, self.samples, self.settings = name, samples, settings
-        self.pretrained = Pretrained(source, settings.max_length, settings.chat_template, fallback_template=fallback)
+        self.pretrained = Pretrained.rendering(source, settings, fallback_template=fallback)
         self.renderer = require_causal(self.pretrained).renderer
         self.served = ServedSampling.of(self.pretrained, settings.temperature)
+        self.prompts = [self._as_given(sample["prompt"]) for sample in samples]
         self.references = {row: found for row, sample in enumerate(samples) if (found := self._reference(sample))}
         self.likelihoods: dict[int, Likelihood] = {}
         self.metrics: Metrics = {}
@@ -51,7 +52,7 @@ class Side:
         """Tokens in which a reply can finish. The prompts keep what they need, up to half of the length."""
         limit = self.renderer.max_length
         wanted = max([_LEAST_ROOM, *(2 * example.targets for example in self.references.values())])
-        longest = max((self.renderer.length(sample["prompt"]) for sample in self.samples), default=0)
+        longest = max(map(self.renderer.length, self.prompts), default=0)
         return min(wanted, limit - min(longest + 1, limit // 2))
 
     def load(self, strategy: Strategy) -> LanguageModel:
@@ -59,8 +60,8 @@ class Side:
 
     def answer(self, model: LanguageModel, engine_for: EngineFactory, room: int, strategy: Strategy) -> None:
         """Adds its replies, and its measures of them, to the samples."""
-        rendered = [self.renderer.prompt(sample["prompt"], room) for sample in self.samples]
-        count_cut(rendered)
+        rendered = [self.renderer.prompt(prompt, room) for prompt in self.prompts]
+        self.metrics["cut_prompts"] = count_cut(rendered)
         prompts = [prompt.ids for prompt in rendered]
         self._replies = self.sample(model, engine_for, prompts)
         own = [Example.of(prompt, reply.ids) for prompt, reply in zip(prompts, self._replies, strict=True)]
@@ -74,15 +75,15 @@ class Side:
             row: self._likelihood(row, each.tolist()) for row, each in zip(self.references, logprobs, strict=True)
         }
 
-        # A model may be meant to write some control tokens, as those around its reasoning.
+        # A model may be meant to write some control tokens, and those of well-formed markup are not in its answer.
         expected = {token for example in self.references.values() for token in _targets(example)}
         stray = self.renderer.control_ids - {*expected, *self.renderer.stop_ids}
         for row, (sample, reply) in enumerate(zip(self.samples, self._replies, strict=True)):
-            sample[self.name] = self.renderer.text(reply.ids)
+            sample |= stored_answer(self.name, answer := self.renderer.answer(rendered[row], reply.ids))
             sample["replies"][self.name] = {
                 "tokens": len(reply.ids),
                 "stopped": reply.stopped,
-                "control_tokens": not stray.isdisjoint(reply.ids),
+                "control_tokens": self.renderer.shows_any(stray.intersection(reply.ids), answer),
                 "suits_another_prompt": self._logprobs[row] - elsewhere[row] < _PREFERRED,
                 **({"reference_tokens": self.references[row].targets} if row in self.references else {}),
             }
@@ -101,7 +102,7 @@ class Side:
 
     def measure_loss(self, model: LanguageModel, conversations: Sequence[Record], strategy: Strategy) -> None:
         rows = Dataset(
-            "held-out conversations", conversations, lambda row: self.renderer.example(row["messages"], "last")
+            "held-out conversations", conversations, lambda row: self.renderer.example(self._as_given(row["messages"]), "last")
         )
         self.metrics |= heldout_loss(model, rows, strategy)
 
@@ -109,8 +110,8 @@ class Side:
         """The KL of the other side from this one, over its replies. It is None if the vocabularies differ."""
         if not other.pretrained.shares_vocabulary(self.pretrained):
             return None
-        pairs = zip(self.samples, other._replies, strict=True)
-        examples = [Example.of(self.renderer.prompt(sample["prompt"], room).ids, reply.ids) for sample, reply in pairs]
+        pairs = zip(self.prompts, other._replies, strict=True)
+        examples = [Example.of(self.renderer.prompt(prompt, room).ids, reply.ids) for prompt, reply in pairs]
         here = self._sums(model, examples, strategy, other.served.temperature)
         return mean([theirs - ours for theirs, ours in zip(other._logprobs, here, strict=True)])
 
@@ -126,12 +127,16 @@ class Side:
         following = dict(zip(order, order[1:] + order[:1], strict=True))
         return [following[row] for row in range(len(order))]
 
+    def _as_given(self, turns: Conversation) -> Conversation:
+        """A rival's template need not know tools, but the candidate's must express the data."""
+        return turns if self.name == CANDIDATE else self.renderer.expressible(turns)
+
     def _reference(self, sample: Sample) -> Example | None:
         if "reference" not in sample:
             return None
         try:
-            turns = [*sample["prompt"], Message(role="assistant", content=sample["reference"])]
-            return self.renderer.example(turns, "last")
+            turns = [*sample["prompt"], answer_of(sample, "reference").message]
+            return self.renderer.example(self._as_given(turns), "last")
         except Unusable:
             return None
 

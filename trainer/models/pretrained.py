@@ -7,13 +7,15 @@ import os
 import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from kfp_rlhf.trainer.config import templates
+from kfp_rlhf.trainer.config.common import RenderSettings
 from kfp_rlhf.trainer.data.hub_requests import waiting_out_outages
+from kfp_rlhf.trainer.data.lengths import memory_limit
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.log import log
@@ -32,10 +34,11 @@ class Pretrained:
     def __init__(
         self,
         source: ModelSource,
-        max_length: int,
+        max_length: int | None,
         chat_template: str = "auto",
         added_tokens: Sequence[str] = (),
         fallback_template: str = templates.DEFAULT,
+        options: Sequence[str] | None = None,
     ) -> None:
         self.uri, self._trusted = source.uri, source.trusted
         self._source, self._runs_code = source, source.without_code is not None
@@ -64,9 +67,15 @@ class Pretrained:
 
         self.has_template = chat_template != "auto" or bool(self.tokenizer.chat_template)
         self._choose_template(templates.read_template(chat_template), fallback_template)
+        self._set_options(options or ())
         self.new_tokens = add_tokens(self.tokenizer, added_tokens)
         stop_ids = [id_ for id_ in stop_ids if 0 <= id_ < len(self.tokenizer)]
         self.renderer = Renderer(self.tokenizer, stop_ids, self._fitting(max_length))
+
+    @classmethod
+    def rendering(cls, source: ModelSource, settings: RenderSettings, **more: Any) -> Self:
+        """The model with the length, the template and the template's options that these settings give."""
+        return cls(source, settings.max_length, settings.chat_template, options=settings.chat_template_options, **more)
 
     def is_a(self, suffix: str) -> bool:
         """Whether its weights were saved from a class such as `...ForSequenceClassification`."""
@@ -154,6 +163,15 @@ class Pretrained:
             template = templates.BOS + template
         tokenizer.chat_template = template
 
+    def _set_options(self, options: Sequence[str]) -> None:
+        given = self.tokenizer.chat_template
+        named = given if isinstance(given, dict) else {"": given}
+        for option in templates.parse_options(options):
+            if not any(templates.reads(text, option) for text in named.values()):
+                raise InputError(f"chat_template_options has '{option}', which the template for {self.uri} never reads.")
+        named = {name: templates.with_options(text, options) for name, text in named.items()}
+        self.tokenizer.chat_template = named.get("", named)
+
     def _listed_stop_ids(self) -> list[int]:
         listed = [getattr(self.config.get_text_config(), "eos_token_id", None)]
         if os.path.lexists(file := self.folder / "generation_config.json"):
@@ -161,11 +179,12 @@ class Pretrained:
         ids = [id_ for entry in listed for id_ in (entry if isinstance(entry, list) else [entry])]
         return [id_ for id_ in ids if id_ is not None]
 
-    def _fitting(self, max_length: int) -> int:
+    def _fitting(self, given: int | None) -> int:
+        max_length = given or memory_limit(self.config.get_text_config())
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or max_length
         if "roberta" in self.config.model_type:  # Its positions start after the padding index.
             positions -= 2
-        if positions < max_length:
+        if given and positions < given:
             log.info(f"{self.uri} takes at most {positions} tokens, which is below max_length.")
         return int(min(positions, max_length))
 

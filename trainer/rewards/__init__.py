@@ -8,7 +8,7 @@ from kfp_rlhf.trainer.data import PromptRow
 
 class Reward(Protocol):
     def score(self, prompts: Sequence[PromptRow], replies: Sequence[Sequence[str]]) -> list[list[float]]:
-        """The scores of each prompt's replies. It reads text, and never a policy's ids.
+        """The scores of each prompt's replies. It reads text, and never a policy's ids. A reply may be an `Answer`.
 
         All ranks pass the same prompts and replies, and get all the scores.
         """

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.source import ModelSource
@@ -33,7 +34,7 @@ class FunctionReward:
 
 
 def load_function(source: ModelSource) -> Score:
-    """Loads `function(prompt, reply, COLUMN, ...) -> float`. `prompt` is a list of messages, and `reply` is text."""
+    """Loads `function(prompt, reply, COLUMN, ...) -> float`. `prompt` is a list of messages, and `reply` an Answer."""
     try:
         defined = runpy.run_path(str(source.fetch()), run_name="rlhf_judge")
     except Exception as error:
@@ -45,7 +46,8 @@ def load_function(source: ModelSource) -> Score:
     parameters = list(inspect.signature(functions[name]).parameters.values())
 
     def score(prompt: PromptRow, reply: str) -> float:
-        messages, columns = copy.deepcopy((prompt.messages, _columns_for(parameters, prompt.columns, source.uri)))
+        wanted = _columns_for(parameters, prompt.columns, source.uri)
+        messages, reply, columns = copy.deepcopy((prompt.messages, Answer.of(reply), wanted))
         try:
             value = functions[name](messages, reply, **columns)
         except Exception as error:

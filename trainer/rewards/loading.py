@@ -13,7 +13,7 @@ from kfp_rlhf.trainer.rewards.model import ModelReward
 
 
 def open_reward(
-    source: ModelSource, max_length: int, label: str | None = None, plain: bool = False
+    source: ModelSource, max_length: int | None, label: str | None = None, plain: bool = False
 ) -> Callable[[Strategy], Reward]:
     """Checks the reward now, and returns a function that loads it."""
     if source.function:

@@ -1,12 +1,18 @@
 """A reward model or a classifier as a reward."""
 
+import contextlib
 from collections.abc import Sequence
 
 from kfp_rlhf.trainer.data import Comparison, Conversation, PromptRow
+from kfp_rlhf.trainer.data.answers import Answer, as_text
+from kfp_rlhf.trainer.data.records import tools_of
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, RewardModel
 from kfp_rlhf.trainer.parallel import Strategy
 from kfp_rlhf.trainer.parallel.scoring import raw_scores
+
+_MOST_CHARACTERS = 128  # For each token that is kept. The tokenizer would take gigabytes for a text of megabytes.
 
 
 class ModelReward:
@@ -32,9 +38,13 @@ class ModelReward:
         """Truncates the prompt before the reply, or the end of a reply would not be scored."""
         renderer, tokenizer = self.pretrained.renderer, self.pretrained.tokenizer
         if self.pretrained.has_template:
-            return renderer.comparison(prompt, replies, prompt_share=0)
+            with contextlib.suppress(InputError):
+                return renderer.comparison(prompt, replies, prompt_share=0)
+            # A judge's template need not know tools, or a system turn.
+            return renderer.comparison(renderer.expressible(prompt), [str(each) for each in replies], prompt_share=0)
         # It was trained on bare text, as its own tokenizer gives it.
-        texts = [self.separator.join([*(turn["content"] for turn in prompt), reply]) for reply in replies]
+        turns = [Answer.of(turn) for turn in (as_text(prompt) if tools_of(prompt) else prompt)]
+        texts = [self.separator.join([*turns, reply])[-_MOST_CHARACTERS * renderer.max_length :] for reply in replies]
         tokenizer.truncation_side = "left"
         encoded = tokenizer(texts, truncation=True, max_length=renderer.max_length, split_special_tokens=True)
         return Comparison([], encoded.input_ids)

@@ -80,7 +80,8 @@ class HarmCheck:
         if buffer.metrics()["entropy"] < _LOW_ENTROPY or _are_close([episode.score for episode in buffer.episodes]):
             return True
         # Scores may differ only because the prompts do. Then a prompt scores the same with its neighbour's reply.
-        texts = [self.renderer.text(episode.reply.ids) for episode in buffer.episodes]
+        episodes = zip(prompts, buffer.episodes, strict=True)
+        texts = [self.renderer.answer(prompt, episode.reply.ids) for prompt, episode in episodes]
         pairs = list(itertools.pairwise([*texts, texts[0]]))
         [scores] = self.roles.wait(self.roles.reward_model.score([prompt.row for prompt in prompts], pairs))
         return _are_close([own - other for own, other in scores])

@@ -22,7 +22,7 @@ class PpoModels(NamedTuple):
     @classmethod
     def open(cls, job: Job[PpoSettings]) -> Self:
         max_length = job.settings.max_length
-        policy = require_causal(Pretrained(job.models["model"], max_length, job.settings.chat_template))
+        policy = require_causal(Pretrained.rendering(job.models["model"], job.settings))
         reward = Pretrained(job.models["reward_model"], max_length)
         if "critic_model" not in job.models:
             return cls(policy, reward, reward if can_be_critic(reward, policy) else policy)

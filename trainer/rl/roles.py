@@ -31,7 +31,7 @@ class Rollout:
 
     prompts: list[PromptRow]
     replies: list[Reply]
-    texts: list[str]
+    texts: Sequence[str]
     examples: list[Example]
     temperature: float
 
@@ -71,7 +71,7 @@ class Actor(_Trained):
         temperature = temperature or self.settings.temperature
         self.engine.update_weights(self.learner.weights_on_every_rank())
         replies = self.engine.sample([prompt.ids for prompt in prompts], seed, temperature)
-        texts = [self.pretrained.renderer.text(reply.ids) for reply in replies]
+        texts = [self.pretrained.renderer.answer(each, reply.ids) for each, reply in zip(prompts, replies, strict=True)]
         examples = [Example.of(prompt.ids, reply.ids) for prompt, reply in zip(prompts, replies, strict=True)]
         return Rollout([prompt.row for prompt in prompts], replies, texts, examples, temperature)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kfp_rlhf.trainer.config import STAGES, ArtifactType, StageSettings
 from kfp_rlhf.trainer.config.extras import require_extras
+from kfp_rlhf.trainer.data import clock
 from kfp_rlhf.trainer.log import is_leader
 from kfp_rlhf.trainer.runtime.gpus import GPUS_VARIABLE, require_gpus
 from kfp_rlhf.trainer.runtime.handoff import Work
@@ -36,7 +37,8 @@ def execute(job: Job[StageSettings], gpus: int = 0) -> None:
         return
     with heartbeat(), job.output.claimed() if is_leader() else contextlib.nullcontext(), explaining_out_of_memory():
         started, folder = time.monotonic(), scratch_folder()
-        metrics = pkgutil.resolve_name(job.settings.function)(job, folder)
+        with clock.stopped_at(job.output.begun_at):
+            metrics = pkgutil.resolve_name(job.settings.function)(job, folder)
         if is_leader():
             if job.settings.makes in (ArtifactType.POLICY, ArtifactType.REWARD):
                 _keep_trained_prompts(job, folder)

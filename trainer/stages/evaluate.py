@@ -6,6 +6,7 @@ from pathlib import Path
 from kfp_rlhf.trainer.config import Metrics, templates
 from kfp_rlhf.trainer.config.rollout import VLLM_TEMPERATURES
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
+from kfp_rlhf.trainer.data.lengths import choose_max_length
 from kfp_rlhf.trainer.data.trained_prompts import TrainedPrompts
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.forgetting import forgotten_words, lost_words, overlaps
@@ -13,10 +14,11 @@ from kfp_rlhf.trainer.evaluation.judging import ScoringJudge, judge_samples
 from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
 from kfp_rlhf.trainer.evaluation.prompts import Heldout
 from kfp_rlhf.trainer.evaluation.replay import gate_again, still_current
-from kfp_rlhf.trainer.evaluation.samples import BASE, BASELINE, CANDIDATE, Sample
+from kfp_rlhf.trainer.evaluation.samples import BASE, BASELINE, CANDIDATE, Sample, answer_of
 from kfp_rlhf.trainer.evaluation.side import Side
 from kfp_rlhf.trainer.generation.engine import EngineFactory, start_engine
-from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.log import log, quiet
+from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import Strategy, strategy_for
 from kfp_rlhf.trainer.rewards.loading import open_reward
@@ -24,6 +26,7 @@ from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import SAMPLES, Artifact, from_json_lines, to_json_lines
 from kfp_rlhf.trainer.store.lineage import descent
 
+_LEAST_LENGTH = 2048
 # What a config.json may say that does not change how its model computes.
 _INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "_token_id")
 
@@ -36,6 +39,8 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     heldout = strategy.world.from_leader(lambda: Heldout(job.data, settings))
     trained = TrainedPrompts.of_models(model.uri for model in job.models.values())
     samples = [sample | {"replies": {}, "against": {}} for sample in heldout.samples(trained)]
+    if settings.max_length is None:
+        settings = settings.model_copy(update={"max_length": _max_length(job, samples)})
 
     candidate = Side(CANDIDATE, job.models["model"], samples, settings, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
@@ -64,6 +69,13 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     measured: Metrics = {"kl": kl, "max_new_tokens": room, "continues_text": candidate.renderer.plain}
     measured |= {side.name: side.metrics for side in sides} | {"conditions": _conditions(candidate, trained, no_base)}
     return verdict(from_json_lines(content), measured, settings)
+
+
+def _max_length(job: Job[EvaluateSettings], samples: Sequence[Sample]) -> int:
+    with quiet():
+        renderer = Pretrained.rendering(job.models["model"], job.settings).renderer
+    rows = ({"messages": [*s["prompt"], answer_of(s, "reference").message]} if "reference" in s else s for s in samples)
+    return max(_LEAST_LENGTH, choose_max_length(renderer, rows, job.settings.max_new_tokens or 0, _LEAST_LENGTH))
 
 
 def _rivals(job: Job[EvaluateSettings]) -> tuple[dict[str, ModelSource], str | None]:

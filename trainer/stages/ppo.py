@@ -7,12 +7,14 @@ from statistics import fmean
 
 from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.data import Example, Prompt, PromptRow, Record, count_cut
+from kfp_rlhf.trainer.data import Example, Prompt, PromptRow, Record
 from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.lengths import choose_max_length, choose_max_new_tokens, spread
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.log import log, quiet
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.rl.experience import make_experience
 from kfp_rlhf.trainer.rl.harm_check import HarmCheck, offers_a_choice
 from kfp_rlhf.trainer.rl.kl import KlController
@@ -71,14 +73,14 @@ def iterate(
 
 
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
+    job = with_lengths(job)
     settings, models = job.settings, PpoModels.open(job)
     prompts, pretraining = read_data(job, models.policy.renderer)
-    cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
 
     # A token is written and scored once, which is about one pass of learning, and then learned from in each epoch.
     passes = 1 + settings.ppo_epochs
-    tokens = passes * planned_tokens(settings, prompts, settings.rollout_size, settings.max_new_tokens)
+    tokens = passes * planned_tokens(settings, prompts, settings.rollout_size, settings.reply_tokens)
 
     with place_roles(job, models.role_specs(settings)) as roles:
         roles.wait(roles.actor.fuse_if_worthwhile(tokens), roles.critic.fuse_if_worthwhile(tokens))
@@ -101,8 +103,22 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         "skipped_steps": skipped,
         "unchanged_because": unchanged,
         "critic_from": models.critic.uri,
-        "rows": {"train": prompts.counts() | {"cut": cut}},
+        "rows": {"train": prompts.counts()},
+        "max_length": models.policy.renderer.max_length,
+        "max_new_tokens": settings.reply_tokens,
     }
+
+
+def with_lengths(job: Job[PpoSettings]) -> Job[PpoSettings]:
+    """The job with both of its lengths set, for every role and worker."""
+    if (settings := job.settings).max_length and settings.max_new_tokens:
+        return job
+    with quiet():
+        renderer = Pretrained.rendering(job.models["model"], settings).renderer
+    good = (record for kind in filter(job.data.has, settings.measured_kinds()) for record in spread(job.data, kind))
+    new = settings.max_new_tokens or choose_max_new_tokens(renderer, good)
+    length = settings.max_length or choose_max_length(renderer, spread(job.data, PROMPTS), added=new)
+    return replace(job, settings=settings.model_copy(update={"max_length": length, "max_new_tokens": new}))
 
 
 def read_data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt], Dataset[Example] | None]:
@@ -110,13 +126,14 @@ def read_data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt
 
     def render(record: Record) -> Prompt:
         messages, columns = PromptRow.of(record)
-        return replace(renderer.prompt(messages, job.settings.max_new_tokens), columns=columns)
+        return replace(renderer.prompt(messages, job.settings.reply_tokens), columns=columns)
 
-    prompts = Dataset("training prompts", job.data.records(PROMPTS, "train"), render).require_rows()
+    records, total = job.data.records(PROMPTS, "train"), job.data.count(PROMPTS, "train")
+    prompts = Dataset("training prompts", records, render, total).require_rows()
     if not job.settings.ptx_coef:
         return prompts, None
-    records = job.data.records(INSTRUCTIONS, "train")
+    records, total = job.data.records(INSTRUCTIONS, "train"), job.data.count(INSTRUCTIONS, "train")
     conversations = Dataset(
-        "conversations for ptx_coef", records, lambda row: renderer.example(row["messages"], "last")
+        "conversations for ptx_coef", records, lambda row: renderer.example(row["messages"], "last"), total
     )
     return prompts, conversations.require_rows()

@@ -41,6 +41,10 @@ class BradleyTerry:
     settings: RewardSettings
     measure = staticmethod(heldout_accuracy)
 
+    @property
+    def max_length(self) -> int:
+        return self.pretrained.renderer.max_length
+
     def render(self, record: Record) -> Comparison:
         return render_pair(self.pretrained.renderer, record)
 
@@ -60,9 +64,9 @@ class BradleyTerry:
 
 
 def render_pair(renderer: Renderer, record: Record) -> Comparison:
-    pair = renderer.comparison(record["prompt"], [record[side][0]["content"] for side in ("chosen", "rejected")])
+    pair = renderer.comparison(record["prompt"], [record[side][0] for side in ("chosen", "rejected")])
     if pair.replies[0] == pair.replies[1]:
-        raise Unusable("identical_after_truncation")
+        raise Unusable("identical_after_truncation" if pair.cut_reply else "identical_answers")
     return replace(pair, question=split_key(record["prompt"] + record["chosen"], record["rejected"]))
 
 

@@ -43,8 +43,12 @@ class Sft:
     settings: SftSettings
     measure = staticmethod(heldout_loss)
 
-    def render(self, record: Record) -> Example:
-        return self.policy.renderer.example(record["messages"], self.settings.train_on)
+    @property
+    def max_length(self) -> int:
+        return self.policy.renderer.max_length
+
+    def render(self, record: Record) -> list[Example]:
+        return self.policy.renderer.examples(record["messages"], self.settings.train_on)
 
     def load(self, strategy: Strategy) -> LanguageModel:
         with strategy.loading():

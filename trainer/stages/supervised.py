@@ -11,6 +11,8 @@ from kfp_rlhf.trainer.config import KINDS, Metrics
 from kfp_rlhf.trainer.config.common import SupervisedSettings
 from kfp_rlhf.trainer.data import Record
 from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.lengths import choose_max_length, spread
+from kfp_rlhf.trainer.data.records import Split
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
@@ -24,8 +26,11 @@ T = TypeVar("T", bound=Sized)
 class Method(Protocol[N, T]):
     """A way to train a network N on samples T."""
 
-    def render(self, record: Record) -> T:
-        """A row as a sample. It raises `Unusable` to drop the row."""
+    @property
+    def max_length(self) -> int: ...
+
+    def render(self, record: Record) -> T | list[T]:
+        """A row as a sample, or as several. It raises `Unusable` to drop the row."""
 
     def load(self, strategy: Strategy) -> N:
         """The model, with the weights that are to learn unfrozen."""
@@ -45,15 +50,23 @@ class Fitted(NamedTuple, Generic[N, T]):
 
 
 def open_model(job: Job[SupervisedSettings]) -> Pretrained:
-    settings = job.settings
-    return Pretrained(job.models["model"], settings.max_length, settings.chat_template, settings.added_tokens)
+    settings, [kind] = job.settings, job.settings.kinds()
+    pretrained = Pretrained.rendering(job.models["model"], settings, added_tokens=settings.added_tokens)
+    if settings.max_length is None:
+        pretrained.renderer.max_length = choose_max_length(pretrained.renderer, spread(job.data, kind))
+    return pretrained
 
 
 def fit(job: Job[SupervisedSettings], method: Method[N, T], folder: Path, measure_start: bool = False) -> Fitted[N, T]:
     """Trains by the method. With `measure_start`, held-out metrics are also taken first, as `NAME_before`."""
     settings, strategy, [kind] = job.settings, strategy_for(job.settings), job.settings.kinds()
-    data = Dataset(f"training {KINDS[kind].rows}", job.data.records(kind, "train"), method.render).require_rows()
-    heldout = Dataset(f"held-out {KINDS[kind].rows}", job.data.records(kind, "heldout"), method.render)
+
+    def read(name: str, split: Split) -> Dataset[T]:
+        records, total = job.data.records(kind, split), job.data.count(kind, split)
+        return Dataset(f"{name} {KINDS[kind].rows}", records, method.render, total)
+
+    data = read("training", "train").require_rows().require_whole_replies(settings.max_cut_fraction, method.max_length)
+    heldout = read("held-out", "heldout")
 
     torch.manual_seed(settings.seed)
     model = method.load(strategy)
@@ -69,4 +82,5 @@ def fit(job: Job[SupervisedSettings], method: Method[N, T], folder: Path, measur
     training = Training(data, settings.batch_size, update, {"model": learner}, measure, settings.eval_interval)
     steps = train(job, training, strategy.world, folder)
     rows = {"train": data.counts(), "heldout": heldout.counts()}
-    return Fitted(model, learner, data, steps, before | measure() | {"steps": len(steps), "rows": rows})
+    length = {"max_length": method.max_length}
+    return Fitted(model, learner, data, steps, before | measure() | {"steps": len(steps), "rows": rows, **length})

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+from datetime import datetime
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -97,6 +98,8 @@ class Manifest(Versioned):
     libraries: dict[str, str] = Field(default_factory=library_versions)
     image: str | None = Field(default_factory=lambda: os.environ.get(IMAGE_VARIABLE))
     files: dict[str, FileEntry] = {}
+    # Only in the mark of an unfinished output: when its first attempt began.
+    begun: datetime | None = Field(None, exclude_if=lambda begun: begun is None)
 
     @field_validator("files")
     @classmethod

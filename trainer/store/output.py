@@ -3,8 +3,10 @@
 import contextlib
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ CHECKPOINTS = "checkpoints"
 SUPERSEDED = "superseded"
 HELDOUT_SOURCES = "heldout_sources.json"
 TRAINED_PROMPTS = "trained_prompts.parquet"
+_CLAIM_SECONDS = 60
 _DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
@@ -91,7 +94,8 @@ class Output:
         """Mark the output as started, which proves it writable. Bad input that is found early leaves nothing."""
         if (left := Manifest.read(self.location, STARTED)) and left.files and not publishing.decided(self.location):
             self.location.delete(list(left.files))
-        self.location.write(STARTED, self.manifest.encode())
+        begun = left.begun if left and left.fingerprint == self.manifest.fingerprint else None
+        self.location.write(STARTED, self.manifest.model_copy(update={"begun": begun or datetime.now()}).encode())
         try:
             yield
         except Stopped:
@@ -104,6 +108,17 @@ class Output:
                 if isinstance(error, InputError) and self.location.names() in ([], [STARTED]) and self._is_open():
                     self.location.delete([STARTED])
             raise
+
+    def begun_at(self) -> datetime:
+        """When this work was first begun, which is the same for all its attempts and ranks. It waits for the claim."""
+        for _ in range(_CLAIM_SECONDS):
+            started = Manifest.read(self.location, STARTED)
+            if started and started.begun and started.fingerprint == self.manifest.fingerprint:
+                return started.begun
+            if not self._is_open():
+                break
+            time.sleep(1)
+        return datetime.now()
 
     def show(self, name: str, content: bytes) -> None:
         """Update a file while the stage runs. The finished file is never overwritten, provided that it differs."""

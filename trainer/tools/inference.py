@@ -10,6 +10,7 @@ from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, SCORES, 
 from kfp_rlhf.trainer.config.columns import IGNORE
 from kfp_rlhf.trainer.config.commands import GenerateSettings, ScoreSettings
 from kfp_rlhf.trainer.data import Message, PreparedData, PromptRow, Record, count_cut, find_prepared, open_source
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.evaluation.statistics import wilson_interval
@@ -22,20 +23,26 @@ from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.rewards.model import ModelReward
 
+_REPLY_TOKENS = 1024
+
 
 def generate(settings: GenerateSettings, text: str) -> dict[str, Any]:
     if not text.strip() or re.search("[\ud800-\udfff]", text + (settings.system or "")):
         raise InputError("The prompt is empty, or is not UTF-8 text.")
     pretrained = _open(settings)
     renderer = require_causal(pretrained).renderer
+    room = settings.max_new_tokens or min(_REPLY_TOKENS, renderer.max_length // 2)
+    settings = settings.model_copy(update={"max_new_tokens": room})
     system = [Message(role="system", content=settings.system)] if settings.system else []
-    prompt = renderer.prompt([*system, Message(role="user", content=text)], settings.max_new_tokens)
+    prompt = renderer.prompt([*system, Message(role="user", content=text)], room)
     count_cut([prompt])
 
     strategy = strategy_for(settings)
     model = strategy.frozen(LanguageModel.load(pretrained))
     [reply] = Sampler(model, renderer.stop_ids, settings, strategy).sample([prompt.ids], (settings.seed,))
-    return {"reply": renderer.text(reply.ids), "tokens": len(reply.ids), "stopped": reply.stopped}
+    answer = renderer.answer(prompt, reply.ids)
+    parts = {key: value for key, value in answer.message.items() if key not in ("role", "content")}
+    return {"reply": str(answer), **parts, "tokens": len(reply.ids), "stopped": reply.stopped}
 
 
 def score(settings: ScoreSettings) -> Metrics:
@@ -84,10 +91,10 @@ def _rows(uri: str) -> Iterator[Row]:
 
 def _prompt_and_replies(record: Record) -> tuple[PromptRow, list[str]]:
     if "messages" in record:
-        return PromptRow(record["messages"][:-1], {}), [record["messages"][-1]["content"]]
-    return PromptRow(record["prompt"], {}), [record[side][0]["content"] for side in ("chosen", "rejected")]
+        return PromptRow(record["messages"][:-1], {}), [Answer.of(record["messages"][-1])]
+    return PromptRow(record["prompt"], {}), [Answer.of(record[side][0]) for side in ("chosen", "rejected")]
 
 
 def _open(settings: GenerateSettings | ScoreSettings) -> Pretrained:
     source = ModelSource.find(settings.model).trusting(settings.trust_remote_code)
-    return Pretrained(source, settings.max_length, settings.chat_template)
+    return Pretrained.rendering(source, settings)

@@ -10,14 +10,16 @@ from typing import Any
 
 from kfp_rlhf.trainer.config import KINDS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.commands import InspectSettings
-from kfp_rlhf.trainer.data import Conversation, Example, PreparedData, Record, Unusable, find_prepared, open_source
+from kfp_rlhf.trainer.data import Example, PreparedData, Record, Unusable, find_prepared, open_source
 from kfp_rlhf.trainer.data.clean import Row, detect_kind, read_rows
+from kfp_rlhf.trainer.data.lengths import choose_max_length, choose_max_new_tokens, conversations_of
 from kfp_rlhf.trainer.data.render import Renderer
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.stages.reward import render_pair
 
+_HUGE = 1 << 21  # Characters. The length of such a row is estimated.
 _SIDES = ("chosen", "rejected")
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -26,10 +28,14 @@ def inspect(settings: InspectSettings) -> Metrics:
     kind, rows = _first_rows(settings)
     if not rows:
         raise InputError(f"{settings.data} holds no rows. Give data that has some.")
-    renderer = Pretrained(ModelSource.find(settings.model), settings.max_length, settings.chat_template).renderer
+    renderer = Pretrained.rendering(ModelSource.find(settings.model), settings).renderer
+    reserve = (settings.max_new_tokens or choose_max_new_tokens(renderer, [])) if kind == PROMPTS else 0
+    if settings.max_length is None:
+        measured = rows[:: len(rows) // 1000 + 1]
+        renderer.max_length = choose_max_length(renderer, (row.record for row in measured if row.record), reserve)
     unlimited = copy.copy(renderer)
     unlimited.max_length = 1 << 40
-    room = renderer.max_length - (settings.max_new_tokens if kind == PROMPTS else 0)
+    room = renderer.max_length - reserve
 
     shown: list[Metrics] = []
     lengths: list[int] = []
@@ -39,19 +45,21 @@ def inspect(settings: InspectSettings) -> Metrics:
         try:
             if row.record is None:
                 raise Unusable(str(row.dropped))
-            conversations = _conversations(row.record)
-            if any(renderer.is_far_too_long(each, room) for each in conversations):
-                length = max(map(renderer.length, conversations))
+            conversations = conversations_of(row.record)
+            if len(str(row.record)) > _HUGE or any(renderer.is_far_too_long(each, room) for each in conversations):
+                length = max(room + 1, *map(renderer.length, conversations))
             else:
-                sequences = _sequences(unlimited, row.record, settings)
+                sequences = _sequences(unlimited, row.record, settings, reserve)
                 length = max(map(len, sequences.values()))
             lengths.append(length)
             if length > room:
-                sequences = _sequences(renderer, row.record, settings)
+                sequences = _sequences(renderer, row.record, settings, reserve)
                 cut += 1
         except Unusable as fault:
             dropped[fault.reason] += 1
             continue
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from None
         if len(shown) < settings.rows:
             views = {name: _view(renderer, sequence) for name, sequence in sequences.items()}
             shown.append({"place": row.place, "length": length, "cut": length > room, "sequences": views})
@@ -84,20 +92,17 @@ def _first_rows(settings: InspectSettings) -> tuple[str, list[Row]]:
     return kind, rows
 
 
-def _conversations(record: Record) -> list[Conversation]:
-    if "chosen" in record:
-        return [record["prompt"] + record[side] for side in _SIDES]
-    return [record["messages"] if "messages" in record else record["prompt"]]
-
-
-def _sequences(renderer: Renderer, record: Record, settings: InspectSettings) -> dict[str, Example]:
+def _sequences(renderer: Renderer, record: Record, settings: InspectSettings, reserve: int) -> dict[str, Example]:
     """What the stage that reads this kind of record makes of it. Of a pair, the replies count as trained."""
     if "messages" in record:
-        return {"conversation": renderer.example(record["messages"], settings.train_on)}
+        found = renderer.examples(record["messages"], settings.train_on)
+        if len(found) == 1:
+            return {"conversation": found[0]}
+        return {f"sample {number} of {len(found)}": each for number, each in enumerate(found, 1)}
     if "chosen" in record:
         pair = render_pair(renderer, record)
         return {side: Example.of(pair.prompt, reply) for side, reply in zip(_SIDES, pair.replies, strict=True)}
-    return {"prompt": Example.of(renderer.prompt(record["prompt"], settings.max_new_tokens).ids, [])}
+    return {"prompt": Example.of(renderer.prompt(record["prompt"], reserve).ids, [])}
 
 
 def _view(renderer: Renderer, sequence: Example) -> dict[str, Any]:

@@ -115,16 +115,17 @@ def test_a_tokenizer_that_adds_a_bos_gets_exactly_one(tiny_model, template):
 
 
 @pytest.mark.invariant(number=4)
-def test_a_template_that_rewrites_earlier_replies_trains_on_the_last_or_says_why_not():
+def test_a_template_that_rewrites_earlier_replies_gives_a_sample_for_each():
     renderer = chat(
         CHAT.replace(
             "{{ m.content }}", "{{ 'hot ' if loop.last and loop.index > 1 and m.role != 'user' }}{{ m.content }}"
         )
     )
     messages = turns("hello", "cat", "a dog", "sat")
-    assert learned(renderer, renderer.example(messages, "last")) == "hot sat<|end|>"
-    with pytest.raises(InputError, match="Set train_on to `last`"):
-        renderer.example(messages, "all")
+    first, second = renderer.examples(messages)
+    assert (learned(renderer, first), learned(renderer, second)) == ("hot cat<|end|>", "hot sat<|end|>")
+    assert renderer.examples(messages, "last") == [second]
+    assert "assistant\ncat<|end|>" in renderer.tokenizer.decode(second.ids)
 
 
 @pytest.mark.invariant(number=4)
@@ -265,8 +266,10 @@ def test_a_bos_that_is_also_the_unknown_token_is_kept(tmp_path):
 @pytest.mark.parametrize("make", [chat, continuation])
 def test_many_turns_give_the_ids_of_those_that_fit_at_a_cost_that_grows_with_the_row(make, monkeypatch):
     renderer, rendered = make(max_length=150), []
-    template = renderer._template
-    monkeypatch.setattr(renderer, "_template", lambda some, cue: rendered.append(len(some)) or template(some, cue))
+    write = renderer.markup.template.write
+    monkeypatch.setattr(
+        renderer.markup.template, "write", lambda some, *rest: rendered.append(len(some)) or write(some, *rest)
+    )
 
     def sequences(count):
         messages = [{"role": "system", "content": "the sun"}, *turns(*(f"cat {n % 7}" for n in range(count)))]

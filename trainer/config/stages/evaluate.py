@@ -16,7 +16,7 @@ class EvaluateSettings(PromotionGateSettings, RolloutSettings):
     function = "kfp_rlhf.trainer.stages.evaluate:evaluate"
     phase = Phase.EVALUATION
     makes = ArtifactType.EVALUATION
-    version = 2
+    version = 3
 
     baseline: Annotated[Uri, Input(ArtifactType.POLICY, defaults_to_production=True)]
     """The model to beat."""
@@ -30,8 +30,8 @@ class EvaluateSettings(PromotionGateSettings, RolloutSettings):
     """Evaluate on this held-out share of a raw file; 0 takes the whole file. A prepared artifact keeps its split."""
     max_prompts: int | None = Field(None, ge=1)
     """Evaluate on a seeded sample of at most this many prompts, in which each slice has some."""
-    max_length: int = Field(2048, ge=2)
-    """The most tokens in a prompt and its reply. The model's own limit applies when it is lower."""
+    max_length: int | None = Field(None, ge=2)
+    """The most tokens in a prompt and its reply, within the model's limit. By default 2,048, or what the data needs."""
     max_new_tokens: int | None = Field(None, ge=1)  # type: ignore[assignment]
     """The most tokens in a reply. By default 512, or twice the longest held-out reply, as far as max_length allows."""
     temperature: float | None = Field(None, gt=0)  # type: ignore[assignment]

@@ -24,7 +24,7 @@ class MoeSettings(SftSettings):
     stage = "moe"
     function = "kfp_rlhf.trainer.stages.moe:moe"
     phase = Phase.EXPERTS
-    version = 2
+    version = 3
     curves = {"loss": "MoE loss"}
 
     num_experts: int | None = Field(None, ge=2)

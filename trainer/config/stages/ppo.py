@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri, Use
 from kfp_rlhf.trainer.config.common import LearningRate, default_lr
-from kfp_rlhf.trainer.config.declaration import Metrics, Models, Role
-from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PROMPTS
+from kfp_rlhf.trainer.config.declaration import Metrics, Models, Role, with_cuts
+from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.config.labels import class_in, class_names, needs_label, parse_label
 from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
 from kfp_rlhf.trainer.config.strategies import StrategyName
@@ -20,7 +20,7 @@ class PpoSettings(OnPolicySettings):
 
     stage = "ppo"
     function = "kfp_rlhf.trainer.stages.ppo:ppo"
-    version = 2
+    version = 3
     curves = {"reward": "PPO reward", "kl": "PPO KL, nats a reply", "loss": "PPO loss"}
     ray_roles = {"actor": "actor", "critic": "critic"} | OnPolicySettings.ray_roles
 
@@ -30,6 +30,8 @@ class PpoSettings(OnPolicySettings):
     """A classifier's class of good replies, whose log-odds are the score, or `not:CLASS` for a class of bad ones."""
     critic_model: Annotated[Uri | None, Input(ArtifactType.REWARD, also_takes=ArtifactType.POLICY)] = None
     """Where the critic starts: else from a decoder reward model with the policy's tokenizer, else from the policy."""
+    max_new_tokens: int | None = Field(None, ge=1)  # type: ignore[assignment]
+    """The most tokens in a reply. By default chosen from the data's good replies, or 256 if it has none."""
     rollout_size: int = Field(64, ge=1)
     """Prompts in an iteration. A step is one iteration."""
     batch_size: int = Field(16, ge=1)
@@ -73,13 +75,23 @@ class PpoSettings(OnPolicySettings):
     def headline(cls, metrics: Metrics) -> str:
         if reason := metrics.get("unchanged_because"):
             return f"model left as it was. {reason}"
-        return (
+        return with_cuts(
             f"reward {metrics['reward_before']:z.2f} -> {metrics['reward']:z.2f}; "
-            f"KL {metrics['kl']:z.2f} nats; {metrics['stop_rate']:.0%} stop"
+            f"KL {metrics['kl']:z.2f} nats; {metrics['stop_rate']:.0%} stop",
+            metrics,
         )
+
+    @property
+    def reply_tokens(self) -> int:
+        """`max_new_tokens`, once the stage has chosen it."""
+        assert self.max_new_tokens is not None
+        return self.max_new_tokens
 
     def kinds(self) -> tuple[str, ...]:
         return (PROMPTS, INSTRUCTIONS) if self.ptx_coef else (PROMPTS,)
+
+    def measured_kinds(self) -> tuple[str, ...]:
+        return () if self.max_new_tokens else (INSTRUCTIONS, PREFERENCES)
 
     def roles(self) -> dict[str, Role]:
         critic = "critic_model" if self.critic_model else "reward_model"

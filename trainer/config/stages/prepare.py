@@ -71,7 +71,7 @@ class PrepareSettings(_SourceSettings, ReadSettings, StageSettings):
     function = "kfp_rlhf.trainer.stages.prepare:prepare"
     phase = Phase.DATA
     makes = ArtifactType.DATA
-    version = 2
+    version = 3
 
     heldout_fraction: float | None = Field(None, ge=0, lt=1)
     """The share of prompts to hold out. By default 0.1, or 0 when every kind has held-out sources of its own."""

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from kfp_rlhf.trainer.config.base import ArtifactType, Input, Uri
 from kfp_rlhf.trainer.config.common import SupervisedSettings
-from kfp_rlhf.trainer.config.declaration import Metrics, Models, Phase, Role, with_interval
+from kfp_rlhf.trainer.config.declaration import Metrics, Models, Phase, Role, with_cuts, with_interval
 from kfp_rlhf.trainer.config.kinds import PREFERENCES
 from kfp_rlhf.trainer.config.labels import class_names, needs_label
 
@@ -17,6 +17,7 @@ class RewardSettings(SupervisedSettings):
     function = "kfp_rlhf.trainer.stages.reward:reward"
     phase = Phase.REWARD
     makes = ArtifactType.REWARD
+    version = 2
     curves = {"loss": "Reward model loss"}
 
     model: Annotated[Uri, Input(ArtifactType.POLICY, also_takes=ArtifactType.REWARD)]
@@ -31,9 +32,10 @@ class RewardSettings(SupervisedSettings):
     @classmethod
     def headline(cls, metrics: Metrics) -> str:
         if not (pairs := metrics["heldout_pairs"]):
-            return f"{metrics['steps']} steps; nothing held out"
+            return with_cuts(f"{metrics['steps']} steps; nothing held out", metrics)
         accuracy = with_interval(metrics, "heldout_accuracy")
-        return f"accuracy {accuracy} on {pairs} pairs; longer wins {metrics['longer_wins_accuracy']:.1%}"
+        longer_wins = metrics["longer_wins_accuracy"]
+        return with_cuts(f"accuracy {accuracy} on {pairs} pairs; longer wins {longer_wins:.1%}", metrics)
 
     def kinds(self) -> tuple[str, ...]:
         return (PREFERENCES,)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from kfp_rlhf.trainer.config.common import SupervisedSettings
-from kfp_rlhf.trainer.config.declaration import Metrics, Phase
+from kfp_rlhf.trainer.config.declaration import Metrics, Phase, with_cuts
 from kfp_rlhf.trainer.config.kinds import INSTRUCTIONS
 
 
@@ -13,6 +13,7 @@ class SftSettings(SupervisedSettings):
     stage = "sft"
     function = "kfp_rlhf.trainer.stages.sft:sft"
     phase = Phase.SFT
+    version = 2
     curves = {"loss": "SFT loss"}
 
     train_on: Literal["all", "last"] = "all"
@@ -38,5 +39,6 @@ class SftSettings(SupervisedSettings):
     @classmethod
     def headline(cls, metrics: Metrics) -> str:
         if metrics["heldout_loss"] is None:
-            return f"{metrics['steps']} steps; nothing held out"
-        return f"held-out loss {metrics['heldout_loss_before']:.3f} -> {metrics['heldout_loss']:.3f}"
+            return with_cuts(f"{metrics['steps']} steps; nothing held out", metrics)
+        before, after = metrics["heldout_loss_before"], metrics["heldout_loss"]
+        return with_cuts(f"held-out loss {before:.3f} -> {after:.3f}", metrics)

@@ -1,14 +1,23 @@
 """Turns a row into conversations, and those into a record. A row that could be read in two ways is refused."""
 
+import itertools
 from typing import NamedTuple
 
 from kfp_rlhf.trainer.config import INSTRUCTIONS, PREFERENCES, PROMPTS, as_flags, columns
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.records import Conversation, Fields, Record, Unusable
+from kfp_rlhf.trainer.data.records import Conversation, Fields, Message, Record, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect
 from kfp_rlhf.trainer.data.shapes.replies import Form
 from kfp_rlhf.trainer.data.shapes.turns import PromptTurns, answered, conflict, read_prompt_turns
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, number, score
+
+# For each turn, those that it may come after. A `call` is an assistant's turn with tool calls.
+_FOLLOWS = {
+    "user": ("assistant", "call", "tool"),
+    "assistant": ("user", "tool"),
+    "call": ("user", "tool"),
+    "tool": ("call", "tool"),
+}
 
 
 class Reading(NamedTuple):
@@ -98,8 +107,6 @@ def _refuse_unclear_columns(dialect: Dialect, row: Fields, kind: str) -> None:
                 f"the column '{name}' may change what the row means, and the shape {dialect.name} has no place for it. "
                 f"Merge it into the other columns, or leave it out with {as_flags(f'ignore={name}')}."
             )
-    if any(row.get(name, "[]") != "[]" for name in columns.TOOLS):
-        raise Unusable("tool_calls")
 
 
 def _allow_no_prompt(dialect: Dialect, row: Fields) -> None:
@@ -116,12 +123,12 @@ def _allow_no_prompt(dialect: Dialect, row: Fields) -> None:
         )
 
 
-def prompt_of(conversation: Conversation) -> Conversation:
+def _prompt_of(conversation: Conversation) -> Conversation:
     return conversation[:-1] if conversation and conversation[-1]["role"] == "assistant" else conversation
 
 
 def _as_prompt(reading: Reading) -> Record:
-    if not (prompt := prompt_of(reading.conversation)):
+    if not (prompt := _prompt_of(reading.conversation)):
         raise Unusable("empty_prompt")
     _check_prompt(prompt)
     return {"prompt": prompt}
@@ -151,18 +158,25 @@ RECORDS = {PROMPTS: _as_prompt, INSTRUCTIONS: _as_instruction, PREFERENCES: _as_
 
 
 def _check_reply(conversation: Conversation) -> None:
-    if not conversation or conversation[-1]["role"] != "assistant" or not conversation[-1]["content"].strip():
+    if not conversation or conversation[-1]["role"] != "assistant" or _is_blank(conversation[-1]):
         raise Unusable("empty_reply")
 
 
 def _check_prompt(prompt: Conversation) -> None:
-    """A prompt is empty, or else an optional system turn and turns that alternate from the user to the user."""
+    """A prompt is empty, or else an optional system turn, and turns from the user's to the user's or a tool's."""
     if not prompt or (len(prompt) == 1 and prompt[0]["role"] == "user" and prompt[0]["content"].strip()):
         return
-    roles = [turn["role"] for turn in (prompt[1:] if prompt[0]["role"] == "system" else prompt)]
-    if not roles:
+    turns = prompt[1:] if prompt[0]["role"] == "system" else prompt
+    if not turns:
         raise Unusable("empty_prompt")
-    if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
-        raise Unusable("turns_do_not_alternate")
-    if not all(turn["content"].strip() for turn in prompt):
+    roles = ["assistant", *("call" if "tool_calls" in turn else turn["role"] for turn in turns), "assistant"]
+    for before, role in itertools.pairwise(roles):
+        if before not in _FOLLOWS.get(role, ()):
+            raise Unusable("result_without_call" if role == "tool" else "turns_do_not_alternate")
+    if any(map(_is_blank, prompt)):
         raise Unusable("empty_turn")
+
+
+def _is_blank(turn: Message) -> bool:
+    """A call needs no words, and a tool may return nothing."""
+    return not turn["content"].strip() and "tool_calls" not in turn and turn["role"] != "tool"

@@ -2,20 +2,27 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import compress
+from operator import not_
 from typing import Any, NamedTuple
 
 from kfp_rlhf.trainer.config import as_flags, column_name, columns
 from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import limits
-from kfp_rlhf.trainer.data.records import Conversation, Fields, Message, Unusable
+from kfp_rlhf.trainer.data.answers import THINK
+from kfp_rlhf.trainer.data.records import Conversation, Fields, Message, Tool, Unusable
+from kfp_rlhf.trainer.data.shapes.calls import offering, read_calls, read_result, read_tools
 from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, listed, number, text
 
+_CALLING = ("function_call", "tool_call")  # The content of such a turn is its calls.
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", *_CALLING), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "tool_response"), "tool"),
 }
-_TOOL_ROLES = ("tool", "function", "ipython", "function_call", "observation", "tool_call", "tool_response")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_USUAL = ("user", "assistant", "system")
 _SPEAKERS = {"Human": "user", "Assistant": "assistant"}
 _TRANSCRIPT = re.compile(r"\s*Human:")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -36,11 +43,13 @@ class PromptTurns(NamedTuple):
     system: Message | None
     turns: Conversation  # From a column of messages, they may hold the reply too.
     ends_in_a_cue: bool  # It was a transcript, which a reply continues.
+    tools: list[Tool]
 
     def with_system(self, conversation: Conversation) -> Conversation:
         if self.system and conversation[:1] != [self.system]:
             conversation = [self.system, *conversation]
-        return [each for each in conversation if each["role"] != "system" or each["content"].strip()]
+        turns = [each for each in conversation if each["role"] != "system" or each["content"].strip()]
+        return offering(self.tools, turns) if self.tools else turns
 
 
 def read_prompt_turns(row: Fields, blank: Collection[str]) -> PromptTurns:
@@ -71,7 +80,8 @@ def read_prompt_turns(row: Fields, blank: Collection[str]) -> PromptTurns:
     turns = joined(earlier, prompt_turns(question))
     if chat:
         turns = joined(turns, messages(row[chat]))
-    return PromptTurns(turn("system", row[system]) if system else None, turns, is_open_transcript(question))
+    tools = read_tools(row[offered]) if (offered := _only(row, columns.TOOLS)) else []
+    return PromptTurns(turn("system", row[system]) if system else None, turns, is_open_transcript(question), tools)
 
 
 def conflict(what: str, one: str, other: str) -> Unclear:
@@ -144,7 +154,16 @@ def joined(prompt: Conversation, rest: Conversation) -> Conversation:
 def messages(value: object) -> Conversation:
     items = listed(value, "malformed_messages")
     limits.check_turns(len(items))
-    return [_message(item) for item in items]
+    turns: Conversation = []
+    for item in items:
+        if not isinstance(item, dict):
+            raise Unusable("malformed_messages")
+        if len(item) == 2 and isinstance(item.get("content"), str) and item.get("role") in _USUAL:  # Nearly all.
+            turns.append(turn(item["role"], item["content"]))
+        else:
+            _add_message(item, turns)
+    limits.check_turns(len(turns))
+    return turns
 
 
 def history(value: object) -> Conversation:
@@ -195,23 +214,73 @@ def _turns(value: object, role: str) -> Conversation:
     return messages([value] if isinstance(value, dict) else value)
 
 
-def _message(item: object) -> Message:
-    if not isinstance(item, dict):
-        raise Unusable("malformed_messages")
-    if len(item) == 2 and "content" in item and item.get("role") in ("user", "assistant", "system"):  # Nearly all.
-        return turn(item["role"], item["content"])
+def _add_message(item: dict[Any, Any], turns: Conversation) -> None:
     fields = {column_name(str(key)): value for key, value in item.items()}
     # Parquet gives every message every key, with nothing in those that it did not have.
-    role = str(fields.get("role") or fields.get("from") or "").strip().lower()
+    speaker = str(fields.get("role") or fields.get("from") or "").strip().lower()
     contents = [fields[key] for key in ("content", "value") if key in fields]
     given = [content for content in contents if content is not None]
-    if role in _TOOL_ROLES or fields.get("tool_calls") or fields.get("function_call"):
-        raise Unusable("tool_calls")
-    if len(fields) < len(item) or not role or not contents or given[:1] != given[-1:]:
+    calls = [fields[key] for key in ("tool_calls", "function_call") if is_filled(fields.get(key))]
+    if len(fields) < len(item) or not speaker or not (contents or calls) or given[:1] != given[-1:]:
         raise Unusable("malformed_messages")
-    if role not in _ROLES:
+    if speaker not in _ROLES:
         raise Unusable("unknown_role")
-    # OpenAI's mark for a turn that must not be learnt. On other turns it has nothing to change.
-    if fields.get("weight") is not None and _ROLES[role] == "assistant" and number(fields["weight"]) != 1:
-        raise Unusable("weighted_turn")
-    return turn(_ROLES[role], given[0] if given else None)
+    role, content = _ROLES[speaker], given[0] if given else None
+    if role == "assistant":
+        # OpenAI's mark for a turn that must not be learnt. On other turns it has nothing to change.
+        if fields.get("weight") is not None and number(fields["weight"]) != 1:
+            raise Unusable("weighted_turn")
+        if speaker in _CALLING:
+            _add_calls(content, turns)
+        else:
+            turns.append(_reply(content, [fields.get(key) for key in _REASONING] if len(fields) > 2 else [], calls))
+    elif calls:
+        raise Unusable("malformed_tool_call")
+    elif role == "tool":
+        turns.append(_result(content, fields.get("tool_call_id"), fields.get("name")))
+    else:
+        results, content = _parts(content, "tool_result")
+        turns += [_result(part.get("content"), part.get("tool_use_id"), None) for part in results]
+        if content or not results:
+            turns.append(turn(role, content))
+
+
+def _reply(content: object, reasoning: list[Any], calls: list[Any]) -> Message:
+    thoughts, content = _parts(content, "thinking")
+    uses, content = _parts(content, "tool_use", "tool_call")
+    reply = turn("assistant", content)
+    reasoning = [*reasoning, *(part.get("thinking") or part.get("text") for part in thoughts)]
+    if texts := dict.fromkeys(map(text, filter(is_filled, reasoning))):
+        reply["reasoning_content"] = "\n\n".join(texts)
+    if found := [call for each in (*calls, *uses) for call in read_calls(each)]:
+        reply["tool_calls"] = found
+    return reply
+
+
+def _add_calls(content: object, turns: Conversation) -> None:
+    """A turn that is only calls belongs to the reply just before it, if there is one."""
+    reasoning, content = (isinstance(content, str) and THINK.split(content)) or ("", content)
+    reply = _reply("", [reasoning], [content])
+    if "tool_calls" not in reply:
+        raise Unusable("malformed_tool_call")
+    if turns and turns[-1]["role"] == "assistant" and not reasoning:
+        turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + reply["tool_calls"]
+    else:
+        turns.append(reply)
+
+
+def _result(content: object, call_id: object, name: object) -> Message:
+    result = turn("tool", read_result(content))
+    if is_filled(call_id):
+        result["tool_call_id"] = text(call_id)
+    if is_filled(name):
+        result["name"] = text(name)
+    return result
+
+
+def _parts(content: object, *types: str) -> tuple[list[Fields], object]:
+    """The parts of a content that have one of these types, and the content without them."""
+    if not isinstance(content, list):
+        return [], content
+    wanted = [isinstance(part, dict) and part.get("type") in types for part in content]
+    return list(compress(content, wanted)), list(compress(content, map(not_, wanted)))

@@ -20,7 +20,6 @@ _QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?""", re.DOTA
 _NOT_PRINTED = re.compile(r'""|#|[fF][rR]?"')
 _LONGEST_NUMBER = 10_000
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_TOOL_PARTS = ("tool_use", "tool_result", "tool_call")
 
 
 class Unclear(RowError):
@@ -56,7 +55,7 @@ def _part(part: object) -> str:
     match part:
         case {"type": name, "text": str(words)} if name in _TEXT_PARTS:
             return text(words)
-    raise Unusable("tool_calls" if isinstance(part, dict) and part.get("type") in _TOOL_PARTS else "not_text")
+    raise Unusable("not_text")
 
 
 def number(value: Any) -> float | None:

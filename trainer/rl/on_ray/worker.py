@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from datetime import datetime
 from typing import Any, Self
 
 import ray
 
 from kfp_rlhf.trainer.config import OnPolicySettings, read_template
+from kfp_rlhf.trainer.data import clock
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.source import ModelSource
@@ -34,7 +36,9 @@ class Assignment:
     model: str
     content: str  # Of the model that the driver fingerprinted.
     template: str | None  # The text of a chat template that replaces the model's own.
+    options: list[str] | None  # Of its template.
     output: Location
+    now: datetime
 
     @classmethod
     def of(cls, role: str, specs: Mapping[str, RoleSpec], job: Job[OnPolicySettings]) -> Self:
@@ -42,7 +46,9 @@ class Assignment:
         content = next(source.content for source in job.models.values() if source.uri == spec.pretrained.uri)
         template = read_template(job.settings.chat_template) if spec.pretrained is policy else None
         settings = job.settings.model_copy(update={"strategy": job.settings.ray_groups()[role].strategy})
-        return cls(role, spec.build, settings, spec.pretrained.uri, content, template, job.output.location)
+        options = job.settings.chat_template_options if spec.pretrained is policy else None
+        uri, output = spec.pretrained.uri, job.output.location
+        return cls(role, spec.build, settings, uri, content, template, options, output, clock.now())
 
     def open(self) -> Pretrained:
         """The role's model, as this machine finds it."""
@@ -60,7 +66,9 @@ class Assignment:
             ) from None
         template = scratch_folder() / "template.jinja"
         template.write_text(self.template or "", encoding="utf-8", newline="")
-        return Pretrained(source, self.settings.max_length, "auto" if self.template is None else str(template))
+        with clock.stopped_at(lambda: self.now):
+            chosen = "auto" if self.template is None else str(template)
+            return Pretrained(source, self.settings.max_length, chosen, options=self.options)
 
 
 class Worker:

@@ -1,0 +1,111 @@
+"""Renders a sample of each step's data with the template that the step will have. No weights are loaded."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from kfp_rlhf.pipelines.recipe import Recipe
+from kfp_rlhf.pipelines.recipe.wiring import descent
+from kfp_rlhf.pipelines.run.preflight import Found
+from kfp_rlhf.trainer.config import HELDOUT, INSTRUCTIONS, KINDS, PROMPTS, ArtifactType, StageSettings
+from kfp_rlhf.trainer.config.common import RenderSettings, SupervisedSettings
+from kfp_rlhf.trainer.data import PreparedData, Record, find_prepared, open_source
+from kfp_rlhf.trainer.data.clean import read_rows
+from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.lengths import choose_max_length, conversations_of
+from kfp_rlhf.trainer.data.records import prompts_and_good_replies
+from kfp_rlhf.trainer.data.render import Renderer
+from kfp_rlhf.trainer.errors import InputError, prefixed
+from kfp_rlhf.trainer.log import quiet
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.stages.reward import render_pair
+
+_READ, _RENDERED = 5000, 200  # Of the rows past the second number, only those of a new shape are rendered.
+
+Rows = list[tuple[str, Record]]  # Each with its place.
+
+
+def rehearse(recipe: Recipe, root: str, found: Found) -> Iterator[str]:
+    steps = {name: request.settings for name, request in recipe.requests(root).items()}
+    rows = functools.cache(functools.partial(_first_rows, steps, found))
+    for name, settings in steps.items():
+        if not isinstance(settings, RenderSettings) or not settings.kinds():
+            continue
+        if (values := dict(settings)).get("trust_remote_code"):
+            yield f"The chat template of {name} is not tried, for a check runs no model's own code."
+            continue
+        with prefixed(f"{name}:"), quiet():
+            renderer = _renderer(descent(name, recipe.steps), steps, found)
+            data = recipe.steps[name].inputs.get("data", values["data"])
+            said = [line for kind in settings.kinds() for line in _tried(renderer, settings, kind, rows(data, kind))]
+            if settings.makes is ArtifactType.EVALUATION and data in steps:  # It measures the good replies too.
+                said += _tried(renderer, settings, INSTRUCTIONS, rows(data, INSTRUCTIONS))
+        yield from (line.replace("{}", name, 1) for line in said)
+
+
+def _renderer(line: list[str], steps: Mapping[str, StageSettings], found: Found) -> Renderer:
+    """A template and its options travel with a model, from the step that sets them to all that follow."""
+    *later, origin = line
+    template, options, tokens = "auto", dict[str, str](), list[str]()
+    for values in (dict(steps[step]) for step in reversed(later) if step in steps):
+        if values.get("chat_template", "auto") != "auto":
+            template, options = values["chat_template"], {}
+        options |= {entry.partition("=")[0]: entry for entry in values.get("chat_template_options") or ()}
+        tokens += values.get("added_tokens", ())
+    return Pretrained(found.models[origin], values["max_length"], template, tokens, options=[*options.values()]).renderer
+
+
+def _tried(renderer: Renderer, settings: StageSettings, kind: str, rows: Rows) -> Iterator[str]:
+    """Lines for the user, with `{}` for the step's name."""
+    if not rows:
+        return
+    is_supervised = isinstance(settings, SupervisedSettings)
+    if is_supervised and dict(settings)["max_length"] is None:
+        renderer.max_length = choose_max_length(renderer, (record for _, record in rows[:_RENDERED]))
+    render = _rendering(renderer, dict(settings), kind)
+    shapes = {_shape(record): (place, record) for place, record in reversed(rows[_RENDERED:])}
+    first = Dataset(KINDS[kind].rows, (record for _, record in rows[:_RENDERED]), render, places=[p for p, _ in rows])
+    Dataset(KINDS[kind].rows, (record for _, record in shapes.values()), render, places=[p for p, _ in shapes.values()])
+    try:
+        if isinstance(settings, SupervisedSettings):
+            first.require_rows().require_whole_replies(settings.max_cut_fraction, renderer.max_length)
+    except InputError as error:
+        if len(rows) <= _RENDERED:
+            raise
+        yield f"Warning: {{}} fails if the rest of its data is like the first rows. {error}"
+    tried, counts = min(len(rows), _RENDERED), first.counts()
+    yield (
+        f"{{}} can render its {kind}. Of the first {tried}, {counts['cut']} are cut and {tried - counts['used']} are "
+        f"dropped at {renderer.max_length:,} tokens."
+    )
+
+
+def _rendering(renderer: Renderer, values: Mapping[str, Any], kind: str) -> Callable[[Record], Any]:
+    if kind == PROMPTS:
+        return lambda record: renderer.prompt(record["prompt"], values.get("max_new_tokens") or 1)
+    if kind == INSTRUCTIONS:
+        return lambda record: renderer.examples(record["messages"], values.get("train_on", "last"))
+    return functools.partial(render_pair, renderer)
+
+
+def _shape(record: Record) -> object:
+    turns = (turn for conversation in conversations_of(record) for turn in conversation)
+    return frozenset((turn["role"], *turn, bool(turn["content"]), len(turn.get("tool_calls", ()))) for turn in turns)
+
+
+def _first_rows(steps: Mapping[str, StageSettings], found: Found, data: str, kind: str) -> Rows:
+    if data not in steps and (artifact := find_prepared(data)):
+        records = itertools.islice(PreparedData(artifact, [kind]).records(kind, "train"), _READ)
+        return [(f"{kind}/train.parquet, row {number}", record) for number, record in enumerate(records, 1)]
+    given = found.sources[data] if data in steps else {kind: [open_source(data)]}
+    is_derived = kind == PROMPTS and kind not in given
+    rows: Rows = []
+    for setting, sources in given.items():
+        if is_derived or setting.removeprefix(HELDOUT) == kind:
+            usual = [source for source in sources if not source.is_test_split] or sources
+            read = read_rows(usual, setting.removeprefix(HELDOUT), steps[data].options() if data in steps else None)
+            rows += [(row.place, row.record) for row in itertools.islice(read, _READ) if row.record]
+    if not is_derived:
+        return rows
+    return [(place, {"prompt": each}) for place, record in rows for each, _ in prompts_and_good_replies(record) if each]
