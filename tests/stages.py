@@ -48,7 +48,9 @@ def opened(folder, max_length=128, **options):
 
 def loose_settings(**values) -> PpoSettings:
     """For the parts that read no inputs."""
-    return settings_of("ppo", **{"model": "-", "reward_model": "-", "data": "-", "output": "-", "max_new_tokens": 64} | values)
+    return settings_of(
+        "ppo", **{"model": "-", "reward_model": "-", "data": "-", "output": "-", "max_new_tokens": 64} | values
+    )
 
 
 def strategy(**values):

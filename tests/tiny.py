@@ -141,3 +141,18 @@ def pairs(count, seed=0):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
+
+
+def tool(name, **types):
+    properties = {key: {"type": type_, "description": f"The {key}"} for key, type_ in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {"type": "function", "function": {"name": name, "description": f"About {name}", "parameters": parameters}}
+
+
+def call(name, id_="first1234", **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, "id": id_}
+
+
+def result(content, of=None):
+    ids = {"tool_call_id": of["id"], "name": of["function"]["name"]} if of else {"tool_call_id": "first1234"}
+    return {"role": "tool", "content": content, **ids}

@@ -38,10 +38,11 @@ def rehearse(recipe: Recipe, root: str, found: Found) -> Iterator[str]:
         with prefixed(f"{name}:"), quiet():
             renderer = _renderer(descent(name, recipe.steps), steps, found)
             data = recipe.steps[name].inputs.get("data", values["data"])
-            said = [line for kind in settings.kinds() for line in _tried(renderer, settings, kind, rows(data, kind))]
+            kinds = dict.fromkeys(settings.kinds())
             if settings.makes is ArtifactType.EVALUATION and data in steps:  # It measures the good replies too.
-                said += _tried(renderer, settings, INSTRUCTIONS, rows(data, INSTRUCTIONS))
-        yield from (line.replace("{}", name, 1) for line in said)
+                kinds[INSTRUCTIONS] = None
+            said = [line for kind in kinds for line in _tried(name, renderer, settings, kind, rows(data, kind))]
+        yield from said
 
 
 def _renderer(line: list[str], steps: Mapping[str, StageSettings], found: Found) -> Renderer:
@@ -53,11 +54,12 @@ def _renderer(line: list[str], steps: Mapping[str, StageSettings], found: Found)
             template, options = values["chat_template"], {}
         options |= {entry.partition("=")[0]: entry for entry in values.get("chat_template_options") or ()}
         tokens += values.get("added_tokens", ())
-    return Pretrained(found.models[origin], values["max_length"], template, tokens, options=[*options.values()]).renderer
+    return Pretrained(
+        found.models[origin], values["max_length"], template, tokens, options=[*options.values()]
+    ).renderer
 
 
-def _tried(renderer: Renderer, settings: StageSettings, kind: str, rows: Rows) -> Iterator[str]:
-    """Lines for the user, with `{}` for the step's name."""
+def _tried(step: str, renderer: Renderer, settings: StageSettings, kind: str, rows: Rows) -> Iterator[str]:
     if not rows:
         return
     is_supervised = isinstance(settings, SupervisedSettings)
@@ -73,10 +75,10 @@ def _tried(renderer: Renderer, settings: StageSettings, kind: str, rows: Rows) -
     except InputError as error:
         if len(rows) <= _RENDERED:
             raise
-        yield f"Warning: {{}} fails if the rest of its data is like the first rows. {error}"
+        yield f"Warning: {step} fails if the rest of its data is like the first rows. {error}"
     tried, counts = min(len(rows), _RENDERED), first.counts()
     yield (
-        f"{{}} can render its {kind}. Of the first {tried}, {counts['cut']} are cut and {tried - counts['used']} are "
+        f"{step} can render its {kind}. Of the first {tried}, {counts['cut']} are cut and {tried - counts['used']} are "
         f"dropped at {renderer.max_length:,} tokens."
     )
 

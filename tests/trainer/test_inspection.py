@@ -68,7 +68,9 @@ def test_the_tokens_are_those_that_sft_trains_on(inspect, tiny_model, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(12))
     data = stages.run("prepare", tmp_path / "data", instructions=rows, heldout_fraction=0.3).uri
     result = inspect(data, "--max-length", 20, "--rows", 12, "--json").json
-    trained = stages.run("sft", tmp_path / "sft", model=tiny_model("gpt2"), data=data, max_length=20)
+    trained = stages.run(
+        "sft", tmp_path / "sft", model=tiny_model("gpt2"), data=data, max_length=20, max_cut_fraction=1
+    )
     assert result["cut"] > 0
     assert [sum(len(row["sequences"]["conversation"]["ids"]) for row in result["rows"])] == stages.curve(
         trained, "tokens"

@@ -56,6 +56,8 @@ class Markup:
             True: self._next_stop([QUESTION, _CALL], _RESULT, "V7"),
         }
 
+        self._header = self.cue(opening).header.rpartition("Q7")[2]  # From the question's end to the reply.
+        self._speaker = self.stop.split(self._header)[-1].strip()
         self._lead, _, self._trail = self._reply(ANSWER).partition("A7")
         self.thought = self._thought(reasoned)
         # What a reply's own text may hold as tokens, as it does where the data has its calls written out.
@@ -74,7 +76,9 @@ class Markup:
     def cue(self, opening: str) -> Cue:
         if self._tags:
             start, end = (re.escape(tag.strip()) for tag in self._tags)
-            if found := re.compile(rf"(?:{start}\s*)?({end}\s*)\Z|{start}\s*\Z").search(opening, len(opening) - _CUE_END):
+            if found := re.compile(rf"(?:{start}\s*)?({end}\s*)\Z|{start}\s*\Z").search(
+                opening, len(opening) - _CUE_END
+            ):
                 return Cue(opening[: found.start()], not found[1], bool(found[1]))
         return Cue(opening, False, False)
 
@@ -90,7 +94,10 @@ class Markup:
     def read(self, text: str, cue: str, tools: Sequence[Tool]) -> Answer:
         """Takes a sampled reply apart. `text` has no stop token, and `cue` is the end of its prompt."""
         reply = Message(role="assistant", content="")
-        text = self.thought.start + text if self.cue(cue).opens_thought else text
+        header, opens_thought, _ = self.cue(cue)
+        if not header.rstrip().endswith(self._speaker):  # After a tool's result, the model may open its own turn.
+            text = text.removeprefix(self._speaker)
+        text = self.thought.start + text if opens_thought else text
         if text.lstrip().startswith(self.thought.start.strip()) and (found := self.thought.split(text)):
             reasoning, text = found
             if reasoning:
@@ -99,7 +106,8 @@ class Markup:
         if self._calls and (tools or self._calls.is_marked):
             rest, calls = self._calls.read(text, tools)
             if calls:
-                text, reply["tool_calls"] = rest, calls
+                before, after = self._around_words_before_calls
+                text, reply["tool_calls"] = rest.removeprefix(before).removesuffix(after), calls
         reply["content"] = text.removesuffix(self._trail.strip()).strip()
         return Answer.of(reply)
 
@@ -109,6 +117,12 @@ class Markup:
             return CallSyntax(lambda turn: self._reply(turn).strip().removeprefix(self._lead.strip()))
         return None
 
+    @functools.cached_property
+    def _around_words_before_calls(self) -> tuple[str, str]:
+        text = self._reply({**_CALL, "content": "A7"}).strip().removeprefix(self._lead.strip())
+        before, words, after = (self._calls.read(text, ())[0] if self._calls else "").partition("A7")
+        return (before.strip(), after.strip()) if words else ("", "")
+
     def _probe(self, turns: Conversation, cue: bool = False, thinking: bool = False) -> str:
         """The template's text, or none if it refuses these turns."""
         with contextlib.suppress(InputError):
@@ -117,11 +131,10 @@ class Markup:
 
     def _reply(self, turn: Message) -> str:
         """A reply to the probe's question, with no empty thought before it and no stop token after it."""
-        header = self.cue(self._probe([QUESTION], cue=True)).header.rpartition("Q7")[2]
         after = self._probe([QUESTION, turn]).rpartition("Q7")[2]
-        if not after.startswith(header):
+        if not after.startswith(self._header):
             return ""
-        return self.stop.split(self.without_empty_thought(after[len(header) :]), maxsplit=1)[0]
+        return self.stop.split(self.without_empty_thought(after[len(self._header) :]), maxsplit=1)[0]
 
     def _controls_in(self, text: str) -> list[int]:
         return [id_ for id_ in self.encoder.encode(text, after=" ") if id_ in self.controls]

@@ -125,7 +125,9 @@ class Renderer:
         for prompt in ([QUESTION, ANSWER, QUESTION], [_SYSTEM, QUESTION]):
             with contextlib.suppress(InputError):  # A template may refuse a second exchange, or a system turn.
                 texts.append(Transcript(self.markup, prompt).whole())
-        added = {id_: text for id_, token in self.tokenizer.added_tokens_decoder.items() if (text := token.content.strip())}
+        added = {
+            id_: text for id_, token in self.tokenizer.added_tokens_decoder.items() if (text := token.content.strip())
+        }
         known = self.markup.template.source + "".join(self.markup.thought)
         met = {id_ for id_ in self._beyond_text & added.keys() if added[id_] in known}
         return met | (added.keys() & {id_ for text in texts for id_ in self._encoder.encode(text)})

@@ -81,7 +81,10 @@ class TextEncoder:
     def _ends(self, text: str, most: int | None) -> list[int]:
         size = _WINDOW
         while most and 2 * size < len(text):
-            if len(head := self._ids(text[:size])) > most + _EDGE and len(tail := self._ids(text[-size:])) > most + _EDGE:
+            if (
+                len(head := self._ids(text[:size])) > most + _EDGE
+                and len(tail := self._ids(text[-size:])) > most + _EDGE
+            ):
                 return head + tail
             size *= 2
         return self._ids(text)

@@ -102,7 +102,9 @@ class Side:
 
     def measure_loss(self, model: LanguageModel, conversations: Sequence[Record], strategy: Strategy) -> None:
         rows = Dataset(
-            "held-out conversations", conversations, lambda row: self.renderer.example(self._as_given(row["messages"]), "last")
+            "held-out conversations",
+            conversations,
+            lambda row: self.renderer.example(self._as_given(row["messages"]), "last"),
         )
         self.metrics |= heldout_loss(model, rows, strategy)
 

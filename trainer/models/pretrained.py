@@ -168,7 +168,9 @@ class Pretrained:
         named = given if isinstance(given, dict) else {"": given}
         for option in templates.parse_options(options):
             if not any(templates.reads(text, option) for text in named.values()):
-                raise InputError(f"chat_template_options has '{option}', which the template for {self.uri} never reads.")
+                raise InputError(
+                    f"chat_template_options has '{option}', which the template for {self.uri} never reads."
+                )
         named = {name: templates.with_options(text, options) for name, text in named.items()}
         self.tokenizer.chat_template = named.get("", named)
 

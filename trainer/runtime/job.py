@@ -72,7 +72,9 @@ class Job(Generic[S_co]):
         """The job for settings that are pinned already. This is the only place where a fingerprint is computed."""
         location, values = locate(settings.output), settings.model_dump(mode="json")
         datasets = {
-            name: find.data(values[name], settings.kinds(), values["heldout_fraction"]).also_reading(settings.measured_kinds())
+            name: find.data(values[name], settings.kinds(), values["heldout_fraction"]).also_reading(
+                settings.measured_kinds()
+            )
             for name in settings.marked(Use.DATA)
         }
         if settings.makes is ArtifactType.EVALUATION:

@@ -93,11 +93,6 @@ FILES = {
         {"duplicate": 5},
         lambda row: pair(spoken(row["conversations"]), row["chosen"]["value"], row["rejected"]["value"]),
     ),
-    "llama-factory/glaive_toolcall_en_demo.head50.json": (
-        50,
-        {"tool_calls": 29, "duplicate": 1},
-        lambda row: row["tools"] == "[]" and chat(*spoken(row["conversations"])),
-    ),
     "llama-factory/identity.json": (91, {}, alpaca),
     "llama-factory/oaast_rm_zh.head100.json": (309, {}, lambda row: pair(asked(row), *row["output"][:2])),
     "llama-factory/oaast_sft_zh.head100.json": (100, {}, alpaca),
@@ -131,12 +126,13 @@ FILES = {
         ),
     ),
 }
+TOOL_CALLS = "llama-factory/glaive_toolcall_en_demo.head50.json"  # test_tool_rows.py compares all its rows.
 REVIEWS = {"imdb-counterfactual/dev.tsv": 490, "imdb-counterfactual/train.tsv.gz": 3412}
 
 
 def test_every_public_file_is_listed_here(assets):
     names = {path.relative_to(assets / "data").as_posix() for path in assets.glob("data/*/*") if path.suffix != ".txt"}
-    assert names == {*FILES, *REVIEWS}
+    assert names == {*FILES, *REVIEWS, TOOL_CALLS}
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -86,10 +86,10 @@ def test_the_exported_template_ends_where_the_score_is_read(tmp_path, reward, en
 @pytest.mark.invariant(number=14)
 def test_pairs_that_are_identical_after_truncation_are_dropped_and_counted(base, reward):
     same = [{"prompt": f"x{n}", "chosen": "cat " * 60 + "good", "rejected": "cat " * 60 + "bad"} for n in range(5)]
-    trained = reward(base, PAIRS[:4] + same[:3], PAIRS[4:6] + same[3:], max_length=48)
+    trained = reward(base, PAIRS[:4] + same[:3], PAIRS[4:6] + same[3:], max_length=48, max_cut_fraction=1)
     assert trained.metrics["rows"] == {
-        "train": {"used": 4, "dropped": {"identical_after_truncation": 3}},
-        "heldout": {"used": 2, "dropped": {"identical_after_truncation": 2}},
+        "train": {"used": 4, "dropped": {"identical_after_truncation": 3}, "cut": 0, "cut_replies": 0},
+        "heldout": {"used": 2, "dropped": {"identical_after_truncation": 2}, "cut": 0, "cut_replies": 0},
     }
     with pytest.raises(InputError, match="None of the training pairs can be used: 5 with two replies"):
         reward(base, same, name="none", max_length=48)

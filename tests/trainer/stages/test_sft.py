@@ -106,8 +106,13 @@ def test_train_on_last_learns_the_last_reply_only(base, sft):
 @pytest.mark.invariant(number=6)
 def test_rows_with_nothing_to_learn_are_counted_and_a_stage_with_none_left_fails(base, sft, tmp_path, monkeypatch):
     long = [{"messages": tiny.turns(f"{n} " + "the cat " * 40, "sat")} for n in range(3)]
-    trained = sft(base, [*long, {"messages": tiny.turns("hello", "cat")}], max_length=32)
-    assert trained.metrics["rows"]["train"] == {"used": 1, "dropped": {"prompt_too_long": 3}}
+    trained = sft(base, [*long, {"messages": tiny.turns("hello", "cat")}], max_length=32, max_cut_fraction=1)
+    assert trained.metrics["rows"]["train"] == {
+        "used": 1,
+        "dropped": {"prompt_too_long": 3},
+        "cut": 0,
+        "cut_replies": 0,
+    }
 
     monkeypatch.setattr(LanguageModel, "load", lambda _: pytest.fail("Weights were loaded first."))
     with pytest.raises(InputError, match="None of the training conversations can be used: 3 with a prompt"):

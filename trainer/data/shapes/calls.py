@@ -91,4 +91,6 @@ def _without_nulls(schema: Any) -> Any:
         return list(map(_without_nulls, schema))
     if not isinstance(schema, dict):
         return schema
-    return {key: _without_nulls(each) for key, each in schema.items() if each is not None or key in ("default", "const")}
+    return {
+        key: _without_nulls(each) for key, each in schema.items() if each is not None or key in ("default", "const")
+    }
