@@ -30,13 +30,13 @@ setup: .venv/installed
 quickstart: setup
 	$(BIN)/rlhf run quickstart --root artifacts-quickstart
 
-test: setup tools
+test: setup tools .bench/trl-1.20.0/trl
 	$(PYTEST)
 
 test-fast: setup
 	$(PYTEST) -m 'not slow'
 
-test-oldest: .venv-oldest/installed
+test-oldest: .venv-oldest/installed .bench/trl-1.20.0/trl
 	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m 'not slow' tests/trainer
 
 test-gpu: setup
