@@ -33,9 +33,12 @@ def check(recipe: Recipe, root: str, on_cluster: bool) -> Iterator[str]:
     for step, request in recipe.requests(root).items():
         yield from _data(request.settings, found.sources[step], recipe)
     yield from check_evaluations(recipe, root, found.finder, on_cluster or bool(recipe.cluster))
-    from kfp_rlhf.pipelines.run.models import check_models  # It imports torch, so it comes after the quick checks.
+    # These import torch, so they come after the quick checks.
+    from kfp_rlhf.pipelines.run.models import check_models
+    from kfp_rlhf.pipelines.run.rehearsal import rehearse
 
     yield from check_models(recipe, root, found.models)
+    yield from rehearse(recipe, root, found)
     yield from memory_report(recipe, root, found.models, on_cluster)
     if on_cluster:
         yield from _cluster(recipe, root)

@@ -82,6 +82,10 @@ class StageSettings(Settings):
         """The kinds of data that it reads from `data`."""
         return ()
 
+    def measured_kinds(self) -> tuple[str, ...]:
+        """Other kinds, which it reads if the data has them."""
+        return ()
+
     def options(self) -> ReadOptions:
         """How it reads raw files."""
         return ReadOptions()
@@ -149,6 +153,15 @@ def require_unquantized(config: Mapping[str, Any], name: str) -> None:
             f"{name} is quantized, and cannot be loaded in fp32. Give the model that it came from. To train that in "
             "4 bits, set lora_rank and load_in_4bit."
         )
+
+
+def with_cuts(headline: str, metrics: Metrics) -> str:
+    """A headline, and how many of the training rows were cut, if any were."""
+    rows = metrics.get("rows", {}).get("train", {})
+    if not rows.get("cut"):
+        return headline
+    in_reply = f", {rows['cut_replies']:,} in a reply" if rows.get("cut_replies") else ""
+    return f"{headline}; {rows['cut']:,} of {rows['used']:,} rows cut{in_reply}"
 
 
 def with_interval(metrics: Metrics, name: str) -> str:

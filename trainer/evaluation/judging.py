@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.evaluation.length_control import padded
-from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample
+from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample, answer_of
 from kfp_rlhf.trainer.rewards import Reward
 
 Pair = tuple[str, str]
@@ -52,13 +52,13 @@ class ScoringJudge:
 def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
     """Adds the scores and the margins to the samples. A prompt with no verdict gets none, and is no tie."""
     prompts = [PromptRow(sample["prompt"], sample.get("columns", {})) for sample in samples]
-    pairs = [(sample[CANDIDATE], sample[rival]) for sample in samples]
+    pairs = [(answer_of(sample, CANDIDATE), answer_of(sample, rival)) for sample in samples]
     margins = judge.margins(prompts, pairs)
     controls = {row: pair for row, margin in enumerate(margins) if margin and (pair := _control(pairs[row], margin))}
     again = dict(zip(controls, judge.margins([prompts[row] for row in controls], list(controls.values())), strict=True))
     for row, (sample, margin) in enumerate(zip(samples, margins, strict=True)):
         for side in (CANDIDATE, rival):
-            if (score := judge.score(prompts[row], sample[side])) is not None:
+            if (score := judge.score(prompts[row], answer_of(sample, side))) is not None:
                 sample[f"{side}_score"] = score
         sample["against"][rival] |= judge.notes(prompts[row], pairs[row])
         if row in again and again[row] is None:

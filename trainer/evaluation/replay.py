@@ -16,7 +16,7 @@ from kfp_rlhf.trainer.data import PromptRow
 from kfp_rlhf.trainer.evaluation.cases import CaseSuite
 from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
 from kfp_rlhf.trainer.evaluation.regression import CaseRow
-from kfp_rlhf.trainer.evaluation.samples import BASELINE, CANDIDATE
+from kfp_rlhf.trainer.evaluation.samples import BASELINE, CANDIDATE, answer_of
 from kfp_rlhf.trainer.rewards.function import Score, load_function
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.store import SAMPLES, SUITES, Artifact, scratch_folder
@@ -86,7 +86,7 @@ def _gives_same_scores(evaluation: Artifact, score: Score) -> bool:
     if the mean of a side's scores has moved by more than chance.
     """
     stored = [
-        (side, PromptRow(row["prompt"], row.get("columns", {})), row[side], row[f"{side}_score"])
+        (side, PromptRow(row["prompt"], row.get("columns", {})), answer_of(row, side), row[f"{side}_score"])
         for row in evaluation.rows(SAMPLES)
         for side in row
         if f"{side}_score" in row

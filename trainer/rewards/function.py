@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from kfp_rlhf.trainer.config.judges import FUNCTION_TIMEOUT
 from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.records import Fields
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.source import ModelSource
@@ -36,7 +37,7 @@ class FunctionReward:
 
 
 def load_function(source: ModelSource, seconds: float = FUNCTION_TIMEOUT) -> Score:
-    """Loads `function(prompt, reply, COLUMN, ...) -> float`. `prompt` is a list of messages, and `reply` is text."""
+    """Loads `function(prompt, reply, COLUMN, ...) -> float`. `prompt` is a list of messages, and `reply` an Answer."""
     load = functools.partial(_Scorer, source.fetch(), str(source.function), source.uri)
     process = UserProcess(f"The judge {source.uri}", load, seconds)
     return lambda prompt, reply: float(process.call("score", prompt, reply, doing=f"on the reply {reply[:80]!r}"))
@@ -63,7 +64,7 @@ class _Scorer:
     def score(self, prompt: PromptRow, reply: str) -> float:
         columns = _columns_for(self.parameters, prompt.columns, self.uri)
         try:
-            value = self.function(prompt.messages, reply, **columns)
+            value = self.function(prompt.messages, Answer.of(reply), **columns)
         except Exception as error:
             # It may call a service, so trying again can help.
             cause = f"{type(error).__name__}: {first_line(error)}"

@@ -15,7 +15,7 @@ from kfp_rlhf.trainer.rewards.model import ModelReward
 
 def open_reward(
     source: ModelSource,
-    max_length: int,
+    max_length: int | None,
     label: str | None = None,
     plain: bool = False,
     function_timeout: float = FUNCTION_TIMEOUT,
