@@ -52,7 +52,7 @@ class Side:
         """Tokens in which a reply can finish. The prompts keep what they need, up to half of the length."""
         limit = self.renderer.max_length
         wanted = max([_LEAST_ROOM, *(2 * example.targets for example in self.references.values())])
-        longest = max(map(self.renderer.length, [*self.prompts, *other_prompts]), default=0)
+        longest = max(map(self.renderer.length, [*self.prompts, *map(self._as_given, other_prompts)]), default=0)
         return min(wanted, limit - min(longest + 1, limit // 2))
 
     def load(self, strategy: Strategy) -> LanguageModel:
@@ -92,11 +92,12 @@ class Side:
     def write(
         self, model: LanguageModel, engine_for: EngineFactory, room: int, prompts: Sequence[Conversation], draws: int
     ) -> list[list[str]]:
-        """Several replies to each of some other prompts."""
-        rendered = [self.renderer.prompt(prompt, room) for prompt in prompts]
+        """Several answers to each of some other prompts, as text."""
+        rendered = [self.renderer.prompt(self._as_given(prompt), room) for prompt in prompts]
         count_cut(rendered)
-        replies = self.sample(model, engine_for, [prompt.ids for prompt in rendered for _ in range(draws)])
-        texts = [self.renderer.text(reply.ids) for reply in replies]
+        asked = [prompt for prompt in rendered for _ in range(draws)]
+        replies = self.sample(model, engine_for, [prompt.ids for prompt in asked])
+        texts = [str(self.renderer.answer(prompt, reply.ids)) for prompt, reply in zip(asked, replies, strict=True)]
         return [texts[start : start + draws] for start in range(0, len(texts), draws)]
 
     def sample(self, model: LanguageModel, engine_for: EngineFactory, prompts: Sequence[list[int]]) -> list[Reply]:

@@ -65,8 +65,8 @@ class LlmJudge:
         return {"orders": self._orders(row)} if row else {}
 
     def _questions(self, prompt: PromptRow, pair: Pair) -> dict[str, Body]:
-        """The requests for both orders, by their digests. Equal replies need none."""
-        orders = [pair, pair[::-1]] if pair[0] != pair[1] else []
+        """The requests for both orders, by their digests. Equal answers need none, whatever their reasoning."""
+        orders = [pair, pair[::-1]] if str(pair[0]) != str(pair[1]) else []
         bodies = [_question(self.settings, self.rubric, prompt.messages, *order) for order in orders]
         return {digest([self.settings.judge, body]): body for body in bodies}
 
