@@ -15,7 +15,7 @@ def require_extras(settings: StageSettings) -> None:
     if "ray" in settings.extras() and find_spec("ray") is None:
         raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<2.62'")
     if "qlora" in settings.extras() and find_spec("bitsandbytes") is None:
-        raise InputError("load_in_4bit needs bitsandbytes, which is not installed: pip install 'kfp-rlhf[qlora]'")
+        raise InputError("load_in_4bit needs bitsandbytes, which is not installed: pip install bitsandbytes")
     if "vllm" in settings.extras():
         require_vllm()
     if "colossalai" in settings.extras():
