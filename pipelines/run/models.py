@@ -22,7 +22,8 @@ def check_models(recipe: Recipe, root: str, models: Mapping[str, ModelSource]) -
     for step, request in recipe.requests(root).items():
         settings, values = request.settings, dict(request.settings)
         names = [name for name in settings.marked(Use.MODEL) if values[name]]
-        sources = {name: source for name in names if not (source := origin(values[name])[0]).function}
+        found = {name: origin(values[name])[0] for name in names}
+        sources = {name: source for name, source in found.items() if not source.function and not source.is_endpoint}
         if values.get("trust_remote_code") and any(each.trusting(True).without_code for each in sources.values()):
             yield f"The models of {step} are not checked, for a check runs no model's own code."
         elif sources:

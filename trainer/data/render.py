@@ -116,11 +116,14 @@ class Renderer:
         kept = [reply[:room] for reply in encoded]
         return Comparison(shared.ids, kept, cut=shared.cut or longest > room, cut_reply=longest > room)
 
-    def whole(self, prompt: Conversation, reply: str) -> list[int]:
-        """The ids of `apply_chat_template` for an exchange. A long one loses its start, but for a BOS."""
+    def whole(self, prompt: Conversation, reply: Message | str) -> list[int]:
+        """The ids of `apply_chat_template` for a prompt and an answer. A long one loses its start, but for a BOS."""
+        answer = Answer.of(reply)
+        self._note(_ANSWERS_ONLY if answer.reasoning else "")
         for shorter in self._truncations(prompt, self.max_length):
-            turns = self._escaped([*shorter, Message(role="assistant", content=reply)])
-            if len(ids := self._encoder.encode(self._template(turns, cue=False))) <= self.max_length:
+            chat = Transcript(self.markup, [*shorter, answer.without_reasoning()])
+            chat.require_whole(len(shorter), chat.turns[-1])
+            if len(ids := self._encoder.encode(chat.whole(), most=self.max_length)) <= self.max_length:
                 return ids
         start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
         return start + ids[len(start) - self.max_length :]

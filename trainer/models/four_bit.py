@@ -55,4 +55,6 @@ def quantizable(body: nn.Module) -> list[tuple[str, nn.Module]]:
 def quantize(body: nn.Module, device: torch.device) -> None:
     """One layer at a time is whole on the device."""
     for name in [name for name, _ in quantizable(body)]:
-        body.set_submodule(name, FourBitLinear(body.get_submodule(name), device))
+        layer = body.get_submodule(name)
+        body.set_submodule(name, FourBitLinear(layer, device))
+        del layer.weight  # An adapter still knows the layer, which would keep its whole weight in memory.

@@ -37,17 +37,21 @@ class ModelReward:
     def _render(self, prompt: Conversation, replies: Sequence[str]) -> Comparison:
         """Truncates the prompt before the reply, or the end of a reply would not be scored."""
         renderer, tokenizer = self.pretrained.renderer, self.pretrained.tokenizer
-        if self.pretrained.has_template and not hasattr(self.pretrained.config, "reward_calibration"):
-            # Its makers trained it on all that its template writes, and not only up to the stop token.
-            return self.model.as_transformers_reads([renderer.whole(prompt, reply) for reply in replies])
         if self.pretrained.has_template:
             with contextlib.suppress(InputError):
-                return renderer.comparison(prompt, replies, prompt_share=0)
+                return self._templated(prompt, replies)
             # A judge's template need not know tools, or a system turn.
-            return renderer.comparison(renderer.expressible(prompt), [str(each) for each in replies], prompt_share=0)
+            return self._templated(renderer.expressible(prompt), [str(each) for each in replies])
         # It was trained on bare text, as its own tokenizer gives it.
         turns = [Answer.of(turn) for turn in (as_text(prompt) if tools_of(prompt) else prompt)]
         texts = [self.separator.join([*turns, reply])[-_MOST_CHARACTERS * renderer.max_length :] for reply in replies]
         tokenizer.truncation_side = "left"
         encoded = tokenizer(texts, truncation=True, max_length=renderer.max_length, split_special_tokens=True)
         return self.model.as_transformers_reads(encoded.input_ids)
+
+    def _templated(self, prompt: Conversation, replies: Sequence[str]) -> Comparison:
+        renderer = self.pretrained.renderer
+        if hasattr(self.pretrained.config, "reward_calibration"):
+            return renderer.comparison(prompt, replies, prompt_share=0)
+        # A model from elsewhere was trained on all that its template writes, and not only up to the stop token.
+        return self.model.as_transformers_reads([renderer.whole(prompt, reply) for reply in replies])
