@@ -104,7 +104,9 @@ def tune(rows: list[Row], folder: Path, model: str, epochs: int) -> str:
     (folder / "rows.json").write_text(json.dumps(rows))
     values = SETTINGS | {"model": model, "data": folder / "rows.json", "chat_template": TEMPLATE, "epochs": epochs}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
-    subprocess.run([sys.executable, "-m", "kfp_rlhf.pipelines", "sft", f"--output={folder / 'sft'}", *flags], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "kfp_rlhf.pipelines", "sft", f"--output={folder / 'sft'}", *flags], check=True
+    )
     return str(folder / "sft" / "model")
 
 

@@ -15,7 +15,9 @@ def check(rlhf, tiny_model, tmp_path):
     def run(rows, **sections):
         data = {"instructions": tiny.write_rows(tmp_path / "chats.jsonl", rows)}
         data["preferences"] = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(4))
-        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump({"model": tiny_model("llama"), "data": data, "sft": {}, "reward": {}, "ppo": {}} | sections))
+        (tmp_path / "recipe.yaml").write_text(
+            yaml.safe_dump({"model": tiny_model("llama"), "data": data, "sft": {}, "reward": {}, "ppo": {}} | sections)
+        )
         ended = rlhf("check", tmp_path / "recipe.yaml", "--root", tmp_path / "root")
         return ended.code, " ".join((ended.out + ended.err).split())
 

@@ -56,7 +56,7 @@ def tools_of(conversation: Conversation) -> list[Tool]:
 
 
 def prompts_and_good_replies(record: Record) -> list[tuple[Conversation, Message | None]]:
-    """Of a record of any kind. A good reply is a chosen one, or else a conversation's last reply or one of its calls."""
+    """Of a record of any kind. A good reply is a chosen one, a conversation's last reply, or one of its calls."""
     if "messages" not in record:
         return [(record["prompt"], record["chosen"][0] if "chosen" in record else None)]
     *earlier, last = record["messages"]

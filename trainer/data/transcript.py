@@ -89,7 +89,7 @@ class Transcript:
         if reasoning and cue.closes_thought:
             raise InputError(
                 "The reply has reasoning, and the chat template's generation prompt closes the thought, so the model "
-                "could not give any. Switch thinking on in chat_template_options, or take the reasoning out of the data."
+                "could not give any. Switch thinking on in chat_template_options, or take the reasoning out."
             )
         reply = markup.without_empty_thought(self._after(cue.header, without, bare, thinking))
         if reasoning or cue.opens_thought:

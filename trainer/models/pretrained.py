@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kfp_rlhf.trainer.config import templates
-from kfp_rlhf.trainer.config.declaration import require_unquantized
 from kfp_rlhf.trainer.config.common import RenderSettings
+from kfp_rlhf.trainer.config.declaration import require_unquantized
 from kfp_rlhf.trainer.data.hub_requests import waiting_out_outages
 from kfp_rlhf.trainer.data.lengths import memory_limit
 from kfp_rlhf.trainer.data.render import Renderer
