@@ -103,3 +103,10 @@ def test_a_model_with_its_own_code_passes_with_no_estimate(check, tmp_path):
     (tmp_path / "model/config.json").write_text('{"model_type": "unheard_of"}')
     report = check(*(f"{stage}.trust_remote_code=true" for stage in ("sft", "reward", "ppo")))
     assert "The memory of sft is not estimated" in report
+
+
+def test_a_4_bit_base_takes_half_a_byte_for_each_weight_of_a_projection(check):
+    report = check("sft.lora_rank=1", "sft.load_in_4bit=true")
+    projections, adapter = SEVEN_B - 2 * EMBEDDINGS, 32 * (4 * 2 * 4096 + 3 * (4096 + 11008))
+    expected = (1 / 2 + 1 / 64) * projections + 4 * 2 * EMBEDDINGS + 16 * adapter
+    assert estimate(report, "sft", "model") == pytest.approx(expected, rel=0.02)

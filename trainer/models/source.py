@@ -93,7 +93,8 @@ def _function(file: str, name: str) -> ModelSource:
     return ModelSource(f"{source.uri}:{name}", f"{source.content}:{name}", lambda: path, function=name)
 
 
-def _stored(uri: str) -> ModelSource:
+def _stored(uri: str, above: tuple[str, ...] = ()) -> ModelSource:
+    """`above` has the adapters whose base it is."""
     location = locate(uri)
     in_a_bucket = scheme(location.uri) == "s3"
     if artifact := Artifact.at(location.uri):
@@ -131,10 +132,10 @@ def _stored(uri: str) -> ModelSource:
 
     if ADAPTER_CONFIG not in names:
         return model()
-    return _adapted(holding(files.of_the_adapter()), files, _base_of(files, location.uri, model))
+    return _adapted(holding(files.of_the_adapter()), files, _base_of(files, location.uri, above, model))
 
 
-def _on_the_hub(address: str) -> ModelSource:
+def _on_the_hub(address: str, above: tuple[str, ...] = ()) -> ModelSource:
     repository = _repository(address)
     if CONFIG not in repository.names and ADAPTER_CONFIG not in repository.names:
         raise InputError(f"Its repository on the hub has no {CONFIG}. Give a model in transformers' format.")
@@ -156,11 +157,15 @@ def _on_the_hub(address: str) -> ModelSource:
         return model()
     names = files.of_the_adapter()
     adapter = replace(holding(files.small), fetch=lambda: repository.local(names))
-    return _adapted(adapter, files, _base_of(files, None, model))
+    return _adapted(adapter, files, _base_of(files, repository.uri, above, model, is_published=True))
 
 
-def _base_of(adapter: ModelFiles, folder: str | None, beside: Callable[[], ModelSource]) -> ModelSource:
-    """An adapter's base is the model beside it, or else the one that it names. `folder` is None on the hub."""
+def _base_of(
+    adapter: ModelFiles, uri: str, above: tuple[str, ...], beside: Callable[[], ModelSource], is_published: bool = False
+) -> ModelSource:
+    """An adapter's base is the model beside it, or else the one that it names."""
+    if uri in above:
+        raise InputError("It is its own base.")
     settings = adapter.parsed(ADAPTER_CONFIG)
     if settings.get("num_virtual_tokens"):
         raise InputError(f"It is a PEFT adapter of the type {settings.get('peft_type')}, which no weights can hold.")
@@ -171,11 +176,9 @@ def _base_of(adapter: ModelFiles, folder: str | None, beside: Callable[[], Model
         raise InputError(f"It is a PEFT adapter that names no base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
     address = f"{name}@{revision}" if revision and is_hub_name(name) else name
     with prefixed(f"It is a PEFT adapter, and its base_model_name_or_path, '{redact_uri(name)}', cannot be used."):
-        if folder is None:  # What others publish must not lead to this machine's files.
-            return _on_the_hub(address)
-        if not is_hub_name(name) and name not in BUILT_IN and locate(name).uri == folder:
-            raise InputError("That is the adapter itself.")
-        return ModelSource.find(address, "base")
+        if is_published or is_hub_name(name):  # What others publish must not lead to this machine's files.
+            return _on_the_hub(address, (*above, uri))
+        return ModelSource.find(name) if name in BUILT_IN else _stored(name, (*above, uri))
 
 
 def _adapted(adapter: ModelSource, files: ModelFiles, base: ModelSource) -> ModelSource:

@@ -4,6 +4,8 @@ import torch
 from scipy.stats import chisquare
 from transformers import GenerationConfig
 
+from kfp_rlhf.trainer.data import Example
+from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.generation import decoding
 from kfp_rlhf.trainer.generation.decoding import PackedDecoder
@@ -192,3 +194,17 @@ def test_reading_tokens_seldom_as_on_a_gpu_gives_the_same_replies(tiny_model, mo
     for one, other in zip(seldom, each_step, strict=True):
         assert (one.ids, one.stopped) == (other.ids, other.stopped)
         assert one.logprobs == pytest.approx(other.logprobs, abs=1e-5)
+
+
+@pytest.mark.invariant(number=20)
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_ids_that_the_tokenizer_lacks_are_neither_sampled_nor_counted_in_training(tmp_path, architecture):
+    known = len(tiny.byte_tokenizer())
+    folder = tiny.build(tmp_path, architecture, tiny.byte_tokenizer(), vocab_size=4 * known)
+    writer, plain = sampler(folder, stop_ids=[]), oracle.causal(folder)
+    for prompt, reply in zip(PROMPTS, writer.sample(PROMPTS, (0,), 0.6), strict=True):
+        assert max(reply.ids) < known
+        table = (oracle.logits(plain, prompt + reply.ids)[len(prompt) - 1 : -1, :known] / 0.6).log_softmax(-1)
+        expected = pytest.approx(table[range(len(table)), reply.ids].tolist(), abs=1e-4)
+        assert reply.logprobs == expected
+        assert writer.model(pack([Example.of(prompt, reply.ids)]), 0.6).logprobs.tolist() == expected

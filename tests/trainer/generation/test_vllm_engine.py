@@ -51,6 +51,15 @@ def test_vllm_gets_every_tensor_as_the_models_files_have_it(tiny_model, architec
         assert reply.engine_logprobs == expected(plain, prompt, reply, 0.7)
 
 
+@pytest.mark.invariant(number=20)
+def test_vllm_samples_no_id_that_the_tokenizer_lacks(tmp_path):
+    known = len(tiny.byte_tokenizer())
+    replies = rollout(engine_of(tiny.build(tmp_path, "gpt2", vocab_size=4 * known)), PROMPTS, (0,))
+    for reply in replies:
+        assert max(reply.ids) < known
+        assert reply.engine_logprobs == pytest.approx(reply.logprobs, abs=1e-4)
+
+
 def test_projections_that_the_files_have_fused_reach_vllm_fused(tmp_path, monkeypatch):
     monkeypatch.setitem(tiny.ARCHITECTURES, "hrm_text", {"head_dim": 8, "H_cycles": 1, "L_cycles": 1})
     engine = engine_of(tiny.build(tmp_path, "hrm_text"))

@@ -4,6 +4,7 @@ import copy
 import json
 import warnings
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,11 +51,17 @@ def files(folder):
 def test_every_file_is_the_one_that_transformers_writes(built, tmp_path, architecture):
     pretrained = opened(folder := built(architecture))
     LanguageModel.load(pretrained).export(pretrained, tmp_path / "ours")
-    plain = oracle.causal(folder)
-    plain.generation_config.eos_token_id = list(pretrained.renderer.stop_ids)
+    plain, stop_ids = oracle.causal(folder), list(pretrained.renderer.stop_ids)
+    plain.config.eos_token_id, plain.generation_config.eos_token_id = stop_ids[0], stop_ids
     plain.save_pretrained(tmp_path / "theirs")
+    pretrained.tokenizer.eos_token_id = stop_ids[0]
     pretrained.tokenizer.save_pretrained(tmp_path / "theirs")
-    assert files(tmp_path / "ours") == files(tmp_path / "theirs")
+    ours, theirs = files(tmp_path / "ours"), files(tmp_path / "theirs")
+    # Transformers adds its defaults, and how it was called, to the settings of a tokenizer that it has loaded.
+    settings = [json.loads(each.pop("tokenizer_config.json")) for each in (ours, theirs)]
+    assert settings[0].items() <= settings[1].items()
+    assert settings[0].keys() >= json.loads(Path(folder, "tokenizer_config.json").read_text()).keys()
+    assert ours == theirs
 
 
 def test_tensors_that_the_file_has_fused_are_fused_again(built, tmp_path):
@@ -91,7 +98,7 @@ def test_an_adapter_with_added_tokens_is_merged_as_peft_merges_it(built, tmp_pat
     torch.testing.assert_close(oracle.weights(tmp_path / "ours"), oracle.weights(tmp_path / "theirs"), atol=0, rtol=0)
 
 
-def test_a_model_stored_in_bf16_is_exported_in_fp32(tmp_path):
+def test_a_model_stored_in_bf16_that_computes_in_fp32_is_exported_in_fp32(tmp_path):
     oracle.causal(tiny.build(tmp_path / "base", "mixtral")).bfloat16().save_pretrained(tmp_path / "base")
     pretrained = opened(tmp_path / "base")
     LanguageModel.load(pretrained).export(pretrained, tmp_path / "ours")

@@ -62,8 +62,9 @@ def test_half_precision_stays_near_the_full_one(moe, examples):
 def test_the_sampler_gives_the_probabilities_of_the_independent_pass(published):
     values, prompts = {"max_new_tokens": 6, "temperature": 0.7}, [[0, 5, 6, 7, 8], [0], [0, 9, 10]]
     sampler = Sampler(LanguageModel.load(opened(published)), [1], loose_settings(**values), strategy(**values))
+    tokens = len(opened(published).tokenizer)  # The table has more rows, which are never sampled.
     for prompt, reply in zip(prompts, sampler.sample(prompts, (0,)), strict=True):
-        table = (openmoe.logits([prompt + reply.ids])[0, len(prompt) - 1 : -1] / 0.7).log_softmax(-1)
+        table = (openmoe.logits([prompt + reply.ids])[0, len(prompt) - 1 : -1, :tokens] / 0.7).log_softmax(-1)
         assert reply.logprobs == pytest.approx(table[range(len(table)), reply.ids].tolist(), abs=1e-4)
 
 
