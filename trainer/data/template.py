@@ -35,7 +35,7 @@ def calling(*arguments: dict[str, Any]) -> Message:
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
-        plain, with_tools = (str(tokenizer.get_chat_template(None, tools)) for tools in (None, []))
+        plain, with_tools = str(tokenizer.get_chat_template()), str(tokenizer.get_chat_template(tools=[]))
         self._texts = {False: _dated(plain), True: _dated(with_tools)}
         self.source = plain + with_tools
         # A reply with reasoning may need thinking switched on, unless the user has set the switch.
@@ -61,7 +61,7 @@ class Template:
                 chat_template=self._texts[bool(tools)],
                 tokenize=False,
                 add_generation_prompt=cue,
-                **(self.switches if thinking else {}),  # type: ignore[arg-type]
+                **(self.switches if thinking else {}),
             )
         except Exception as error:  # A template is a program, and can fail as any can.
             roles = ", ".join(turn["role"] for turn in turns[:_SHOWN_ROLES]) + ", ..." * (len(turns) > _SHOWN_ROLES)

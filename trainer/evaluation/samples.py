@@ -26,7 +26,7 @@ def stored_answer(name: str, answer: Answer) -> Sample:
 
 
 def answer_of(sample: Sample, name: str) -> Answer:
-    return Answer.of(sample.get(f"{name}_message", sample[name]))
+    return Answer.of(sample.get(f"{name}_message") or sample[name])
 
 
 def by_question(samples: Iterable[Sample], value: Callable[[Sample], float | None]) -> list[float]:
