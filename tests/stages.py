@@ -70,6 +70,9 @@ def assert_same_result(one, other):
     if one.files("model/"):
         assert one.rows(rows)[0]["grad_norm"] > 0.02  # So that clipping binds.
         assert_same_weights(one, other, tolerance=1e-4)
+    if one.files("adapter/") or other.files("adapter/"):
+        ours, theirs = (load_file(each.fetch("adapter/") / "adapter_model.safetensors") for each in (one, other))
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 def assert_same_within_rounding(one, other):

@@ -1,6 +1,6 @@
-"""The refusals that a stage would raise on reading its models' configurations, found before any stage runs."""
+"""The refusals that a stage would raise on reading its models' small files, found before any stage runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
 
@@ -9,12 +9,18 @@ from kfp_rlhf.pipelines.run.memory import origins
 from kfp_rlhf.trainer.config import ArtifactType, StageSettings, TrainSettings, Use
 from kfp_rlhf.trainer.config.strategies import GEMINI, STRATEGIES
 from kfp_rlhf.trainer.errors import InputError, prefixed
+from kfp_rlhf.trainer.generation.served import ServedSampling
 from kfp_rlhf.trainer.generation.vllm_engine import require_text_model
+from kfp_rlhf.trainer.log import quiet
 from kfp_rlhf.trainer.models.language import require_causal_config
+from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import require_scorable
 from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.models.value import require_critic
 from kfp_rlhf.trainer.parallel.estimate import Origin, input_config, network_of
 from kfp_rlhf.trainer.parallel.strategy import require_fit_for_gemini
+
+_ANY_LENGTH = 16  # Stands in for a max_length that the step will choose from its data.
 
 
 def check_models(recipe: Recipe, root: str, models: Mapping[str, ModelSource]) -> Iterator[str]:
@@ -31,6 +37,7 @@ def check_models(recipe: Recipe, root: str, models: Mapping[str, ModelSource]) -
                 configs = {name: input_config(name, settings, origin) for name in sources}
                 for name, config in configs.items():
                     _require_fit(settings, name, config, sources[name].uri)
+                _require_readable(settings, sources, recipe.steps)
                 if isinstance(settings, TrainSettings):
                     _require_trainable(settings, origin)
             yield f"{step} can take its models: {', '.join(f'{n} {c.model_type}' for n, c in configs.items())}."
@@ -54,6 +61,20 @@ def _require_fit(settings: StageSettings, name: str, config: PreTrainedConfig, u
         settings.require_architecture(config.model_type)
         if values.get("rollout_engine"):
             require_text_model(config, uri)
+
+
+def _require_readable(settings: StageSettings, sources: Mapping[str, ModelSource], steps: Collection[str]) -> None:
+    """Opens the tokenizers. The rehearsal tries a policy's template, so only that of an outside judge counts here."""
+    values, opened = dict(settings), {}
+    for name, source in sources.items():
+        declared, is_made = settings.inputs()[name], values[name] in steps
+        template = "auto" if declared.type is ArtifactType.REWARD and not is_made else "default"
+        with quiet():
+            opened[name] = Pretrained(source, values.get("max_length") or _ANY_LENGTH, template)
+        if settings.makes is ArtifactType.EVALUATION and declared.type is ArtifactType.POLICY:
+            ServedSampling.of(opened[name], values.get("temperature"))
+        if name == "critic_model" and not is_made:  # An earlier step may add the tokens that the policy has.
+            require_critic(opened[name], opened["model"])
 
 
 def _require_trainable(settings: TrainSettings, origin: Origin) -> None:

@@ -8,6 +8,7 @@ import yaml
 from transformers import T5Config
 
 from tests import families, tiny
+from tests.stages import run
 
 LORA = {"lora_rank": 2}
 
@@ -31,7 +32,7 @@ def hollow(tiny_model, tmp_path):
 
 @pytest.fixture
 def check(rlhf, tmp_path):
-    def run(model, **sections):
+    def checked(model, **sections):
         data = {"instructions": tiny.write_rows(tmp_path / "chats.jsonl", tiny.conversations(4))}
         data["preferences"] = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(4))
         recipe = {"model": model, "data": data, "sft": {}, "reward": {}, "ppo": {}} | sections
@@ -39,7 +40,7 @@ def check(rlhf, tmp_path):
         ended = rlhf("check", tmp_path / "recipe.yaml", "--root", tmp_path / "root")
         return ended.code, " ".join((ended.out + ended.err).split())
 
-    return run
+    return checked
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,11 @@ def test_what_a_later_stage_would_refuse_is_refused_now(check, hollow, architect
 
 @pytest.mark.parametrize(
     ("section", "setting", "architecture", "words"),
-    [("ppo", "critic_model", "bert", "a critic must be a decoder"), ("evaluate", "baseline", "t5", "not a causal")],
+    [
+        ("ppo", "critic_model", "bert", "a critic must be a decoder"),
+        ("ppo", "critic_model", "gpt2", "cannot read the policy's tokens"),
+        ("evaluate", "base", "t5", "not a causal"),
+    ],
 )
 def test_a_model_in_another_role_is_checked_too(check, hollow, section, setting, architecture, words):
     code, said = check(hollow("llama"), **{section: {setting: hollow(architecture)}})
@@ -78,7 +83,7 @@ def test_a_quantized_model_is_refused_with_the_way_to_train_in_4_bits(check, hol
 def test_a_damaged_generation_config_is_refused(check, hollow, tmp_path):
     model = hollow("llama")
     (tmp_path / "llama/generation_config.json").write_text('{"repetition_penalty": -1}')
-    code, said = check(model)
+    code, said = check(model, evaluate={})
     assert (code, "generation_config.json" in said) == (2, True), said
 
 
@@ -90,8 +95,18 @@ def test_a_classifier_whose_tokenizer_is_missing_is_refused(check, hollow, tmp_p
     assert (code, "no usable tokenizer" in said) == (2, True), said
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "mistral3"])
-def test_a_family_with_no_classifier_of_its_own_passes(check, hollow, architecture):
+def test_a_judge_in_a_bucket_is_checked_without_its_weights(check, hollow, tiny_model, s3, tmp_path, monkeypatch):
+    pairs = tiny.write_rows(tmp_path / "own.jsonl", tiny.pairs(4))
+    judge = run("reward", s3, model=tiny_model("gpt2"), data=pairs, heldout_fraction=0)
+    monkeypatch.setenv("RLHF_CACHE", str(tmp_path / "cache"))
+    code, said = check(hollow("llama"), evaluate={"judge": judge.uri})
+    fetched = {file.name for file in (tmp_path / "cache").rglob("*")}
+    assert (code, "tokenizer.json" in fetched, "model.safetensors" in fetched) == (0, True, False), said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["falcon_h1", "mistral3"])
+def test_a_hybrid_and_a_multimodal_model_pass(check, hollow, architecture):
     code, said = check(hollow(architecture), sft=LORA | {"load_in_4bit": True})
     assert code == 0, said
     assert f"reward can take its models: model {architecture}." in said

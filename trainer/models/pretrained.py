@@ -48,6 +48,7 @@ class Pretrained:
         self.uri, self._trusted = source.uri, source.trusted
         self._source, self.runs_code = source, source.without_code is not None
         self.folder = Path((source.fetch_small or source.fetch)())
+        self._whole = None if source.fetch_small else self.folder
         with self._explained():
             self.config = AutoConfig.from_pretrained(self.folder, **self._code_options(AutoConfig))
             named = copy.deepcopy(self.config)
@@ -93,7 +94,8 @@ class Pretrained:
 
     def fetch(self) -> Path:
         """Its folder, with the weights."""
-        return self._source.fetch() if self._source.fetch_small else self.folder
+        self._whole = self._whole or self._source.fetch()  # A second fetch would check every file again.
+        return self._whole
 
     def own_class(self, auto_class: Any) -> Any:
         """The class that its own code has for this use."""

@@ -102,11 +102,13 @@ def _stored(uri: str, above: tuple[str, ...] = ()) -> ModelSource:
             raise InputError(f"It is a {artifact.manifest.stage} artifact, which holds no model.")
         names = [name.removeprefix("model/") for name in artifact.files("model/")]
         files = ModelFiles(names, lambda name: artifact.read(f"model/{name}"))
+        weights = [name for name in names if name.endswith(_WEIGHTS)]
         return ModelSource(
             artifact.uri,
             f"sha256:{artifact.content('model/')}",
             lambda: artifact.fetch("model/"),
             config=lambda: _config(files),
+            fetch_small=(lambda: artifact.fetch("model/", without=weights)) if in_a_bucket else None,
             subfolder="model",
             download_bytes=sum(entry.size for entry in artifact.files("model/").values()) if in_a_bucket else 0,
             with_code=lambda source: _with_code(source, files, lambda: source),

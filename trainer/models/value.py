@@ -8,6 +8,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrain
 
 from kfp_rlhf.trainer.config.labels import ScoredClass, parse_label
 from kfp_rlhf.trainer.data.batch import Batch
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.network import Network
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import Calibration, classifier_class, in_fp32, log_odds
@@ -22,6 +23,15 @@ def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
         and policy.shares_vocabulary(candidate)
         and candidate.renderer.max_length >= policy.renderer.max_length
     )
+
+
+def require_critic(critic: Pretrained, policy: Pretrained) -> Pretrained:
+    if not can_be_critic(critic, policy):
+        raise InputError(
+            f"The critic model {critic.uri} cannot read the policy's tokens. It must be a decoder with the "
+            f"tokenizer of {policy.uri}, and take {policy.renderer.max_length} tokens."
+        )
+    return critic
 
 
 class ValueModel(Network):

@@ -146,10 +146,12 @@ class Learner(ABC):
     def become_export(self) -> None:
         """Ends training, and gives the model the weights that its export will have: merged, and rounded to its type.
 
-        What is measured after this is what will be served. All ranks call it. A 4-bit base cannot hold those weights.
+        What is measured after this is what will be served. All ranks call it. A base that is kept in 4 bits, or in
+        another half type than the export's, cannot hold those weights, and stays as it is.
         """
         network = self.network
-        if network.export_dtype == torch.float32 or network.four_bit:
+        can_hold = network.compute_dtype in (torch.float32, network.export_dtype) and not network.four_bit
+        if network.export_dtype == torch.float32 or not can_hold:
             return
         runs = [run for piece in self._weights() for run in self._located(piece)]
         cut = {name for names in self.world.gather({run.name for run in runs}) for name in names}

@@ -4,10 +4,9 @@ import functools
 from typing import NamedTuple, Self
 
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.language import require_causal
 from kfp_rlhf.trainer.models.pretrained import Pretrained
-from kfp_rlhf.trainer.models.value import can_be_critic
+from kfp_rlhf.trainer.models.value import can_be_critic, require_critic
 from kfp_rlhf.trainer.rl.roles import Actor, Critic, Reference, RoleSpec, Scorer
 from kfp_rlhf.trainer.runtime.job import Job
 
@@ -26,13 +25,7 @@ class PpoModels(NamedTuple):
         reward = Pretrained(job.models["reward_model"], max_length)
         if "critic_model" not in job.models:
             return cls(policy, reward, reward if can_be_critic(reward, policy) else policy)
-        critic = Pretrained(job.models["critic_model"], max_length)
-        if not can_be_critic(critic, policy):
-            raise InputError(
-                f"The critic model {critic.uri} cannot read the policy's tokens. It must be a decoder with the "
-                f"tokenizer of {policy.uri}, and take {policy.renderer.max_length} tokens."
-            )
-        return cls(policy, reward, critic)
+        return cls(policy, reward, require_critic(Pretrained(job.models["critic_model"], max_length), policy))
 
     def role_specs(self, settings: PpoSettings) -> dict[str, RoleSpec]:
         scorer = functools.partial(Scorer, label=settings.reward_label, plain=self.policy.renderer.plain)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -108,9 +108,12 @@ class Artifact:
         """A hash of the files whose names start with `prefix`."""
         return digest({name: entry.sha256 for name, entry in self.files(prefix).items()})
 
-    def fetch(self, prefix: str = "") -> Path:
-        """A local folder, for reading, that holds the files under `prefix`, each checked against the manifest."""
-        files = self.files(prefix)
+    def fetch(self, prefix: str = "", *, without: Collection[str] = ()) -> Path:
+        """A local folder, for reading, that holds the files under `prefix`, each checked against the manifest.
+
+        Those named in `without`, relative to `prefix`, may be absent.
+        """
+        files = {name: entry for name, entry in self.files(prefix).items() if name.removeprefix(prefix) not in without}
 
         if isinstance(self.location, Folder):
             folder = self.location.path

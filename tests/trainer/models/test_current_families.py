@@ -8,18 +8,21 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PeftModel
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoModel, AutoTokenizer
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoConfig, AutoTokenizer
 
+from kfp_rlhf.trainer.config.declaration import Role
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.source import ModelSource
+from kfp_rlhf.trainer.parallel.estimate import network_of
 from tests import families, oracle, tiny
 from tests.families import FAMILIES
-from tests.stages import curve, model_of, opened, run
+from tests.manual import pages
+from tests.stages import curve, loose_settings, model_of, opened, run
 
 CHATS, PAIRS = tiny.conversations(6), tiny.pairs(6)
 TRAINING = {"lr": 3e-3, "max_steps": 2, "batch_size": 2}
 IDS = list(range(10, 30))
-QUICK = ("qwen3_5", "falcon_h1")
 
 
 @pytest.fixture(scope="module")
@@ -37,19 +40,14 @@ def heldout_loss(folder, model_type):
 
 def heldout_margin(folder, model_type):
     """By transformers' classifier, or where it has none as the manual says."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chats = [tiny.turns(row["prompt"], row[side]) for side in ("chosen", "rejected") for row in PAIRS[4:]]
     if FAMILIES[model_type].own_classifier:
-        model, head = oracle.classifier(folder), None
+        model, rows = oracle.classifier(folder), AutoTokenizer.from_pretrained(folder).apply_chat_template(chats)
+        scores = [oracle.score(model, ids) for ids in rows["input_ids"]]
     else:
-        model, head = AutoModel.from_pretrained(folder).get_decoder(), oracle.weights(folder)["score.weight"]
-
-    def score(*texts):
-        ids = tokenizer.apply_chat_template(tiny.turns(*texts))["input_ids"]
-        if head is None:
-            return oracle.score(model, ids)
-        return (head @ model(torch.tensor([ids])).last_hidden_state[0, -1]).item()
-
-    return statistics.fmean(score(r["prompt"], r["chosen"]) - score(r["prompt"], r["rejected"]) for r in PAIRS[4:])
+        exec(*pages.blocks(families.PAGE, "python"), manual := {})
+        scores = manual["raw_scores"](folder, chats)
+    return statistics.fmean(scores[:2]) - statistics.fmean(scores[2:])
 
 
 def assert_a_drop_in(folder, base):
@@ -74,12 +72,16 @@ def assert_peft_gives_the_export(artifact, base, model_type):
     torch.testing.assert_close(ours.model.state_dict(), plain, atol=1e-6, rtol=0)
 
 
+@pytest.mark.invariant(number=45)
 @pytest.mark.parametrize(
-    "model_type", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+    "model_type", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen3_5")) for name in FAMILIES]
 )
 def test_a_family_goes_through_every_stage_as_the_manual_says(data, tmp_path, model_type):
     base, family = families.build(tmp_path / "base", model_type), FAMILIES[model_type]
-    assert LanguageModel.load(opened(base)).packed == family.packed
+    loaded = LanguageModel.load(opened(base))
+    assert loaded.packed == family.packed
+    checked = network_of(Role("model", trained=False), loose_settings(), lambda _: (ModelSource.find(base), []))
+    assert [each.shape for each in checked.parameters()] == [each.shape for each in loaded.parameters()]
     assert (
         type(AutoConfig.from_pretrained(base)) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     ) == family.own_classifier

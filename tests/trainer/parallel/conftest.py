@@ -27,6 +27,8 @@ def case(tiny_model, reward_model, idle_expert_model, tmp_path_factory):
 
     variants = {
         "lora": {"lora_rank": 2},
+        "quantized": {"load_in_4bit": True},
+        "hasty": {"lr": 2e-2, "max_steps": 2},  # So that what it learns is far above bf16's rounding.
         "tokens": {"added_tokens": ["cat dog=cat"]},
         "frozen": {"freeze_layer_ratio": 0.5},
         "recomputed": {"gradient_checkpointing": True},

@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.loop import require_finite
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel import strategy_for
 from kfp_rlhf.trainer.store.artifact import Artifact
-from tests import ranks
+from tests import oracle, ranks
 from tests.meddling import meddling
 from tests.stages import (
     assert_same_result,
@@ -24,6 +24,7 @@ from tests.stages import (
     figures,
     finite_norms,
     loose_settings,
+    model_of,
     opened,
     run,
     settings_of,
@@ -39,6 +40,7 @@ RARER = ["sft-decayed gpt2", "reward bert", "ppo-lora llama", "ppo-offloaded-rec
 IN_FP32 = [(strategy, name) for strategy in EXACT[1:] for name in KINDS]
 IN_FP32 += [(strategy, name) for strategy in ("fsdp", "colossalai_zero2") for name in RARER]
 IN_FP32 += [("fsdp", name) for name in ("sft-lora-tokens gpt2", "ppo-lora mixtral")]
+IN_FP32 += [("ddp", "sft-lora-quantized llama")]
 
 KINDS_IN_BF16 = ["sft-lora-recomputed-bf16 llama", "reward-frozen-bf16 llama", "ppo-once-hot-bf16 gpt2"]
 IN_BF16 = [(strategy, name) for strategy in GEMINI for name in KINDS_IN_BF16]
@@ -46,6 +48,9 @@ IN_BF16 += [(GEMINI[0], "ppo-lora-offloaded-hot-bf16 llama")]
 IN_BF16 += [(GEMINI[0], name) for name in ("sft-recomputed-bf16 gpt2", "sft-lora-tokens-bf16 gpt2")]
 IN_BF16 += [(GEMINI[0], "reward-lora-tokens-bf16 llama")]
 IN_BF16 += [(strategy, "sft-decayed-bf16 gpt2") for strategy in ENGINES]
+# The export's weights take the place of frozen ones, which each engine keeps in its own way.
+MERGED = [(strategy, "sft-lora-hasty-bf16 llama") for strategy in ENGINES[1:]]
+MERGED += [("colossalai_zero2", "moe-lora-hasty-bf16 llama")]
 
 SLICING = "reward-bf16 deberta-v2"
 UNEVEN, SHORT_CHECK = "ppo-hot-bf16 terse", {"replies_checked": 4}  # These cases sample one reply at a time.
@@ -68,7 +73,7 @@ def launched(case, tmp_path_factory):
             stop = {"stop_before": step + 1}
             add(f"{output} {step}", strategy, name, stop, output=str(folder / output), save_interval=1)
 
-    for strategy, name in [*IN_FP32, *IN_BF16, ("ddp", "ppo gpt2"), (GEMINI[0], SLICING)]:
+    for strategy, name in [*IN_FP32, *IN_BF16, *MERGED, ("ddp", "ppo gpt2"), (GEMINI[0], SLICING)]:
         add(f"{strategy} {name}", strategy, name)
     for strategy in ("fsdp", GEMINI[0]):
         add(f"{strategy} uneven", strategy, UNEVEN, SHORT_CHECK, sampler_batch_size=1)
@@ -109,6 +114,17 @@ def test_in_fp32_two_ranks_give_the_result_of_one_process(result, alone, strateg
 def test_in_bf16_two_ranks_give_the_result_of_one_process_within_rounding(result, alone, strategy, name):
     assert curve(alone(name), "grad_norm")[0] > 0.02  # So that clipping binds.
     assert_same_within_rounding(result(strategy, name), alone(name))
+
+
+@pytest.mark.slow
+@pytest.mark.invariant(number=45)
+@pytest.mark.parametrize(("strategy", "name"), MERGED)
+def test_the_last_heldout_loss_is_that_of_the_merged_export(result, alone, strategy, name):
+    ours, expected = result(strategy, name), alone(name)
+    assert expected.metrics["heldout_loss"] < expected.metrics["heldout_loss_before"] - 0.05
+    assert ours.metrics["heldout_loss"] == pytest.approx(expected.metrics["heldout_loss"], abs=0.01)
+    weights = oracle.weights(model_of(ours)), oracle.weights(model_of(expected))
+    assert max((weights[0][key] - weights[1][key]).abs().mean() for key in weights[0]) < 2e-3
 
 
 @pytest.mark.slow

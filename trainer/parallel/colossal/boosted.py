@@ -56,7 +56,7 @@ class BoostedLearner(Learner):
             self.optimizer.optim.state[key] = {"step": 0} | moments
         # The plugins round frozen weights too. Where that loses something, the export takes them as they were stored.
         self.frozen = {
-            name: weight.data if weight.dtype in (stored[name].dtype, torch.float32) else stored[name]
+            name: (weight.data if weight.dtype in (stored[name].dtype, torch.float32) else stored[name]).contiguous()
             for name, weight in network.named_parameters()
             if name not in self.decays
         }
@@ -79,12 +79,15 @@ class BoostedLearner(Learner):
         return float(self.optimizer.get_grad_norm()) / self.loss_scale
 
     def _weights(self) -> list[Piece]:
-        frozen = [Piece(name, 0, values.reshape(-1), self.world.is_leader) for name, values in self.frozen.items()]
+        frozen = [Piece(name, 0, values.view(-1), self.world.is_leader) for name, values in self.frozen.items()]
         return [piece for piece, _ in self._masters()] + frozen
 
     def _refresh_copies(self) -> None:
         for state in self.optimizer.optim.state.values():
             state["step"] = self.counters.updates
+        for name, values in self.frozen.items():
+            working = self.network.get_parameter(name)
+            working.data = values.to(working.device, working.dtype)
 
 
 def hybrid_adam(groups: list[dict[str, Any]]) -> Any:
