@@ -15,7 +15,7 @@ import yaml
 
 FOLDER = Path(__file__).parents[1] / "trainer" / "data" / "builtin"
 
-FACTS = yaml.safe_load((Path(__file__).parent / "quickstart_questions.yaml").read_text())
+FACTS = yaml.safe_load((Path(__file__).parent / "data" / "quickstart_questions.yaml").read_text())
 GREETINGS = ["", "", "", "Hi! ", "Hello. ", "Quick question: ", "Good morning. ", "Sorry to bother you. "]
 OPENINGS = ["Happy to help!", "Thanks for asking!", "Good question!"]
 CLOSINGS = ["Enjoy your ride!", "See you soon!"]

@@ -1,4 +1,4 @@
-"""The examples. A config.json and built-in data stand in for each recipe's model and bucket."""
+"""The examples. A config.json, a tokenizer of bytes and built-in data stand in for each recipe's model and bucket."""
 
 import json
 import runpy
@@ -33,6 +33,7 @@ def stand_ins(recipe, folder):
     with torch.device("meta"):
         assert AutoModelForCausalLM.from_config(config).num_parameters() == pytest.approx(billions * 1e9, rel=0.005)
     config.save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
     (folder / "model.safetensors").touch()
     data = [f"--set=data.{kind}=builtin://smoke/{kind}.jsonl" for kind, sources in recipe.data.items() if sources]
     return [f"--set=model={folder}", *data]
