@@ -130,7 +130,7 @@ def test_the_stages_commands_run_one_after_another(rlhf, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
     manual = [page for page in PAGES if page.parent == DOCS and pages.blocks(page, "python")]
-    assert [page.name for page in manual] == ["architecture.md", "data.md", "openmoe.md"]
+    assert [page.name for page in manual] == ["architecture.md", "data.md", "models.md", "openmoe.md"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     offline = pages.commands_of(DOCS / "openmoe.md")[0]

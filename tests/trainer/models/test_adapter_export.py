@@ -42,7 +42,9 @@ def assert_gives_the_export(adapted, artifact, base, ids=IDS):
 @pytest.mark.parametrize(("stage", "architecture"), [("sft", "gpt2"), ("sft", "llama"), ("moe", "mixtral")])
 def test_peft_finds_the_base_and_gives_the_export(train, tiny_model, stage, architecture):
     trained = train(stage, base := tiny_model(architecture))
-    assert_gives_the_export(AutoPeftModelForCausalLM.from_pretrained(folder := trained.fetch("adapter/")), trained, base)
+    assert_gives_the_export(
+        AutoPeftModelForCausalLM.from_pretrained(folder := trained.fetch("adapter/")), trained, base
+    )
     # vLLM reads only these.
     assert all(".lora_" in name for name in load_file(folder / "adapter_model.safetensors"))
     ours, theirs = (AutoTokenizer.from_pretrained(each) for each in (folder, model_of(trained)))
@@ -113,7 +115,9 @@ def test_on_a_mamba_hybrid_every_factor_learns_and_the_fused_projection_is_left_
     oracle.logits(model.model, IDS).square().sum().backward()
     factors = {name: weight for name, weight in model.named_parameters() if "lora_B" in name}
     assert all(weight.grad.any() for weight in factors.values())
-    assert {name.split(".")[-4] for name in factors} == {f"{name}_proj" for name in ("in", *"qkvo", "gate", "up", "down")}
+    assert {name.split(".")[-4] for name in factors} == {
+        f"{name}_proj" for name in ("in", *"qkvo", "gate", "up", "down")
+    }
 
 
 def test_a_dense_model_that_became_a_mixture_gets_no_adapter_and_the_log_says_why(train, tiny_model, capfd):

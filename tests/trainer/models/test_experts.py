@@ -38,7 +38,10 @@ _YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_p
     ("architecture", "written"),
     [
         ("llama", {"sliding_window": 4, "router_jitter_noise": 0.5}),  # A Llama ignores both, and a Mixtral would not.
-        ("llama", {"rope_parameters": None, "rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        (
+            "llama",
+            {"rope_parameters": None, "rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        ),
         ("llama", {"rms_norm_eps": None, "rope_parameters": None, "hidden_act": "gelu"}),  # The defaults differ.
         ("mistral", {"sliding_window": 4}),
         ("qwen2", _SLIDING | {"layer_types": None, "max_window_layers": 1}),

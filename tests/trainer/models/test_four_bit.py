@@ -91,7 +91,10 @@ def test_a_projection_takes_half_a_byte_a_weight_and_its_original_is_let_go(tiny
 def test_mixtures_hybrids_and_multimodal_models_compute_what_they_export(tmp_path, model_type):
     model = placed(base := families.build(tmp_path / "base", model_type), gradient_checkpointing=True)
     model.export(opened(base), tmp_path / "out")
-    ours, exact = (oracle.logprobs(families.load(tmp_path / name, model_type), EXAMPLE.ids, EXAMPLE.mask) for name in ("out", "base"))
+    ours, exact = (
+        oracle.logprobs(families.load(tmp_path / name, model_type), EXAMPLE.ids, EXAMPLE.mask)
+        for name in ("out", "base")
+    )
     assert_close(found := model(pack([EXAMPLE])).logprobs, ours, atol=2e-5, rtol=0)
     assert (ours - exact).abs().max() > 1e-3
     found.sum().backward()

@@ -62,7 +62,9 @@ def test_the_files_of_processors_and_of_other_tokenizer_formats_come_along(llama
     export = exported(llama)
     assert {file.name for file in export.iterdir()} == {file.name for file in llama.iterdir()} - {"notes.txt"}
     assert [name for name in kept if (export / name).read_bytes() != (llama / name).read_bytes()] == []
-    assert read(export, "generation_config.json") == read(llama, "generation_config.json") | {"eos_token_id": [END, EOS]}
+    assert read(export, "generation_config.json") == read(llama, "generation_config.json") | {
+        "eos_token_id": [END, EOS]
+    }
     assert "The export leaves out these files" in (said := capfd.readouterr().err)
     assert "notes.txt." in said
 

@@ -25,7 +25,9 @@ def ours(folder, prompt=PROMPT, replies=REPLIES, max_length=1024):
 def makers(folder, prompt=PROMPT, replies=REPLIES, cut=lambda ids: ids):
     model, tokenizer = oracle.classifier(folder), AutoTokenizer.from_pretrained(folder)
     chats = [[*prompt, {"role": "assistant", "content": reply}] for reply in replies]
-    return pytest.approx([oracle.score(model, cut(tokenizer.apply_chat_template(c)["input_ids"])) for c in chats], abs=1e-4)
+    return pytest.approx(
+        [oracle.score(model, cut(tokenizer.apply_chat_template(c)["input_ids"])) for c in chats], abs=1e-4
+    )
 
 
 @pytest.mark.invariant(number=43)
