@@ -21,6 +21,9 @@ collect_ignore = ["e2e"]  # `make test-cluster` runs it, without this file.
 for name in [name for name in os.environ if name.startswith(("AWS_", "RAY_", "RLHF_WEBHOOK"))]:
     del os.environ[name]
 os.environ.update(
+    # An extra brings these two, and workbooks must be read as they are without it.
+    OPENPYXL_LXML="False",
+    OPENPYXL_DEFUSEDXML="False",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,

@@ -30,14 +30,15 @@ def score(prompt, reply):
 
 @pytest.fixture
 def monday(tmp_path, tiny_model):
-    """Runs a recipe whose model learns to say "good", and whose judge likes what its rubric says."""
+    """Runs a recipe whose model learns to say "good" to everything, and whose judge likes what its rubric says."""
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n} hello", "completion": "good"} for n in range(99)])
     (tmp_path / "judge.py").write_text(JUDGE)
     (tmp_path / "rubric.txt").write_text("cat cat cat")
+    sampling = {"max_new_tokens": 3, "temperature": 0.2, "precision": "fp32", "max_sameness_rise": None}
     sections = {
         "prepare": {"heldout_fraction": 0.4},
         "sft": {"lr": 1e-2, "max_steps": 25, "precision": "fp32"},
-        "evaluate": {"judge": "judge.py:score", "max_new_tokens": 3, "temperature": 0.2, "precision": "fp32"},
+        "evaluate": {"judge": "judge.py:score", **sampling},
     }
     recipe = {"model": str(tiny_model("gpt2")), "data": {"instructions": str(rows)}, **sections}
     (tmp_path / "desk.yaml").write_text(json.dumps(recipe))
@@ -81,12 +82,12 @@ def test_an_evaluation_that_is_made_anew_keeps_the_one_before_and_gc_takes_both(
 
 def test_a_changed_limit_gates_the_stored_replies_and_starts_no_job(monday, tmp_path, monkeypatch):
     (tmp_path / "rubric.txt").write_text("good")
-    refused = monday("evaluate.min_prompts=999")
+    refused = monday("evaluate.min_score_gain=9")
     samples = Artifact.open(refused.stages["evaluate"].uri).read("samples.jsonl")
-    assert refused.reasons[0].startswith("The number of distinct held-out prompts")
+    assert refused.reasons[0].startswith("The gain in the judge's mean score")
 
     monkeypatch.setattr("kfp_rlhf.components.launch.local.run", lambda *_: pytest.fail("A job started."))
-    assert monday("evaluate.min_prompts=999").outcome == "unchanged"
+    assert monday("evaluate.min_score_gain=9").outcome == "unchanged"
     promoted = monday()
     evaluation = Artifact.open(promoted.stages["evaluate"].uri)
     assert (promoted.outcome, evaluation.uri) == ("promoted", refused.stages["evaluate"].uri)

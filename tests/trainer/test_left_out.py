@@ -24,14 +24,16 @@ ELSEWHERE = {
     "rl/on_ray": "placement ray_address num_actor_nodes num_critic_nodes num_initial_nodes num_reward_nodes "
     "num_gpus_per_node critic_strategy initial_strategy reward_strategy",
     "models/test_speedups.py": "use_kernels",
+    "rewards/test_llm_judge.py": "judge_concurrency judge_key",
 }
 # The first says only where files go, and the second how large vLLM's cache is. The third counts in a model's content.
 BY_DESIGN = {"output", "vllm_gpu_memory_utilization", "trust_remote_code"}
+TIME_LIMITS = {"judge_timeout", "judge_deadline", "function_timeout"}  # They decide only whether a result comes.
 
 
 def test_every_setting_that_is_left_out_is_accounted_for():
     left_out = {name for settings in STAGES.values() for name in settings.marked(Use.PLACEMENT)}
-    assert left_out == {*IN_ONE_PROCESS, *" ".join(ELSEWHERE.values()).split(), *BY_DESIGN}
+    assert left_out == {*IN_ONE_PROCESS, *" ".join(ELSEWHERE.values()).split(), *BY_DESIGN, *TIME_LIMITS}
 
 
 @pytest.mark.parametrize("stage", ["sft", "reward", "ppo", "moe", "evaluate"])

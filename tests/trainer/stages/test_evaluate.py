@@ -47,6 +47,7 @@ def test_a_better_candidate_passes_and_its_replies_stand_beside_the_baselines(ev
             "response_length": length,
             "stop_rate": 1,
             "heldout_loss": None,
+            "cut_prompts": 0,
             "sampling": {"temperature": 0.2},
             **dict.fromkeys(("empty_rate", "repeating_rate", "control_token_rate"), 0),
             "sameness": 1,

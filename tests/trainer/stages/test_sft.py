@@ -154,13 +154,14 @@ def test_an_added_token_that_the_template_writes_cannot_come_from_text(tiny_mode
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_half_precision_follows_fp32_and_exports_fp32(base, sft, precision, lora_rank):
+def test_half_precision_follows_fp32_and_is_the_exports_type(base, sft, precision, lora_rank):
     common = {"lr": 3e-3, "epochs": 3, "lora_rank": lora_rank}
     full, half = sft(base, name="full", **common), sft(base, precision=precision, **common)
     assert curve(half) != curve(full)
     assert curve(half) == pytest.approx(curve(full), abs=0.02)
     assert curve(half, "grad_norm") == pytest.approx(curve(full, "grad_norm"), rel=0.05)
-    assert {weight.dtype for weight in oracle.weights(model_of(half)).values()} == {torch.float32}
+    types = [{weight.dtype for weight in oracle.weights(model_of(each)).values()} for each in (full, half)]
+    assert types == [{torch.float32}, {torch.bfloat16 if precision == "bf16" else torch.float16}]
 
 
 @pytest.mark.parametrize("architecture", ["bloom", "mamba", "gemma2"])
