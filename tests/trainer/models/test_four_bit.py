@@ -137,5 +137,5 @@ def test_settings_that_cannot_work_are_refused(values, message):
 
 def test_without_bitsandbytes_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(InputError, match="load_in_4bit needs bitsandbytes, .* pip install"):
+    with pytest.raises(InputError, match=r"load_in_4bit needs bitsandbytes, .* pip install"):
         require_extras(loose_settings(**QLORA))
