@@ -103,7 +103,7 @@ def test_a_recipe_for_this_machine_is_held_to_its_memory(rlhf, tmp_path):
 def test_a_model_with_its_own_code_passes_with_no_estimate(check, tmp_path):
     (tmp_path / "model/config.json").write_text('{"model_type": "unheard_of", "auto_map": {"AutoConfig": "own.Own"}}')
     (tmp_path / "model/own.py").write_text("raise SystemExit")
-    report = check(*(f"{stage}.trust_remote_code=true" for stage in ("sft", "reward", "ppo")))
+    report = check(*(f"{stage}.trust_remote_code=true" for stage in ("sft", "reward", "ppo", "evaluate")))
     assert "The memory of sft is not estimated" in report
 
 
