@@ -51,6 +51,7 @@ def test_peft_finds_the_base_and_gives_the_export(train, tiny_model, stage, arch
     assert (ours.chat_template, ours.eos_token) == (theirs.chat_template, theirs.eos_token)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_added_tokens_come_with_the_adapter(train, tiny_model, architecture):
     trained = train("sft", base := tiny_model(architecture), added_tokens=["cat dog=cat"])
@@ -60,6 +61,7 @@ def test_added_tokens_come_with_the_adapter(train, tiny_model, architecture):
     assert_close(ours.state_dict(), oracle.causal(model_of(trained)).state_dict(), atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bert"])
 def test_a_reward_models_adapter_holds_its_head(train, tiny_model, architecture):
     trained = train("reward", base := tiny_model(architecture))
@@ -80,12 +82,14 @@ def test_an_adapter_that_ppo_learned_on_an_artifact_names_that_model(train, tiny
     assert_gives_the_export(adapted, aligned, model_of(tuned))
 
 
+@pytest.mark.slow
 def test_rounding_the_export_leaves_the_adapter_exact(train, tiny_model):
     exact, rounded = (train("sft", tiny_model("llama"), name, export_dtype=name) for name in ("fp32", "bf16"))
     ours, theirs = (load_file(each.fetch("adapter/") / "adapter_model.safetensors") for each in (rounded, exact))
     assert_close(ours, theirs, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "targets", "changed"),
     [

@@ -72,10 +72,9 @@ def assert_peft_gives_the_export(artifact, base, model_type):
     torch.testing.assert_close(ours.model.state_dict(), plain, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.invariant(number=45)
-@pytest.mark.parametrize(
-    "model_type", [pytest.param(name, marks=[pytest.mark.slow] * (name != "qwen3_5")) for name in FAMILIES]
-)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_family_goes_through_every_stage_as_the_manual_says(data, tmp_path, model_type):
     base, family = families.build(tmp_path / "base", model_type), FAMILIES[model_type]
     loaded = LanguageModel.load(opened(base))
