@@ -2,8 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
-
 from kfp_rlhf.pipelines.recipe import Recipe
 from kfp_rlhf.pipelines.run.memory import origins
 from kfp_rlhf.trainer.config import ArtifactType, StageSettings, TrainSettings, Use
@@ -16,7 +14,7 @@ from kfp_rlhf.trainer.models.language import require_causal_config
 from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.models.reward import require_scorable
 from kfp_rlhf.trainer.models.source import ModelSource
-from kfp_rlhf.trainer.models.value import require_critic
+from kfp_rlhf.trainer.models.value import is_decoder, require_critic
 from kfp_rlhf.trainer.parallel.estimate import Origin, input_config, network_of
 from kfp_rlhf.trainer.parallel.strategy import require_fit_for_gemini
 
@@ -34,18 +32,16 @@ def check_models(recipe: Recipe, root: str, models: Mapping[str, ModelSource]) -
             yield f"The models of {step} are not checked, for a check runs no model's own code."
         elif sources:
             with prefixed(f"{step} cannot run."):
-                configs = {name: input_config(name, settings, origin) for name in sources}
-                for name, config in configs.items():
-                    _require_fit(settings, name, config, sources[name].uri)
+                types = [f"{name} {_fitting_type(settings, name, origin, each.uri)}" for name, each in sources.items()]
                 _require_readable(settings, sources, recipe.steps)
                 if isinstance(settings, TrainSettings):
                     _require_trainable(settings, origin)
-            yield f"{step} can take its models: {', '.join(f'{n} {c.model_type}' for n, c in configs.items())}."
+            yield f"{step} can take its models: {', '.join(types)}."
 
 
-def _require_fit(settings: StageSettings, name: str, config: PreTrainedConfig, uri: str) -> None:
-    """An input that an earlier step makes is known by the model that it descends from."""
-    declared, values = settings.inputs()[name], dict(settings)
+def _fitting_type(settings: StageSettings, name: str, origin: Origin, uri: str) -> str:
+    """An input's model type, if the step can take it. One that an earlier step makes is known by its origin."""
+    declared, values, config = settings.inputs()[name], dict(settings), input_config(name, settings, origin)
     if not declared.takes(ArtifactType.REWARD):
         require_causal_config(config, uri)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -55,12 +51,13 @@ def _require_fit(settings: StageSettings, name: str, config: PreTrainedConfig, u
             )
     elif settings.makes is ArtifactType.REWARD:
         require_scorable(config, uri)
-    elif declared.also_takes and (type(config) in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder):
+    elif declared.also_takes and not is_decoder(config):
         raise InputError(f"{name}: {uri} is a {config.model_type} model, and a critic must be a decoder.")
     if name == "model":
         settings.require_architecture(config.model_type)
         if values.get("rollout_engine"):
             require_text_model(config, uri)
+    return str(config.model_type)
 
 
 def _require_readable(settings: StageSettings, sources: Mapping[str, ModelSource], steps: Collection[str]) -> None:

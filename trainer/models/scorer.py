@@ -21,7 +21,10 @@ def scorer_class(language_model: type[PreTrainedModel]) -> Any:
     def build(self: PreTrainedModel, config: PreTrainedConfig) -> None:
         family.__init__(self, config)
         whole = language_model(config)
-        setattr(self, self.base_model_prefix, whole.base_model)
+        body = whole.base_model
+        if body is whole and hasattr(whole, "language_model"):  # Llama 4 has no part that holds all but its head.
+            self.base_model_prefix, body = "language_model", whole.language_model
+        setattr(self, self.base_model_prefix, body)
         head = whole.get_output_embeddings()
         width = head.weight.shape[1] if head else config.get_text_config().hidden_size
         self.score = nn.Linear(width, config.num_labels, bias=False)

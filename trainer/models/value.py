@@ -15,11 +15,14 @@ from kfp_rlhf.trainer.models.reward import Calibration, classifier_class, in_fp3
 from kfp_rlhf.trainer.models.towers import language_class, text_body
 
 
+def is_decoder(config: PreTrainedConfig) -> bool:
+    return type(config) not in MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+
+
 def can_be_critic(candidate: Pretrained, policy: Pretrained) -> bool:
     """A critic reads the policy's ids from left to right."""
     return (
-        type(candidate.config) not in MODEL_FOR_MASKED_LM_MAPPING
-        and not candidate.config.is_encoder_decoder
+        is_decoder(candidate.config)
         and policy.shares_vocabulary(candidate)
         and candidate.renderer.max_length >= policy.renderer.max_length
     )
