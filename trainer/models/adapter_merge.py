@@ -128,7 +128,7 @@ def _merged(base: Pretrained, adapter: Path, config: dict[str, Any]) -> dict[str
         said = " ".join(str(error).split()[:40])
         raise InputError(f"PEFT cannot merge the adapter into its base, {base.uri}: {said}") from None
     state = {name: values for name, values in model.state_dict().items() if name not in tied}
-    return revert_weight_conversion(model, state) | leftovers
+    return {**revert_weight_conversion(model, state), **leftovers}
 
 
 @torch.no_grad()

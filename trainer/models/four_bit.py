@@ -1,5 +1,7 @@
 """QLoRA's frozen base: projections held in bitsandbytes' 4-bit NormalFloat, with their scales quantized too."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -11,6 +13,7 @@ class FourBitLinear(nn.Module):
     """
 
     packed: Tensor
+    state: Any
 
     def __init__(self, layer: nn.Linear | Conv1D, device: torch.device) -> None:
         from bitsandbytes.functional import quantize_4bit
@@ -32,7 +35,7 @@ class FourBitLinear(nn.Module):
         return matrix.T if self.transposed else matrix
 
     def forward(self, states: Tensor) -> Tensor:
-        from bitsandbytes import matmul_4bit
+        from bitsandbytes import matmul_4bit  # type: ignore[attr-defined]
 
         self.state.to(self.packed.device)  # It is no buffer, so it does not follow an offloaded model.
         device = states.device.type

@@ -125,7 +125,7 @@ class Adapter:
 
 def _heads_and_routers(model: PreTrainedModel, tables: Collection[nn.Module]) -> list[nn.Module]:
     """None of them lies inside another."""
-    body, found = set(model.base_model.modules()), {}
+    body, found = set(model.base_model.modules()), dict[str, nn.Module]()
     for path, module in model.named_modules():
         is_head = module not in body and not any(part in body or part in tables for part in module.modules())
         is_whole = is_head or type(module).__name__.endswith("Router") or path.endswith("pooler")

@@ -16,7 +16,7 @@ def scorer_class(language_model: type[PreTrainedModel]) -> Any:
     It needs no `forward`, since `RewardModel` runs the body and the head itself.
     """
     parents = (each for each in language_model.__mro__ if each.__name__.endswith("PreTrainedModel"))
-    family = next(parents)
+    family: Any = next(parents)
 
     def build(self: PreTrainedModel, config: PreTrainedConfig) -> None:
         family.__init__(self, config)

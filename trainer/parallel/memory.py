@@ -72,7 +72,8 @@ def mesh_memory(experts: ParameterCount, others: ParameterCount, mesh: Mesh, zer
 
 def count_parameters(network: Network, among: Collection[Tensor] | None = None) -> ParameterCount:
     weights, projections = network.parameters() if among is None else among, network.projections()
-    packed = {layer.weight for _, layer in quantizable(text_body(network.model))} if network.four_bit else set()
+    layers = quantizable(text_body(network.model)) if network.four_bit else []
+    packed: set[Tensor] = {layer.get_parameter("weight") for _, layer in layers}
     sizes = [(w.numel(), w.requires_grad, w in projections) for w in weights if w not in packed]
     return ParameterCount(
         trained=sum(size for size, trained, _ in sizes if trained),
