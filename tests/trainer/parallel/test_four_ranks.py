@@ -131,7 +131,9 @@ def test_whole_weights_are_the_plain_models_and_taking_them_each_step_changes_no
     key, name = f"peeked {number}", PEEKED[number][0]
     (assert_same_within_rounding if "bf16" in name else assert_same_result)(result(key), alone(name))
     expected = dict(oracle.causal(model_of(result(key))).named_parameters())
-    torch.testing.assert_close(torch.load(launched[0] / f"{key}.pt"), expected, atol=0, rtol=0)
+    whole, stored = torch.load(launched[0] / f"{key}.pt"), torch.bfloat16 if "bf16" in name else torch.float32
+    assert {values.dtype for values in whole.values()} == {torch.float32}
+    torch.testing.assert_close({each: values.to(stored) for each, values in whole.items()}, expected, atol=0, rtol=0)
     assert seen(key, "tensors") == [len(expected), 0, 0, 0]
 
 
