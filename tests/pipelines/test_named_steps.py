@@ -27,11 +27,12 @@ def test_of_several_candidates_the_best_that_passes_every_evaluation_is_promoted
     (tmp_path / "judge.py").write_text(JUDGE)
     sft = {"stage": "sft", "lr": 1e-2, "max_steps": 25, "precision": "fp32"}
     evaluate = {"stage": "evaluate", "max_new_tokens": 3, "temperature": 0.2, "precision": "fp32"}
+    evaluate["max_sameness_rise"] = None  # Each model has one reply.
     recipe = {
         "model": str(tiny_model("gpt2")),
         "data": {"instructions": rows("good")},
         "prepare": {"heldout_fraction": 0.4},
-        "edits": {"stage": "prepare", "instructions": rows("cat")},
+        "edits": {"stage": "prepare", "instructions": rows("cat"), "heldout_fraction": 0.4},
         "sft": sft,
         "polish": sft | {"model": "sft", "data": "edits"},
         "evaluate": evaluate | {"judge": "judge.py:likes_cat"},
