@@ -17,6 +17,7 @@ from kfp_rlhf.pipelines.recipe.file import built_in_names
 from kfp_rlhf.trainer import Artifact, InputError
 from kfp_rlhf.trainer.config import STAGES
 from kfp_rlhf.trainer.config.bench import BenchSettings
+from kfp_rlhf.trainer.data.answers import Answer
 from tests import tiny
 from tests.manual import pages
 from tests.manual.pages import DOCS, EXAMPLES, PAGES, ROOT
@@ -127,9 +128,13 @@ def test_the_stages_commands_run_one_after_another(rlhf, tmp_path, monkeypatch):
     assert Artifact.open("out/evaluation").metrics["prompts"] > 0
 
 
+FUNCTIONS = ("judges.md", "suites.md", "templates.md")  # Their Python is a user's function.
+
+
 @pytest.mark.slow
 def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
     manual = [page for page in PAGES if page.parent == DOCS and pages.blocks(page, "python")]
+    manual = [page for page in manual if page.name not in FUNCTIONS]
     assert [page.name for page in manual] == ["architecture.md", "data.md", "models.md", "openmoe.md"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -142,6 +147,18 @@ def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
     assert ran.tune.pipeline_spec.root.dag.tasks.keys() == {"prepare", "sft"}
     assert ran.model.config.model_type == "openmoe"
     assert [ran.score([], reply, answer=4) for reply in (" 4", "5")] == [1, 0]
+
+
+def test_the_functions_in_the_manual_do_what_it_says():
+    names = {name: {} for name in FUNCTIONS}
+    for name, defined in names.items():
+        exec("".join(pages.blocks(DOCS / name, "python")), defined)
+    assert [names["judges.md"]["score"]([], reply, answer="4") for reply in ("It is 4.", "5")] == [1, 0]
+    assert [case["check"]("It is 24.") for case in names["suites.md"]["cases"]()] == [True, False]
+    prompt = [{"role": "user", "content": "Ready?", "tools": [{"function": {"name": "look_up"}}]}]
+    calls = [[{"function": {"name": name, "arguments": {}}}] for name in ("look_up", "other")]
+    replies = [Answer.of({"role": "assistant", "content": "", "tool_calls": each}) for each in calls]
+    assert [names["templates.md"]["score"](prompt, reply) for reply in replies] == [1, 0]
 
 
 def test_the_public_names_are_those_that_the_manual_states():

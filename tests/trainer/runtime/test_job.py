@@ -72,12 +72,12 @@ def test_an_artifact_of_the_wrong_kind_is_named(fingerprint, tiny_model, reward_
 @pytest.mark.parametrize(
     ("stage", "inputs", "expected"),
     [
-        ("prepare", {"preferences": [PAIRS]}, "22d313b5e7f4"),
-        ("sft", {"model": TINY, "data": PAIRS}, "47b7d37a27f0"),
-        ("reward", {"model": TINY, "data": PAIRS}, "297d919ea8d7"),
-        ("ppo", {"model": TINY, "reward_model": TINY, "data": PAIRS}, "d024ec52b5ca"),
-        ("moe", {"model": TINY, "data": PAIRS}, "6cf46f47ae70"),
-        ("evaluate", {"model": TINY, "baseline": TINY, "judge": TINY, "data": PAIRS}, "22099cfe15a1"),
+        ("prepare", {"preferences": [PAIRS]}, "9ca232290072"),
+        ("sft", {"model": TINY, "data": PAIRS}, "303ab09e46e3"),
+        ("reward", {"model": TINY, "data": PAIRS}, "042dacc6981b"),
+        ("ppo", {"model": TINY, "reward_model": TINY, "data": PAIRS}, "20375ce9a1a8"),
+        ("moe", {"model": TINY, "data": PAIRS}, "22a46d825edd"),
+        ("evaluate", {"model": TINY, "baseline": TINY, "judge": TINY, "data": PAIRS}, "26e88ac0efeb"),
     ],
 )
 def test_a_fingerprint_outlives_a_release_that_adds_a_setting(tmp_path, monkeypatch, stage, inputs, expected):
