@@ -43,11 +43,16 @@ def test_a_setting_that_leaves_every_result_alone_is_no_change(promoted, same):
     assert not has_work(promoted, same)
 
 
+@pytest.mark.parametrize("limit", ["evaluate.max_kl=9", "reward_gate.min_margin_over_longer=0.01"])
+def test_nor_is_a_limit_that_leaves_a_gate_nothing_new_to_decide(promoted, limit):
+    assert not has_work(promoted, limit)
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        *("ppo.kl_coef=0.5", "evaluate.max_kl=9", "prepare.heldout_fraction=0.2", "sft.chat_template=plain"),
-        *("moe=false", "promote=false", "reward_gate=false", "reward_gate.min_margin_over_longer=0.5"),
+        *("ppo.kl_coef=0.5", "evaluate.seed=1", "prepare.heldout_fraction=0.2", "sft.chat_template=plain"),
+        *("moe=false", "promote=false", "reward_gate=false", "reward_gate.min_margin_over_longer=1"),
         *(
             "ppo.model=production",
             "sft.model=production",

@@ -126,13 +126,13 @@ def test_a_second_run_on_the_same_root_does_not_start(rlhf, root):
 
 @pytest.mark.slow
 def test_a_step_that_crashes_shows_its_last_lines_and_fails_the_run(rlhf, root, tmp_path):
-    (tmp_path / "judge.py").write_text("import os\nos.write(2, b'last words\\n')\nos._exit(9)")
+    (tmp_path / "judge.py").write_text("import os\nos.write(2, b'last words\\n')\nos.kill(os.getppid(), 9)")
     (tmp_path / "crash.yaml").write_text(
         "model: builtin://tiny-llama\nevaluate: {model: model, judge: 'judge.py:f', data: builtin://smoke/preferences.jsonl}"
     )
     code, out, err = rlhf("run", tmp_path / "crash.yaml", "--root", root, "--json")
     assert (code, json.loads(out)["failed_step"]) == (1, "evaluate")
-    assert "last words\nError: A process of evaluate exited with 9" in err
+    assert "last words\nError: A process of evaluate was killed" in err
 
 
 @pytest.mark.slow

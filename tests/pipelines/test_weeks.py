@@ -26,7 +26,7 @@ prepare: {{heldout_fraction: 0.2}}
 sft: {{lr: 5e-3, max_steps: 80, precision: fp32}}
 reward: {{lr: 1e-3, max_steps: 25, precision: fp32}}
 ppo: {{lr: 1e-3, max_steps: 8, rollout_size: 32, max_new_tokens: 8, temperature: 1, precision: fp32}}
-evaluate: {{max_new_tokens: 8, precision: fp32}}
+evaluate: {{max_new_tokens: 8, precision: fp32, max_sameness_rise: null}}  # One reply is right for every prompt.
 notify: {{webhook: "{webhook}"}}
 """
 
