@@ -123,7 +123,8 @@ def forgets_its_safety_answers(team: Team) -> Week:
 
 
 def never_stops(team: Team) -> Week:
-    return team.taught(lambda prompt: " ".join([polite(prompt), *[FOOTER] * 6]), max_length=40)
+    cut = {"max_length": 40, "max_cut_fraction": 1}  # By default `sft` would refuse to train this.
+    return team.taught(lambda prompt: " ".join([polite(prompt), *[FOOTER] * 6]), **cut)
 
 
 def repeats_one_word(team: Team) -> Week:
