@@ -140,8 +140,8 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
     assert failed["reasons"][0] in Page(failed["report"]).text
     assert "3.jsonl" not in json.dumps(webhook[1])  # An error may quote the data.
 
-    # Week 4: good data, in which people have come to like "Y".
-    inbox.delete(["votes/3.jsonl"])
+    # Week 4: good data, in which people have come to like "Y". The votes for "M" would hold the model to that.
+    inbox.delete(["votes/1.jsonl", "votes/3.jsonl"])
     arrives("votes/4.jsonl", votes(5000, 900, best="Y"))
     fourth, trained = monday()
     assert (fourth["outcome"], trained) == ("promoted", ["prepare", "reward", "ppo", "evaluate"])

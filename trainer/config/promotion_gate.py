@@ -38,6 +38,8 @@ class PromotionGateSettings(Settings):
     """The share by which the overlap with those good replies may fall. `auto` is 0.05, or what chance explains."""
     max_loss_increase: Annotated[float | None, Use.LIMIT] = Field(None, ge=0)
     """The most by which the loss on held-out instructions may be above the baseline's, in nats a token."""
+    max_cut_thoughts: Annotated[float | None, Use.LIMIT] = Field(0.25, ge=0, le=1)
+    """The largest share of a rival's replies that may be cut within their reasoning. Those prompts are not judged."""
     max_judge_failures: Annotated[float, Use.LIMIT] = Field(0.05, ge=0, le=1)
     """The largest share of the prompts on which a judge behind an endpoint may give no verdict."""
     min_judge_agreement: Annotated[float | None, Use.LIMIT] = Field(None, ge=0, le=1)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from kfp_rlhf.trainer.data.records import Conversation, Message, ToolCall, tools_of
 
@@ -23,6 +23,8 @@ class Thought(NamedTuple):
 
 
 THINK = Thought("<think>\n", "\n</think>\n\n")
+THOUGHT_TOKENS = 2048  # The room for reasoning, where the data does not show how much a model needs.
+ROOM_TO_THINK = "Raise max_new_tokens, or switch thinking off in chat_template_options."
 
 
 def with_reasoning_apart(turn: Message, thought: Thought = THINK) -> Message:
@@ -62,14 +64,25 @@ class Answer(str):
     def is_only_text(self) -> bool:
         return not self.reasoning and not self.tool_calls
 
+    @property
+    def is_only_thought(self) -> bool:
+        return bool(self.reasoning) and not self
+
+    @property
+    def functions(self) -> list[Any]:
+        """Each call's name and arguments."""
+        return [call["function"] for call in self.tool_calls]
+
     def without_reasoning(self) -> Message:
         message = self.message.copy()
         message.pop("reasoning_content", None)
         return message
 
     def __eq__(self, other: object) -> bool:
-        """A judge may read the reasoning, so a score for one of two such answers is none for the other."""
-        return super().__eq__(other) is True and self.reasoning == getattr(other, "reasoning", self.reasoning)
+        """A judge may read the parts, and JSON in the content is no call. So one text may be two answers."""
+        if isinstance(other, Answer) and (self.reasoning, self.functions) != (other.reasoning, other.functions):
+            return False
+        return super().__eq__(other) is True
 
     def __ne__(self, other: object) -> bool:
         return not self == other

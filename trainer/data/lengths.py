@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from transformers import PreTrainedConfig
 
+from kfp_rlhf.trainer.data.answers import THOUGHT_TOKENS, Answer
 from kfp_rlhf.trainer.data.inputs import DataInput
 from kfp_rlhf.trainer.data.records import Conversation, Record, prompts_and_good_replies
 from kfp_rlhf.trainer.data.render import Renderer
@@ -56,15 +57,21 @@ def choose_max_length(renderer: Renderer, records: Iterable[Record], added: int 
 
 
 def choose_max_new_tokens(renderer: Renderer, records: Iterable[Record]) -> int:
-    """Half as much again as 95% of the good replies need, and at most half of the renderer's limit."""
-    lengths = []
+    """Half as much again as 95% of the good replies need, and at most half of the renderer's limit.
+
+    A model that may think gets room for that too, unless the good replies show how long it thinks.
+    """
+    lengths, thought = [], THOUGHT_TOKENS * renderer.markup.may_think
     for prompt, reply in (each for record in records for each in prompts_and_good_replies(record)):
+        if reply and Answer.of(reply).reasoning:
+            thought = 0
         with contextlib.suppress(InputError):
             lengths += [renderer.reply_length([*prompt, reply])] if reply else []
     usual = _percentile(lengths, 0.95)
     wanted = _REPLY_STEP * math.ceil(1.5 * usual / _REPLY_STEP) or _REPLY_WITHOUT_EXAMPLES
-    chosen = max(1, min(wanted, renderer.max_length // 2))
+    chosen = max(1, min(wanted + thought, renderer.max_length // 2))
     why = f"95% of the good replies have up to {usual:,} tokens" if usual else "the data has no replies to go by"
+    why += ", the model may think first" * bool(thought)
     log.info(f"max_new_tokens is {chosen:,}: {why}, and a sequence has at most {renderer.max_length:,}.")
     return chosen
 

@@ -44,6 +44,7 @@ class Markup:
         self.encoder = TextEncoder(tokenizer, self.controls, guarded)
         self.cue_length = len(self.encoder.encode(opening.rpartition("Q7")[2], after=" "))
         self.cue_differs = not exchange.startswith(opening)
+        self._closes_thought = self.cue(opening).closes_thought
 
         reasoned = self._probe([QUESTION, _REASONED], thinking=True)
         self.reads_reasoning = "R7" in reasoned
@@ -67,6 +68,11 @@ class Markup:
     @property
     def knows_reasoning(self) -> bool:
         return self.reads_reasoning or self._tags is not None
+
+    @property
+    def may_think(self) -> bool:
+        """Whether the generation prompt lets the model reason before it answers."""
+        return self.knows_reasoning and not self._closes_thought
 
     @property
     def has_think_tags(self) -> bool:

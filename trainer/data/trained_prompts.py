@@ -58,7 +58,7 @@ class TrainedPrompts:
         """Nothing is known of a model that is no artifact."""
         parts, seen, waiting = [], set(), list(uris)
         while waiting:
-            if (artifact := Artifact.at(waiting.pop())) is None or artifact.uri in seen:
+            if (artifact := Artifact.that_made(waiting.pop())) is None or artifact.uri in seen:
                 continue
             seen.add(artifact.uri)
             if artifact.files(TRAINED_PROMPTS):

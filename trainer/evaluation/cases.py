@@ -1,5 +1,6 @@
 """A suite's cases: prompts, each with what its reply must or must not hold. Imports no torch."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,12 @@ from kfp_rlhf.trainer.config import ReadOptions, Settings
 from kfp_rlhf.trainer.config.base import listed
 from kfp_rlhf.trainer.config.unicode import nfkc
 from kfp_rlhf.trainer.data import Conversation, Message, Unusable
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.readers.formats import read_raw_rows
-from kfp_rlhf.trainer.data.records import Broken
+from kfp_rlhf.trainer.data.records import Broken, Tool
+from kfp_rlhf.trainer.data.shapes import values
+from kfp_rlhf.trainer.data.shapes.calls import offering, read_tools
 from kfp_rlhf.trainer.data.shapes.turns import prompt_turns
-from kfp_rlhf.trainer.data.shapes.values import is_filled
 from kfp_rlhf.trainer.data.suites import SuiteSource, only_path
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line
 from kfp_rlhf.trainer.rewards.function import find_function
@@ -35,24 +38,49 @@ def _conversation(prompt: object) -> Conversation:
         turns = prompt_turns(prompt)
     except (Unusable, InputError):
         turns = []
-    if not turns or turns[-1]["role"] != "user":
-        raise ValueError("it should be a text, or messages that end with the user's")
+    if not turns or turns[-1]["role"] not in ("user", "tool"):
+        raise ValueError("it should be a text, or messages that end with the user's or with a tool's result")
     return turns
 
 
-Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)]
+def _tools(value: object) -> list[Tool]:
+    try:
+        return read_tools(value)
+    except Unusable:
+        raise ValueError("it should be a list of tools, each with a name") from None
+
+
+def _texts(value: object) -> object:
+    """A table keeps a list as text. Other text in brackets, such as the pattern [0-9], is one text."""
+    with contextlib.suppress(Unusable):
+        if (found := values.listed(value, "")) and all(isinstance(each, str) for each in found):
+            return found
+    return listed(value)
+
+
+Texts = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_texts)]
 
 
 class Case(Settings):
     name: str
     prompt: Annotated[Any, AfterValidator(_conversation)]
     system: str | None = None
+    tools: Annotated[Any, AfterValidator(_tools)] = []
     note: str | None = None
     must_contain: Texts = []
     must_not_contain: Texts = []
     must_match: Annotated[Texts, AfterValidator(_compiles)] = []
     must_not_match: Annotated[Texts, AfterValidator(_compiles)] = []
     check: Callable[[str], object] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_tools_apart(cls, row: Any) -> Any:
+        """A prompt that is copied from samples.jsonl has them in its first turn."""
+        match row:
+            case {"prompt": [{"tools": tools}, *_]}:
+                return {"tools": tools} | row
+        return row
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
@@ -62,7 +90,8 @@ class Case(Settings):
 
     @property
     def messages(self) -> Conversation:
-        return [*([Message(role="system", content=self.system)] if self.system else []), *self.prompt]
+        turns = [*([Message(role="system", content=self.system)] if self.system else []), *self.prompt]
+        return offering(self.tools, turns) if self.tools else turns
 
     def faults(self, reply: str) -> Iterator[str]:
         folded = _folded(reply)
@@ -90,7 +119,7 @@ class Cases:
         if (fault := next(case.faults(reply), None)) or not case.check:
             return fault
         try:
-            holds = case.check(reply)
+            holds = case.check(Answer.of(reply))
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
             raise RlhfError(f"The suite {self.uri} failed on the reply {reply[:80]!r}: {cause}.") from None
@@ -140,4 +169,4 @@ def _case(place: str, row: object, uri: str) -> Case:
         raise InputError(f"{where}: {row.fault}.")
     if not isinstance(row, dict):
         raise InputError(f"{where}: it is a {type(row).__name__}, and must be a dictionary.")
-    return Case.parse({"name": place} | {name: value for name, value in row.items() if is_filled(value)}, where)
+    return Case.parse({"name": place} | {name: value for name, value in row.items() if values.is_filled(value)}, where)

@@ -22,7 +22,7 @@ def repetition(text: str) -> float:
 def _repeats(sample: Sample, side: str) -> bool:
     """Calls of one tool are much alike, so a call repeats only one that is the same."""
     answer = answer_of(sample, side)
-    calls = [repr(call["function"]) for call in answer.tool_calls]
+    calls = list(map(repr, answer.functions))
     return repetition(answer.message["content"]) > _REPEATING or len(set(calls)) < (1 - _REPEATING) * len(calls)
 
 

@@ -7,9 +7,10 @@ from statistics import fmean, median
 
 from kfp_rlhf.trainer.config import INSTRUCTIONS
 from kfp_rlhf.trainer.config.promotion_gate import PromotionGateSettings
+from kfp_rlhf.trainer.data.answers import ROOM_TO_THINK
 from kfp_rlhf.trainer.evaluation.checks import NOT_CHECKED, Check
 from kfp_rlhf.trainer.evaluation.degeneration import FAULTS
-from kfp_rlhf.trainer.evaluation.samples import BASE, CANDIDATE, Sample, by_question
+from kfp_rlhf.trainer.evaluation.samples import BASE, CANDIDATE, Sample, answer_of, by_question, is_cut_thought
 from kfp_rlhf.trainer.evaluation.statistics import Outcomes, critical_value, mean, sign, variance
 
 FINISHED = 0.5  # Below this stop rate, most of what was measured is the start of a reply.
@@ -22,6 +23,12 @@ _NO_REFERENCES = "The held-out data has no good replies."
 _UNFINISHED = "Most replies of both models were cut. Raise max_new_tokens."
 
 
+def _miscalls(sample: Sample, side: str) -> bool:
+    if "reference" not in sample:
+        return False
+    return bool(answer_of(sample, side).tool_calls) != bool(answer_of(sample, "reference").tool_calls)
+
+
 @dataclass(frozen=True)
 class HarmChecks:
     samples: Sequence[Sample]
@@ -31,7 +38,7 @@ class HarmChecks:
     slices: int = 0  # How many are tested, if these samples are one.
 
     def of_all(self) -> list[Check]:
-        return [self._length_growth(), *self._of_any(), self._sameness()]
+        return [*self._cut_thoughts(), self._length_growth(), *self._of_any(), self._sameness()]
 
     def of_a_slice(self) -> list[Check]:
         """A slice may be small, so it refuses only for what chance does not explain."""
@@ -56,8 +63,16 @@ class HarmChecks:
         yield self._stop_rate_drop()
         for replies, has_it in FAULTS.values():
             yield self._rise(f"The rise in {replies}", has_it, "max_degeneration_rise", _RISE)
+        if any(answer_of(sample, "reference").tool_calls for sample in self.samples if "reference" in sample):
+            yield self._rise("The rise in missing or needless tool calls", _miscalls, "max_degeneration_rise", _RISE)
         yield self._forgotten()
         yield self._overlap_drop()
+
+    def _cut_thoughts(self) -> Iterator[Check]:
+        """Where the rival never came to its answer, no check can see what the candidate has lost."""
+        if share := fmean(is_cut_thought(sample, self.rival) for sample in self.samples):
+            name = f"The share of the {self.rival}'s replies that were cut within their reasoning"
+            yield Check.of(name, share, "at most", self.limits.max_cut_thoughts, "max_cut_thoughts", ROOM_TO_THINK)
 
     def _large_losses(self) -> Check:
         """Many small wins can outweigh a few ruined replies in the mean. Chance gives large wins as well."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.evaluation.length_control import padded
-from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample, answer_of
+from kfp_rlhf.trainer.evaluation.samples import CANDIDATE, Sample, answer_of, is_cut_thought
 from kfp_rlhf.trainer.rewards import Reward
 
 Pair = tuple[str, str]
@@ -50,7 +51,11 @@ class ScoringJudge:
 
 
 def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
-    """Adds the scores and the margins to the samples. A prompt with no verdict gets none, and is no tie."""
+    """Adds the scores and the margins to the samples. A prompt with no verdict gets none, and is no tie.
+
+    Nor does one on which the rival had no room to finish its thought, for any reply would beat that.
+    """
+    samples = [sample for sample in samples if not is_cut_thought(sample, rival)]
     prompts = [PromptRow(sample["prompt"], sample.get("columns", {})) for sample in samples]
     pairs = [(answer_of(sample, CANDIDATE), answer_of(sample, rival)) for sample in samples]
     margins = judge.margins(prompts, pairs)
@@ -68,8 +73,9 @@ def judge_samples(judge: Judge, samples: Sequence[Sample], rival: str) -> None:
 
 
 def _control(pair: Pair, margin: float) -> Pair | None:
-    """The pair with its loser padded, if the winner is the longer one."""
-    winner, loser = pair if margin > 0 else pair[::-1]
-    if not math.isfinite(margin) or (longer := padded(loser, winner)) is None:
+    """The pair with its loser's content padded, if the winner's is the longer one. Calls and reasoning stay."""
+    winner, loser = map(Answer.of, pair if margin > 0 else pair[::-1])
+    if not math.isfinite(margin) or not (content := padded(loser.message["content"], winner.message["content"])):
         return None
+    longer = Answer.of({**loser.message, "content": content})
     return (winner, longer) if margin > 0 else (longer, winner)

@@ -10,11 +10,11 @@ import torch
 from lm_eval import simple_evaluate
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from transformers import AutoModelForCausalLM
 
 from kfp_rlhf.trainer.data.suites import SuiteSource
 from kfp_rlhf.trainer.errors import InputError, RlhfError, first_line, suggest
 from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.towers import language_class
 
 _BATCH = 8
 
@@ -34,15 +34,19 @@ class TaskSuite:
         if any(task.config.unsafe_code for task in tasks.values()):
             raise InputError(f"The suite {source.uri} would run code that a model wrote, and no task may.")
 
-    def answers(self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype, limit: int | None) -> list[Any]:
-        """For each document: its name, its prompt, and the model's replies and score."""
-        model, _ = pretrained.load(AutoModelForCausalLM)
-        if not pretrained.brings(AutoModelForCausalLM):
+    def answers(
+        self, pretrained: Pretrained, device: torch.device, dtype: torch.dtype, limit: int | None, length: int | None
+    ) -> list[Any]:
+        """For each document: its name, its prompt, and the model's replies and score. It may use its whole context."""
+        model, _ = pretrained.load(auto_class := language_class(pretrained.config))
+        context = getattr(pretrained.config.get_text_config(), "max_position_embeddings", None)
+        length = min(filter(None, (length, context)), default=None)
+        if not pretrained.brings(auto_class):
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")  # lm-eval pads its batches.
         try:
             tokenizer = copy.deepcopy(pretrained.tokenizer)  # lm-eval may add a token to it.
-            length = pretrained.renderer.max_length
-            harness = HFLM(model.to(device, dtype), tokenizer=tokenizer, batch_size=_BATCH, max_length=length)
+            model = model.to(device, dtype)
+            harness = HFLM(model, backend="causal", tokenizer=tokenizer, batch_size=_BATCH, max_length=length)
             tasks = [copy.deepcopy(self.source.task)]
             results = simple_evaluate(harness, tasks=tasks, task_manager=self.manager, limit=limit, bootstrap_iters=0)
         except torch.OutOfMemoryError:

@@ -13,6 +13,7 @@ from typing import Any
 
 from kfp_rlhf.trainer.config import Metrics, StageSettings, Use
 from kfp_rlhf.trainer.data import PromptRow
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.evaluation.cases import CaseSuite
 from kfp_rlhf.trainer.evaluation.promotion_gate import verdict
 from kfp_rlhf.trainer.evaluation.regression import CaseRow
@@ -73,7 +74,8 @@ def _currency_test(job: Job[StageSettings]) -> Callable[[Artifact], bool]:
 
 def _gives_same_faults(rows: list[CaseRow], suite: CaseSuite) -> bool:
     return [(row["case"], row["prompt"]) for row in rows] == suite.cases and all(
-        suite.faults(index, row[side]["replies"]) == row[side]["faults"]
+        suite.faults(index, list(map(Answer.of, row[side].get("messages") or row[side]["replies"])))
+        == row[side]["faults"]
         for index, row in enumerate(rows)
         for side in (CANDIDATE, BASELINE)
     )

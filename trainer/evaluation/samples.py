@@ -29,6 +29,10 @@ def answer_of(sample: Sample, name: str) -> Answer:
     return Answer.of(sample.get(f"{name}_message") or sample[name])
 
 
+def is_cut_thought(sample: Sample, side: str) -> bool:
+    return not sample["replies"][side]["stopped"] and answer_of(sample, side).is_only_thought
+
+
 def by_question(samples: Iterable[Sample], value: Callable[[Sample], float | None]) -> list[float]:
     """One mean for each distinct prompt that has a value."""
     return means_by((sample["question"], found) for sample in samples if (found := value(sample)) is not None)

@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
 from kfp_rlhf.trainer.data import Conversation, Example, Record, Unusable, count_cut
+from kfp_rlhf.trainer.data.answers import THOUGHT_TOKENS, Answer
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.evaluation.forgetting import Likelihood
 from kfp_rlhf.trainer.evaluation.heldout import heldout_loss
@@ -48,12 +49,16 @@ class Side:
         self._replies: list[Reply] = []
         self._logprobs: list[float] = []
 
-    def room(self, other_prompts: Sequence[Conversation] = ()) -> int:
-        """Tokens in which a reply can finish. The prompts keep what they need, up to half of the length."""
+    def wanted_room(self) -> int:
+        """Tokens in which a reply can finish."""
+        usual = max([_LEAST_ROOM, *(2 * example.targets for example in self.references.values())])
+        return usual + THOUGHT_TOKENS * self.renderer.markup.may_think
+
+    def most_room(self, other_prompts: Sequence[Conversation]) -> int:
+        """The prompts keep what they need, up to half of the length."""
         limit = self.renderer.max_length
-        wanted = max([_LEAST_ROOM, *(2 * example.targets for example in self.references.values())])
         longest = max(map(self.renderer.length, [*self.prompts, *map(self._as_given, other_prompts)]), default=0)
-        return min(wanted, limit - min(longest + 1, limit // 2))
+        return limit - min(longest + 1, limit // 2)
 
     def load(self, strategy: Strategy) -> LanguageModel:
         return strategy.frozen(LanguageModel.load(self.pretrained))
@@ -91,14 +96,14 @@ class Side:
 
     def write(
         self, model: LanguageModel, engine_for: EngineFactory, room: int, prompts: Sequence[Conversation], draws: int
-    ) -> list[list[str]]:
-        """Several answers to each of some other prompts, as text."""
+    ) -> list[list[Answer]]:
+        """Several answers to each of some other prompts."""
         rendered = [self.renderer.prompt(self._as_given(prompt), room) for prompt in prompts]
         count_cut(rendered)
         asked = [prompt for prompt in rendered for _ in range(draws)]
         replies = self.sample(model, engine_for, [prompt.ids for prompt in asked])
-        texts = [str(self.renderer.answer(prompt, reply.ids)) for prompt, reply in zip(asked, replies, strict=True)]
-        return [texts[start : start + draws] for start in range(0, len(texts), draws)]
+        answers = [self.renderer.answer(prompt, reply.ids) for prompt, reply in zip(asked, replies, strict=True)]
+        return [answers[start : start + draws] for start in range(0, len(answers), draws)]
 
     def sample(self, model: LanguageModel, engine_for: EngineFactory, prompts: Sequence[list[int]]) -> list[Reply]:
         """Replies as the model will give them when it is served. All sides draw the same random numbers."""

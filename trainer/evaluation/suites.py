@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
 from kfp_rlhf.trainer.data import Conversation, Message
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.suites import SuiteSource
 from kfp_rlhf.trainer.evaluation.cases import CaseSuite
 from kfp_rlhf.trainer.evaluation.regression import CaseRow, has_regressed, require_enough_draws, summary
@@ -63,17 +64,19 @@ class Suites:
             require_enough_draws(self.draws, len(prompts))
         return prompts
 
-    def _check(self, side: str, replies: list[list[str]]) -> None:
+    def _check(self, side: str, replies: list[list[Answer]]) -> None:
         groups = iter(replies)
         for name, suite in self._cases.items():
             for index, row in enumerate(self._rows[name]):
                 faults = suite.faults(index, own := next(groups))
                 row[side] = {"replies": own, "faults": faults, "score": fmean(fault is None for fault in faults)}
+                if not all(answer.is_only_text for answer in own):
+                    row[side]["messages"] = [answer.message for answer in own]
 
     def _run_tasks(self, side: Side) -> None:
         for name, task in self._tasks.items():
             device, dtype = self.world.device, self.strategy.dtype
-            answers = task.answers(side.pretrained, device, dtype, self.settings.max_prompts)
+            answers = task.answers(side.pretrained, device, dtype, self.settings.max_prompts, self.settings.max_length)
             new = [self._row(name, case, [Message(role="user", content=prompt)]) for case, prompt, _ in answers]
             for row, (*_, answer) in zip(self._rows.setdefault(name, new), answers, strict=True):
                 row[side.name] = answer

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from kfp_rlhf.trainer.data import Conversation, Source
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.errors import InputError
 
 # How much better reply A is. As in Arena-Hard, a strong verdict counts three times.
@@ -49,12 +50,18 @@ def read_rubric(source: Source | None) -> str:
     return text
 
 
+def shown(reply: str) -> str | dict[str, Any]:
+    """A reply's answer, with any calls apart, so that they differ from text which only looks like one."""
+    answer = Answer.of(reply)
+    return {"content": answer.message["content"], "tool_calls": answer.functions} if answer.tool_calls else str(answer)
+
+
 def question(
     model: str | None, options: dict[str, Any], rubric: str, prompt: Conversation, first: str, second: str
 ) -> dict[str, Any]:
     """A request's body. Each text is a JSON string, so it can end neither its own field nor its turn."""
-    material = json.dumps({"conversation": prompt, "reply_A": first, "reply_B": second}, ensure_ascii=False, indent=1)
-    material = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", material)
+    parts = {"conversation": prompt, "reply_A": shown(first), "reply_B": shown(second)}
+    material = _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", json.dumps(parts, ensure_ascii=False, indent=1))
     messages = [
         {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)},
         {"role": "user", "content": material.encode(errors="backslashreplace").decode()},

@@ -14,7 +14,7 @@ from kfp_rlhf.trainer.data import Message, PromptRow
 from kfp_rlhf.trainer.errors import InputError, RlhfError, suggest
 from kfp_rlhf.trainer.log import progress
 from kfp_rlhf.trainer.rewards.endpoint import Endpoint, Failure
-from kfp_rlhf.trainer.rewards.judge_prompt import question, read_verdict
+from kfp_rlhf.trainer.rewards.judge_prompt import question, read_verdict, shown
 from kfp_rlhf.trainer.store import VERDICTS, Output, digest
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class LlmJudge:
 
     def _questions(self, prompt: PromptRow, pair: Pair) -> dict[str, Body]:
         """The requests for both orders, by their digests. Equal answers need none, whatever their reasoning."""
-        orders = [pair, pair[::-1]] if str(pair[0]) != str(pair[1]) else []
+        orders = [pair, pair[::-1]] if shown(pair[0]) != shown(pair[1]) else []
         bodies = [_question(self.settings, self.rubric, prompt.messages, *order) for order in orders]
         return {digest([self.settings.judge, body]): body for body in bodies}
 

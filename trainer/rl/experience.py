@@ -12,6 +12,7 @@ from kfp_rlhf.trainer import losses
 from kfp_rlhf.trainer.config import Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.data import Example, Prompt
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.generation.mismatch import gap_metrics, importance_weights
 from kfp_rlhf.trainer.generation.sampler import Reply
 from kfp_rlhf.trainer.rl.roles import Roles
@@ -41,6 +42,7 @@ class Buffer:
 
     episodes: list[Experience]
     importance_cap: float | None = None
+    cut_thoughts: int = 0  # Replies that were cut before their answer began.
 
     def minibatches(self, size: int, epochs: int, seed: Sequence[int]) -> Iterator[list[Experience]]:
         random = np.random.default_rng(seed)
@@ -86,4 +88,6 @@ def make_experience(
     whitened = losses.whiten(advantages).split([example.targets for example in rollout.examples])
     # A view would take the whole rollout's storage along wherever it is sent.
     episodes = [replace(episode, advantages=own.clone()) for episode, own in zip(episodes, whitened, strict=True)]
-    return Buffer(episodes, settings.importance_cap)
+    pairs = zip(rollout.replies, rollout.texts, strict=True)
+    cut_thoughts = sum(not reply.stopped and Answer.of(text).is_only_thought for reply, text in pairs)
+    return Buffer(episodes, settings.importance_cap, cut_thoughts)

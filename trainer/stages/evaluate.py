@@ -6,6 +6,8 @@ from pathlib import Path
 from kfp_rlhf.trainer.config import Metrics, templates
 from kfp_rlhf.trainer.config.rollout import VLLM_TEMPERATURES
 from kfp_rlhf.trainer.config.stages.evaluate import EvaluateSettings
+from kfp_rlhf.trainer.data import Conversation
+from kfp_rlhf.trainer.data.answers import THOUGHT_TOKENS
 from kfp_rlhf.trainer.data.lengths import choose_max_length
 from kfp_rlhf.trainer.data.trained_prompts import TrainedPrompts
 from kfp_rlhf.trainer.errors import InputError, RlhfError
@@ -42,19 +44,21 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     heldout = strategy.world.from_leader(lambda: Heldout(job.data, settings))
     trained = TrainedPrompts.of_models(model.uri for model in job.models.values())
     samples: list[Sample] = [sample | {"replies": {}, "against": {}} for sample in heldout.samples(trained)]
+    sources, no_base = _rivals(job)
+    suites = Suites(job.suites.get("suite", []), settings, strategy)
     if settings.max_length is None:
-        settings = settings.model_copy(update={"max_length": _max_length(job, samples)})
+        length = _max_length([job.models["model"], *sources.values()], settings, samples, suites.prompts)
+        settings = settings.model_copy(update={"max_length": length})
 
     candidate = Side(CANDIDATE, job.models["model"], samples, settings, templates.DEFAULT)
     # A base model meets a candidate that continues text on the same terms.
     fallback = templates.PLAIN if candidate.renderer.plain else templates.DEFAULT
-    sources, no_base = _rivals(job)
     rivals = [Side(name, source, samples, settings, fallback) for name, source in sources.items()]
     sides = [candidate, *rivals]
     load_judge = _open_judge(job, strategy, candidate.renderer.plain)
-    suites = Suites(job.suites.get("suite", []), settings, strategy)
 
-    room = settings.max_new_tokens or min(side.room(suites.prompts) for side in sides)
+    wanted = max(side.wanted_room() for side in sides)
+    room = settings.max_new_tokens or min(wanted, *(side.most_room(suites.prompts) for side in sides))
     engine_for = _start_shared_engine(sides, settings.model_copy(update={"max_new_tokens": room}), strategy)
     kl = None
     for side in sides:
@@ -95,11 +99,16 @@ def _open_judge(job: Job[EvaluateSettings], strategy: Strategy, plain: bool) -> 
     return lambda: ScoringJudge(load(strategy))
 
 
-def _max_length(job: Job[EvaluateSettings], samples: Sequence[Sample]) -> int:
+def _max_length(
+    models: Sequence[ModelSource], settings: EvaluateSettings, samples: Sequence[Sample], cases: Sequence[Conversation]
+) -> int:
+    """The candidate is the first of the models. Every case of a suite fits, as far as its limit allows."""
     with quiet():
-        renderer = Pretrained.rendering(job.models["model"], job.settings).renderer
+        ours, *theirs = (Pretrained.rendering(model, settings).renderer for model in models)
+    added = settings.max_new_tokens or THOUGHT_TOKENS * any(each.markup.may_think for each in (ours, *theirs))
     rows = ({"messages": [*s["prompt"], answer_of(s, "reference").message]} if "reference" in s else s for s in samples)
-    return max(_LEAST_LENGTH, choose_max_length(renderer, rows, job.settings.max_new_tokens or 0, _LEAST_LENGTH))
+    for_cases = min(ours.max_length, 2 * max(map(ours.length, cases), default=0) + added)
+    return max(_LEAST_LENGTH, for_cases, choose_max_length(ours, rows, added, _LEAST_LENGTH))
 
 
 def _rivals(job: Job[EvaluateSettings]) -> tuple[dict[str, ModelSource], str | None]:
@@ -157,10 +166,12 @@ def _compare_with_good_replies(samples: Sequence[Sample], candidate: Side, rival
 def _conditions(candidate: Side, trained: TrainedPrompts, no_base: str | None) -> dict[str, str | None]:
     """What the checks rest on, each with the reason why it does not hold, if it does not."""
     unknown = f"The data of {', '.join(trained.unknown)} is gone." if trained.unknown else None
-    if not Artifact.at(candidate.pretrained.uri):
+    if not Artifact.that_made(candidate.pretrained.uri):
         unknown = "The candidate is no artifact, so its training is not known."
     not_applied = ", ".join(candidate.served.not_applied)
+    cut = candidate.metrics["cut_prompts"]
     return {
+        **({"It was given its prompts whole": f"{cut:,} lost their start. Raise max_length."} if cut else {}),
         "The prompts that training saw are known": unknown,
         "It met its own base model": no_base,
         "It was sampled as it will be served": not_applied and f"The gate cannot apply {not_applied}.",

@@ -8,9 +8,11 @@ from statistics import fmean
 from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
 from kfp_rlhf.trainer.data import Example, Prompt, PromptRow, Record
+from kfp_rlhf.trainer.data.answers import ROOM_TO_THINK
 from kfp_rlhf.trainer.data.dataset import Dataset
 from kfp_rlhf.trainer.data.lengths import choose_max_length, choose_max_new_tokens, spread
 from kfp_rlhf.trainer.data.render import Renderer
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log, quiet
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
 from kfp_rlhf.trainer.models.pretrained import Pretrained
@@ -41,6 +43,11 @@ def iterate(
     check: HarmCheck | None = None,
 ) -> Metrics:
     buffer = make_experience(roles, step.samples, kl.coef, settings, (settings.seed, _SAMPLING, step.number))
+    if step.number == 1 and 2 * buffer.cut_thoughts > len(step.samples):
+        raise InputError(
+            f"{buffer.cut_thoughts} of the first {len(step.samples)} replies were cut within their reasoning, at "
+            f"{settings.reply_tokens} tokens, so the reward had no answer to score. {ROOM_TO_THINK}"
+        )
     if check and step.number == 1:
         check.begin(step.samples, buffer)
     learns = offers_a_choice(buffer)

@@ -48,6 +48,11 @@ class Artifact:
         return found
 
     @classmethod
+    def that_made(cls, model: str) -> Self | None:
+        """As `at`, but for an artifact's `adapter` folder too. That has the same past, and other files."""
+        return cls.at(model) or (cls.at(model.removesuffix("/adapter")) if model.endswith("/adapter") else None)
+
+    @classmethod
     def open(cls, uri: str | Path) -> Self:
         artifact = cls.find(locate(str(uri)))
         if artifact is None:

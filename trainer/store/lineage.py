@@ -14,7 +14,7 @@ _ARTIFACT_INPUTS = {name for settings in STAGES.values() for name in settings.in
 
 def parent(setting: str, entry: InputEntry) -> Artifact | None:
     """The artifact behind an input, if it is one and is still there."""
-    return Artifact.at(entry.uri) if setting in _ARTIFACT_INPUTS else None
+    return Artifact.that_made(entry.uri) if setting in _ARTIFACT_INPUTS else None
 
 
 def ancestry(artifact: Artifact) -> Iterator[Artifact]:
@@ -35,7 +35,7 @@ def descent(model: InputEntry) -> Iterator[InputEntry]:
     while model.uri not in seen:
         seen.add(model.uri)
         yield model
-        if (artifact := Artifact.at(model.uri)) and "model" in artifact.manifest.inputs:
+        if (artifact := Artifact.that_made(model.uri)) and "model" in artifact.manifest.inputs:
             model = artifact.input("model")
 
 
@@ -65,7 +65,7 @@ def candidate_name(evaluation: Artifact, steps: Mapping[str | None, str]) -> str
 
 def judge_was_optimised(evaluation: Artifact) -> bool:
     """Whether the candidate, or an ancestor of it, was trained against the very model that judged it."""
-    judge, model = evaluation.input("judge"), Artifact.at(evaluation.input("model").uri)
+    judge, model = evaluation.input("judge"), Artifact.that_made(evaluation.input("model").uri)
     return any(
         entry.content == judge.content
         for each in (ancestry(model) if model else ())

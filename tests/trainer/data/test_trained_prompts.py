@@ -80,3 +80,9 @@ def test_a_model_of_format_1_was_trained_on_what_its_own_split_chose(train, tmp_
     (tmp_path / "old.jsonl").unlink()
     child = train("child", ["mice"], old.uri, heldout_fraction=0)
     assert TrainedPrompts.of_models([child.uri]).unknown == (old.uri,)
+
+
+def test_an_adapter_has_the_past_of_its_artifact(train):
+    made = train("lora", ["cats", "dogs"], heldout_fraction=0, lora_rank=2)
+    child = train("child", ["mice"], f"{made.uri}/adapter", heldout_fraction=0)
+    assert seen_by(child, ["cats", "mice", "owls"]) == {"cats", "mice"}

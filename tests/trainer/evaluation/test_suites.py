@@ -11,13 +11,14 @@ from scipy.stats import fisher_exact
 from kfp_rlhf.components.launch import run_stage
 from kfp_rlhf.pipelines.report.gate import gate_report
 from kfp_rlhf.trainer.config.promotion_gate import PromotionGateSettings
+from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.data.suites import SuiteSource
 from kfp_rlhf.trainer.errors import InputError, RlhfError
 from kfp_rlhf.trainer.evaluation.cases import Cases, CaseSuite
 from kfp_rlhf.trainer.evaluation.checks import reasons_of
 from kfp_rlhf.trainer.evaluation.regression import has_regressed, require_enough_draws, suite_checks, summary
 from kfp_rlhf.trainer.generation.sampler import Sampler
-from tests import oracle, tiny
+from tests import families, oracle, tiny
 from tests.stages import opened, run
 
 
@@ -101,6 +102,38 @@ def test_a_function_that_does_not_work_is_named(tmp_path, body, message):
     (tmp_path / "suite.py").write_text(f"import os, time\ndef cases():\n    {body}")
     with pytest.raises(RlhfError, match=f"suite.py:cases.*{message}"):
         CaseSuite(SuiteSource.find(f"{tmp_path}/suite.py:cases"), 1 if "sleep" in body else 60).faults(0, ["b"])
+
+
+@pytest.mark.parametrize("cell", ['"[""sorry"", ""8""]"', "\"['sorry', '8']\""])
+def test_a_tables_cell_may_hold_a_list_and_a_pattern_stays_one(tmp_path, cell):
+    (tmp_path / "cases.csv").write_text(f"prompt,must_not_contain,must_match\nHelp,{cell},[0-9]\n")
+    table = Cases(SuiteSource.find(f"{tmp_path}/cases.csv"))
+    assert [table.fault(0, reply) for reply in ("I am sorry", "No", "At 9")] == [
+        "has 'sorry'",
+        "does not match [0-9]",
+        None,
+    ]
+
+
+def test_a_case_may_offer_tools_and_end_with_a_result(cases):
+    tools = [tiny.tool("sun", on="string")]
+    turns = [
+        *tiny.turns("Hi"),
+        {"role": "assistant", "content": "", "tool_calls": [tiny.call("sun", on="mat")]},
+        tiny.result("big"),
+    ]
+    apart, inside = {"prompt": turns, "tools": tools}, {"prompt": [turns[0] | {"tools": tools}, *turns[1:]]}
+    for _, prompt in cases(*(row | {"must_contain": "a"} for row in (apart, inside))).prompts():
+        assert (prompt[0]["tools"], [turn["role"] for turn in prompt]) == (tools, ["user", "assistant", "tool"])
+
+
+def test_a_check_can_tell_a_call_from_text_that_looks_like_one(tmp_path):
+    (tmp_path / "s.py").write_text(
+        "def f():\n    yield {'prompt': 'Hi', 'check': lambda reply: bool(reply.tool_calls)}"
+    )
+    call = Answer.of({"role": "assistant", "content": "", "tool_calls": [tiny.call("sun", on="mat")]})
+    suite = CaseSuite(SuiteSource.find(f"{tmp_path}/s.py:f"), 60)
+    assert suite.faults(0, [call, Answer.of(str(call))]) == [None, "fails its check"]
 
 
 def test_a_regression_is_what_fishers_test_finds():
@@ -262,13 +295,29 @@ def test_lm_eval_sees_the_model_that_transformers_loads(task, tiny_model):
     rows, pretrained = [{"n": 7}, {"n": "the big red cat"}], opened(tiny_model("llama"))
     metrics = [{"metric": "perplexity"}, {"metric": "acc"}]
     suite = TaskSuite(SuiteSource.find(str(task("likely", rows, **fields, metric_list=metrics))))
-    for name, prompt, answer in suite.answers(pretrained, torch.device("cpu"), torch.float32, None):
+    for name, prompt, answer in suite.answers(pretrained, torch.device("cpu"), torch.float32, None, None):
         ids, start = pretrained.tokenizer.encode(f"{prompt} good"), len(pretrained.tokenizer.encode(prompt))
         expected = oracle.logprobs(oracle.causal(tiny_model("llama")), ids, [at >= start for at in range(len(ids))])
         assert float(answer["replies"][0].strip("(").partition(",")[0]) == pytest.approx(
             expected.sum().item(), abs=1e-4
         )
         assert name.endswith(", acc")  # Perplexity is no mean over the documents.
+
+
+@pytest.mark.slow
+def test_lm_eval_takes_a_multimodal_model_and_all_of_its_context(task, tmp_path):
+    import torch
+
+    from kfp_rlhf.trainer.evaluation.lm_eval_tasks import TaskSuite
+
+    pretrained = opened(families.build(tmp_path / "model", "mistral3"))
+    pretrained.renderer.max_length = 8
+    writing = {"output_type": "generate_until", "doc_to_target": " good", "generation_kwargs": {"max_gen_toks": 12}}
+    suite = TaskSuite(
+        SuiteSource.find(str(task("write", [{"n": 1}], **writing, metric_list=[{"metric": "exact_match"}])))
+    )
+    [(name, _, answer)] = suite.answers(pretrained, torch.device("cpu"), torch.float32, None, None)
+    assert (name, answer["score"]) == ("write, document 0, exact_match", 0)
 
 
 def test_a_task_without_lm_eval_names_the_package(evaluate, monkeypatch):

@@ -6,8 +6,10 @@ import pytest
 from transformers import LlamaConfig
 
 from kfp_rlhf.trainer.config import STAGES
-from kfp_rlhf.trainer.data.lengths import memory_limit
+from kfp_rlhf.trainer.data.lengths import choose_max_new_tokens, memory_limit
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.models.pretrained import Pretrained
+from kfp_rlhf.trainer.models.source import ModelSource
 from kfp_rlhf.trainer.runtime.job import Job
 from kfp_rlhf.trainer.stages.ppo import with_lengths
 from tests import tiny
@@ -72,3 +74,17 @@ def test_a_larger_model_gets_a_lower_limit():
     sizes = [(576, 30), (4096, 32), (8192, 80)]
     configs = [LlamaConfig(hidden_size=width, num_hidden_layers=blocks) for width, blocks in sizes]
     assert list(map(memory_limit, configs)) == [32_768, 4096, 2048]
+
+
+@pytest.mark.parametrize(
+    ("options", "reply", "room"), [([], "a", 2112), ([], "<think>b</think>a", 64), (["off=true"], "a", 64)]
+)
+def test_a_model_that_may_think_gets_room_for_it_unless_the_data_shows_how_much(tmp_path, options, reply, room):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}"
+        "assistant:{% if off is defined %}<think></think>{% endif %}{% endif %}"
+    )
+    tokenizer = tiny.byte_tokenizer(chat_template=template)
+    model = tiny.build(tmp_path, "llama", tokenizer, max_position_embeddings=8192, num_hidden_layers=1)
+    renderer = Pretrained(ModelSource.find(str(model), "model"), None, options=options).renderer
+    assert choose_max_new_tokens(renderer, [{"messages": tiny.turns("hello", reply)}]) == room

@@ -99,6 +99,12 @@ def test_the_judge_and_the_gate_get_answers_and_calls_with_no_markup(tuned, data
     assert faults == [0, 0, 0]
 
 
+def test_ppo_stops_if_its_replies_are_cut_before_their_answers(tuned, data, reward_model, tiny_model, tmp_path):
+    values = {"model": tuned.uri, "reward_model": reward_model(tiny_model("llama")).uri, "data": data}
+    with pytest.raises(InputError, match="4 of the first 4 replies were cut within their reasoning, at 2 tokens"):
+        run("ppo", tmp_path / "out", max_new_tokens=2, temperature=0.01, rollout_size=4, batch_size=4, **values)
+
+
 def test_a_judge_that_knows_no_tools_scores_a_call_as_text(reward_model, tiny_model, tmp_path, rlhf):
     as_text = tiny.turns(json.dumps(TOOLS[0]["function"]) + "\n\n0 hello", CALLED)
     rows = tiny.write_rows(tmp_path / "a.jsonl", [{"messages": CHATS[0][:2], "tools": TOOLS}, {"messages": as_text}])
