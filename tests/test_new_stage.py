@@ -12,17 +12,13 @@ import yaml
 
 from kfp_rlhf.trainer.store.location import locate
 from kfp_rlhf.trainer.store.runs import last_finished
+from tests import toy_stage
 from tests.argo import Controller
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
-RECIPE = """
-data: {prompts: prompts.jsonl}
-prepare: {heldout_fraction: 0}
-words: {min_length: 4}
-cluster: {launcher: local}
-"""
+RECIPE = toy_stage.SECTIONS | {"data": {"prompts": "prompts.jsonl"}, "cluster": {"launcher": "local"}}
 THROUGH_KFP = """
 from kfp import components, local
 from kfp_rlhf.components import words
@@ -37,10 +33,9 @@ components.load_component_from_file("kfp.yaml")()
 def _with_the_stage(tmp_path, monkeypatch):
     for package in ("trainer", "components", "pipelines"):
         shutil.copytree(ROOT / package, tmp_path / "site" / "kfp_rlhf" / package)
-    [source] = re.findall(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
-    (tmp_path / "site/kfp_rlhf/trainer/config/stages/words.py").write_text(source)
-    (tmp_path / "prompts.jsonl").write_text('{"prompt": "one two three"}\n{"prompt": "four five six"}\n')
-    (tmp_path / "toy.yaml").write_text(RECIPE)
+    (tmp_path / "site/kfp_rlhf/trainer/config/stages/words.py").write_text(toy_stage.SOURCE)
+    (tmp_path / "prompts.jsonl").write_text(toy_stage.PROMPTS)
+    (tmp_path / "toy.yaml").write_text(yaml.safe_dump(RECIPE))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)
 
@@ -52,7 +47,7 @@ def rlhf(command):
 def assert_reported():
     result = last_finished(locate("root"))
     assert (result.outcome, list(result.stages)) == ("finished", ["prepare", "words"])
-    assert re.search(r"<td>words</td>.*>3 words<", Path(result.report).read_text())
+    assert toy_stage.REPORTED.search(Path(result.report).read_text())
 
 
 def test_it_has_a_command():

@@ -94,7 +94,7 @@ class Kfp(Engine):
         self.run = self.command = None
 
     def submit(self, recipe):
-        version = self._upload(recipe)
+        version = self.upload(recipe)
         self.command = self.team.rlhf("submit", *recipe, *self.connection, "--wait")
         self.run = self.command.said(re.compile(rf"Started a run of {version}: \S+/details/([\w-]+)"))[1]
         [workflow] = self.namespace.list("workflows", f"pipeline/runid={self.run}")
@@ -106,7 +106,7 @@ class Kfp(Engine):
         return command.wait() == 0 if command else self.end() == "Succeeded"
 
     def schedule(self, recipe):
-        self._upload(recipe)
+        self.upload(recipe)
 
         def apply():
             return json.loads(self.team.rlhf("schedule", *recipe, *self.connection, "--cron=* * * * *").output())[
@@ -124,7 +124,7 @@ class Kfp(Engine):
         self._call("POST", f"runs/{self.run}:retry")
         until(lambda: self.phase() not in _ENDS, "the retry to begin")
 
-    def _upload(self, recipe):
+    def upload(self, recipe):
         first, again = (json.loads(self.team.rlhf("upload", *recipe, *self.connection).output()) for _ in range(2))
         self.team.callback(self._forget, first)
         assert (first["created"], again) == (True, first | {"created": False})

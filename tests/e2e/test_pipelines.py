@@ -3,12 +3,14 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from kfp_rlhf.pipelines.recipe.file import read_recipe
 from kfp_rlhf.trainer.store.artifact import Artifact
 from kfp_rlhf.trainer.store.location import locate
+from tests import toy_stage
 from tests.e2e.engines import Argo, Kfp
 from tests.e2e.kube import JOBS, until
 
@@ -32,6 +34,25 @@ def namespace(namespace, kind):
 @pytest.fixture
 def engine(kind, team):
     return kind(team)
+
+
+@pytest.fixture
+def with_toy_stage(team, monkeypatch):
+    """Adds the stage here, and gives the `cluster` settings that add it to every pod. No image is built again."""
+    files = {
+        "PYTHONPATH": ("sitecustomize.py", Path(__file__).with_name("added_stages.py").read_text()),
+        "E2E_STAGES": ("words.py", toy_stage.SOURCE),
+    }
+    env, volumes = dict(team.placement["env"]), list(team.placement.get("volumes", []))
+    for variable, (file, text) in files.items():
+        name = f"{team.name}-{Path(file).stem}"
+        (team.folder / name).mkdir()
+        (team.folder / name / file).write_text(text)
+        monkeypatch.setenv(variable, str(team.folder / name), prepend=os.pathsep)
+        team.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {file: text}})
+        env[variable] = f"/mnt/{name}"
+        volumes.append({"mountPath": env[variable], "configMap": {"name": name}})
+    return {"env": env, "volumes": volumes}
 
 
 def submit_held(engine, team):
@@ -101,12 +122,54 @@ def test_the_whole_pipeline_promotes_a_model(engine, team):
     assert team.leaves_nothing()
 
 
+def test_a_new_stage_runs_as_a_job_and_is_in_the_report(engine, team, with_toy_stage):
+    locate(team.root).write("prompts.jsonl", toy_stage.PROMPTS.encode())
+    recipe = toy_stage.SECTIONS | {"data": {"prompts": f"{team.root}/prompts.jsonl"}}
+    engine.submit(team.recipe(recipe, **with_toy_stage))
+    assert engine.succeeds(), team.results()
+
+    [result] = team.results()
+    assert (result["outcome"], list(result["stages"])) == ("finished", ["prepare", "words"])
+    assert Artifact.open(result["stages"]["words"]["uri"]).manifest.image == os.environ["E2E_TRAINER_IMAGE"]
+    report = locate(team.root).read(result["report"].removeprefix(f"{team.root}/"))
+    assert toy_stage.REPORTED.search(report.decode())
+    assert team.leaves_nothing()
+
+
 def test_a_schedule_promotes_once_and_then_finds_nothing_changed(engine, team):
     engine.schedule(team.recipe(SMOKE | {"moe": False}))
     first, second, *_ = until(lambda: len(results := team.results()) >= 2 and results, "two runs")
     assert (first["outcome"], second["outcome"]) == ("promoted", "unchanged"), [first, second]
     assert second["model"] == first["model"]
     assert team.leaves_nothing()
+
+
+@pytest.mark.parametrize("kind", [Kfp], ids=["kfp"])
+def test_a_schedule_is_updated_paused_resumed_and_deleted(engine, team):
+    recipe = team.recipe(ONE_STAGE)
+    engine.upload(recipe)
+
+    def schedule(*arguments):
+        return json.loads(team.rlhf("schedule", *arguments, *engine.connection).output())
+
+    def state():
+        """As `list` has it. The resource that KFP's controller reads must agree."""
+        [listed] = [each for each in schedule("list") if each["name"] == team.name]
+        resources = {each["metadata"]["uid"]: each["spec"] for each in team.namespace.list("scheduledworkflows", "")}
+        assert resources[listed["id"]].get("enabled", False) is not listed["paused"]
+        return listed["cron"], listed["paused"]
+
+    # 29 February, so that no run starts.
+    assert schedule(*recipe, "--cron=0 3 29 2 *")["change"] == "created"
+    team.callback(lambda: team.rlhf("schedule", "delete", team.name, *engine.connection).wait())
+    assert schedule(*recipe, "--cron=0 4 29 2 *")["change"] == "updated"
+    assert state() == ("0 4 29 2 *", False)
+    schedule("pause", team.name)
+    assert state() == ("0 4 29 2 *", True)
+    schedule("resume", team.name)
+    assert state() == ("0 4 29 2 *", False)
+    schedule("delete", team.name)
+    assert team.name not in [each["name"] for each in schedule("list")]
 
 
 @pytest.mark.parametrize("lose", [evict, vanish])
