@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CONDA := $(firstword $(foreach program,micromamba mamba conda,$(shell command -v $(program) 2>/dev/null)))
 # The real servers that the tests run against, from conda-forge.
-TOOLS := seaweedfs minio-server etcd kubernetes-server kustomize
+TOOLS := seaweedfs minio-server etcd kubernetes-server kustomize 'llama.cpp=*=cpu*'
 # And those that only `make cluster` needs.
 CLUSTER_TOOLS := kubernetes-node kubernetes-client coredns
 CLUSTER ?= .cluster
@@ -30,13 +30,13 @@ setup: .venv/installed
 quickstart: setup
 	$(BIN)/rlhf run quickstart --root artifacts-quickstart
 
-test: setup tools
+test: setup tools .bench/trl-1.20.0/trl
 	$(PYTEST)
 
 test-fast: setup
 	$(PYTEST) -m 'not slow'
 
-test-oldest: .venv-oldest/installed
+test-oldest: .venv-oldest/installed .bench/trl-1.20.0/trl
 	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) -m 'not slow' tests/trainer
 
 test-gpu: setup

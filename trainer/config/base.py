@@ -1,6 +1,7 @@
 """What all settings share: strict validation, errors in words, and each field's part in a fingerprint."""
 
 import enum
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ class Use(enum.Enum):
     DATA = enum.auto()  # An `Input` that names prepared data or a raw file. The kinds that the stage reads count.
     SOURCES = enum.auto()  # Names raw files. Their bytes count.
     TEMPLATE = enum.auto()  # Names a chat template. Its text counts.
+    TEXT = enum.auto()  # Names a text file, or nothing. Its bytes count.
+    SUITES = enum.auto()  # Names regression suites. Their files count.
 
 
 class ArtifactType(enum.Enum):
@@ -51,7 +54,7 @@ class Input:
     type: ArtifactType
     also_takes: ArtifactType | None = None
     label: str | None = None  # The setting that says which class of a classifier to read.
-    takes_function: bool = False  # Whether FILE.py:NAME will do.
+    takes_function: bool = False  # Whether FILE.py:NAME will do, and so an endpoint's address.
     defaults_to_production: bool = False
 
     def takes(self, given: ArtifactType) -> bool:
@@ -72,6 +75,14 @@ def listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _entries(value: object) -> object:
+    if isinstance(value, dict):
+        return [f"{name}={json.dumps(each, default=str)}" for name, each in value.items()]
+    return listed(value)
+
+
+# A list of `NAME=VALUE`. In YAML, a mapping is the natural way to write one.
+as_options = BeforeValidator(_entries, json_schema_input_type=dict[str, object] | list[str] | str | None)
 Uri = Annotated[str, AfterValidator(_not_blank)]
 Sources = Annotated[list[Uri], BeforeValidator(listed, json_schema_input_type=list[str] | str)]
 

@@ -82,6 +82,10 @@ class StageSettings(Settings):
         """The kinds of data that it reads from `data`."""
         return ()
 
+    def measured_kinds(self) -> tuple[str, ...]:
+        """Other kinds, which it reads if the data has them."""
+        return ()
+
     def options(self) -> ReadOptions:
         """How it reads raw files."""
         return ReadOptions()
@@ -102,18 +106,26 @@ class StageSettings(Settings):
         """The optional packages that its own processes need, by their names in `extras.py`."""
         return set()
 
+    def key_variables(self) -> list[str]:
+        """The variables from which it reads a credential, other than those that every stage reads."""
+        return []
+
     def require_processes(self, processes: Processes, model_config: Callable[[], Any] = dict) -> None:
         """Refuse a number of processes that it cannot use. `model_config` gives config.json, if the model is known."""
+
+    def require_architecture(self, model_type: str) -> None:
+        """Refuse settings that the architecture of its `model` cannot take."""
 
     def require_models(self, models: Models) -> None:
         """Refuse a model that is not of its input's type, or a classifier whose class to read is not named."""
         for name, model in models.items():
             declared, config = self.inputs()[name], model.config()
+            require_unquantized(config, f"{name}: {model.uri}")
             if class_names(config) and not declared.takes(ArtifactType.REWARD):
                 raise InputError(
                     f"{name}: {model.uri} is a reward model or a classifier, where a language model is needed."
                 )
-            if not (class_names(config) or model.function or declared.takes(ArtifactType.POLICY)):
+            if not (class_names(config) or model.function or model.is_endpoint or declared.takes(ArtifactType.POLICY)):
                 raise InputError(
                     f"{name}: {model.uri} has no trained head, so it cannot score. Train one with `rlhf reward`."
                 )
@@ -133,6 +145,23 @@ class StageSettings(Settings):
             config = model.config() if self.inputs()[name].label else {}
             if config.get("problem_type") == "multi_label_classification" and len(class_names(config)) > 1:
                 yield name, "scored by one logit"
+
+
+def require_unquantized(config: Mapping[str, Any], name: str) -> None:
+    if config.get("quantization_config"):
+        raise InputError(
+            f"{name} is quantized, and cannot be loaded in fp32. Give the model that it came from. To train that in "
+            "4 bits, set lora_rank and load_in_4bit."
+        )
+
+
+def with_cuts(headline: str, metrics: Metrics) -> str:
+    """A headline, and how many of the training rows were cut, if any were."""
+    rows = metrics.get("rows", {}).get("train", {})
+    if not rows.get("cut"):
+        return headline
+    in_reply = f", {rows['cut_replies']:,} in a reply" if rows.get("cut_replies") else ""
+    return f"{headline}; {rows['cut']:,} of {rows['used']:,} rows cut{in_reply}"
 
 
 def with_interval(metrics: Metrics, name: str) -> str:

@@ -14,10 +14,14 @@ def require_extras(settings: StageSettings) -> None:
     """Refuse a stage that this machine lacks a package for."""
     if "ray" in settings.extras() and find_spec("ray") is None:
         raise InputError("The placement `ray` needs Ray, which is not installed: pip install 'ray>=2.61,<2.62'")
+    if "qlora" in settings.extras() and find_spec("bitsandbytes") is None:
+        raise InputError("load_in_4bit needs bitsandbytes, which is not installed: pip install bitsandbytes")
     if "vllm" in settings.extras():
         require_vllm()
     if "colossalai" in settings.extras():
         require_colossalai()
+    if "lm-eval" in settings.extras() and find_spec("lm_eval") is None:
+        raise InputError("A suite is a task of lm-eval, which is not installed: pip install 'lm-eval>=0.4.13,<0.5'")
 
 
 def require_vllm() -> None:

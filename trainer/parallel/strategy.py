@@ -15,9 +15,12 @@ from torch import nn
 
 from kfp_rlhf.trainer.config import ModelSettings, Sharding, StrategySpec, TrainSettings
 from kfp_rlhf.trainer.config.common import Precision
+from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.models.four_bit import quantize
 from kfp_rlhf.trainer.models.kernels import fuse, repays_fusing, require_compiler
-from kfp_rlhf.trainer.models.network import Network
+from kfp_rlhf.trainer.models.network import DTYPES, Network
+from kfp_rlhf.trainer.models.towers import text_body
 from kfp_rlhf.trainer.parallel import budget
 from kfp_rlhf.trainer.parallel.micro_batches import packed_groups, padded_groups
 from kfp_rlhf.trainer.parallel.world import World
@@ -181,6 +184,8 @@ class Strategy(ABC):
         That is fp32, but for frozen projections: autocast would round those on every use, so they are kept rounded, at
         half the size. In a model that will be exported, that is done only where it loses nothing.
         """
+        if network.four_bit:
+            quantize(text_body(network.model), self.device)
         self.register(network)
         projections = network.projections()
         for weight in part.parameters():
@@ -193,9 +198,18 @@ class Strategy(ABC):
                 weight.data = weight.data.float().contiguous()
 
 
+def require_fit_for_gemini(network: Network) -> None:
+    """It is here so that a check can call it where ColossalAI is not installed."""
+    if any(".experts." in name for name, _ in network.named_parameters()):
+        raise InputError(
+            "Gemini cannot run a mixture of experts, whose weights are used through views that it does not "
+            "follow. Set strategy to fsdp or colossalai_zero2."
+        )
+
+
 def compute_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if precision != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+        return DTYPES[precision]
     if device.type == "cuda":
         fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

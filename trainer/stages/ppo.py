@@ -7,19 +7,20 @@ from statistics import fmean
 
 from kfp_rlhf.trainer.config import INSTRUCTIONS, PROMPTS, Metrics
 from kfp_rlhf.trainer.config.stages.ppo import PpoSettings
-from kfp_rlhf.trainer.data import Example, Prompt, PromptRow, Record, count_cut
+from kfp_rlhf.trainer.data import Example, Prompt, PromptRow, Record
 from kfp_rlhf.trainer.data.dataset import Dataset
+from kfp_rlhf.trainer.data.lengths import choose_max_length, choose_max_new_tokens, spread
 from kfp_rlhf.trainer.data.render import Renderer
-from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.log import log, quiet
 from kfp_rlhf.trainer.loop import Training, TrainStep, planned_tokens, train
-from kfp_rlhf.trainer.models.language import LanguageModel
+from kfp_rlhf.trainer.models.pretrained import Pretrained
 from kfp_rlhf.trainer.rl.experience import make_experience
 from kfp_rlhf.trainer.rl.harm_check import HarmCheck, offers_a_choice
 from kfp_rlhf.trainer.rl.kl import KlController
 from kfp_rlhf.trainer.rl.placement import place_roles
 from kfp_rlhf.trainer.rl.ppo_losses import policy_loss, pretraining_loss, value_loss
 from kfp_rlhf.trainer.rl.ppo_models import PpoModels
-from kfp_rlhf.trainer.rl.roles import Objective, Roles
+from kfp_rlhf.trainer.rl.roles import Objective, Roles, export_unchanged
 from kfp_rlhf.trainer.runtime.job import Job
 
 _SAMPLING, _SHUFFLING = 1, 2  # Set a step's two random streams apart.
@@ -71,14 +72,14 @@ def iterate(
 
 
 def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
+    job = with_lengths(job)
     settings, models = job.settings, PpoModels.open(job)
     prompts, pretraining = read_data(job, models.policy.renderer)
-    cut = count_cut(prompt for block in prompts.blocks(1024) for prompt in block)
     kl = KlController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
 
     # A token is written and scored once, which is about one pass of learning, and then learned from in each epoch.
     passes = 1 + settings.ppo_epochs
-    tokens = passes * planned_tokens(settings, prompts, settings.rollout_size, settings.max_new_tokens)
+    tokens = passes * planned_tokens(settings, prompts, settings.rollout_size, settings.reply_tokens)
 
     with place_roles(job, models.role_specs(settings)) as roles:
         roles.wait(roles.actor.fuse_if_worthwhile(tokens), roles.critic.fuse_if_worthwhile(tokens))
@@ -90,10 +91,10 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         skipped = sum(step.get("skipped", 0) for step in steps)
         unchanged = _NO_CHOICE if skipped == len(steps) else _HARMED if check.finds_harm(kl.coef) else None
         if not unchanged:
-            roles.actor.export(folder / "model")
+            roles.actor.export(folder)
     if unchanged and roles.world.is_leader:
         log.info(f"The model is left as it was. {unchanged}")
-        LanguageModel.load(models.policy).export(models.policy, folder / "model")
+        export_unchanged(models.policy, settings, folder)
     return {
         "reward_before": steps[0]["reward"],
         **{name: steps[0 if unchanged else -1][name] for name in ("reward", "kl", "stop_rate", "response_length")},
@@ -101,8 +102,22 @@ def ppo(job: Job[PpoSettings], folder: Path) -> Metrics:
         "skipped_steps": skipped,
         "unchanged_because": unchanged,
         "critic_from": models.critic.uri,
-        "rows": {"train": prompts.counts() | {"cut": cut}},
+        "rows": {"train": prompts.counts()},
+        "max_length": models.policy.renderer.max_length,
+        "max_new_tokens": settings.reply_tokens,
     }
+
+
+def with_lengths(job: Job[PpoSettings]) -> Job[PpoSettings]:
+    """The job with both of its lengths set, for every role and worker."""
+    if (settings := job.settings).max_length and settings.max_new_tokens:
+        return job
+    with quiet():
+        renderer = Pretrained.rendering(job.models["model"], settings).renderer
+    good = (record for kind in filter(job.data.has, settings.measured_kinds()) for record in spread(job.data, kind))
+    new = settings.max_new_tokens or choose_max_new_tokens(renderer, good)
+    length = settings.max_length or choose_max_length(renderer, spread(job.data, PROMPTS), added=new)
+    return replace(job, settings=settings.model_copy(update={"max_length": length, "max_new_tokens": new}))
 
 
 def read_data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt], Dataset[Example] | None]:
@@ -110,13 +125,14 @@ def read_data(job: Job[PpoSettings], renderer: Renderer) -> tuple[Dataset[Prompt
 
     def render(record: Record) -> Prompt:
         messages, columns = PromptRow.of(record)
-        return replace(renderer.prompt(messages, job.settings.max_new_tokens), columns=columns)
+        return replace(renderer.prompt(messages, job.settings.reply_tokens), columns=columns)
 
-    prompts = Dataset("training prompts", job.data.records(PROMPTS, "train"), render).require_rows()
+    records, total = job.data.records(PROMPTS, "train"), job.data.count(PROMPTS, "train")
+    prompts = Dataset("training prompts", records, render, total).require_rows()
     if not job.settings.ptx_coef:
         return prompts, None
-    records = job.data.records(INSTRUCTIONS, "train")
+    records, total = job.data.records(INSTRUCTIONS, "train"), job.data.count(INSTRUCTIONS, "train")
     conversations = Dataset(
-        "conversations for ptx_coef", records, lambda row: renderer.example(row["messages"], "last")
+        "conversations for ptx_coef", records, lambda row: renderer.example(row["messages"], "last"), total
     )
     return prompts, conversations.require_rows()

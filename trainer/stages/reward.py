@@ -27,11 +27,13 @@ _CALIBRATION_PAIRS = 256
 
 
 def reward(job: Job[RewardSettings], folder: Path) -> Metrics:
-    pretrained = require_scorable(open_model(job))
+    pretrained = open_model(job)
+    require_scorable(pretrained.config, pretrained.uri)
     fitted = fit(job, BradleyTerry(pretrained, job.settings), folder)
     pairs = fitted.data.sample(_CALIBRATION_PAIRS, job.settings.seed)
     calibration = calibrate(fitted.model, pairs, fitted.learner.strategy)
     fitted.learner.export(functools.partial(fitted.model.export, pretrained, calibration, folder / "model"))
+    fitted.learner.export_adapter(pretrained, folder)
     return fitted.metrics | {"calibration": calibration._asdict()}
 
 
@@ -40,6 +42,10 @@ class BradleyTerry:
     pretrained: Pretrained
     settings: RewardSettings
     measure = staticmethod(heldout_accuracy)
+
+    @property
+    def max_length(self) -> int:
+        return self.pretrained.renderer.max_length
 
     def render(self, record: Record) -> Comparison:
         return render_pair(self.pretrained.renderer, record)
@@ -60,9 +66,9 @@ class BradleyTerry:
 
 
 def render_pair(renderer: Renderer, record: Record) -> Comparison:
-    pair = renderer.comparison(record["prompt"], [record[side][0]["content"] for side in ("chosen", "rejected")])
+    pair = renderer.comparison(record["prompt"], [record[side][0] for side in ("chosen", "rejected")])
     if pair.replies[0] == pair.replies[1]:
-        raise Unusable("identical_after_truncation")
+        raise Unusable("identical_after_truncation" if pair.cut_reply else "identical_answers")
     return replace(pair, question=split_key(record["prompt"] + record["chosen"], record["rejected"]))
 
 

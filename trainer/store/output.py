@@ -3,8 +3,10 @@
 import contextlib
 import re
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +25,18 @@ CHECKPOINTS = "checkpoints"
 SUPERSEDED = "superseded"
 HELDOUT_SOURCES = "heldout_sources.json"
 TRAINED_PROMPTS = "trained_prompts.parquet"
+VERDICTS = "verdicts.json"
+_CLAIM_SECONDS = 60
 _DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
 _OURS = re.compile(
-    r"((started|chosen|manifest|metrics)\.json|(steps|samples|dropped)\.jsonl"
+    r"((started|chosen|manifest|metrics|verdicts)\.json|(steps|samples|suites|dropped)\.jsonl"
     rf"|{re.escape(HELDOUT_SOURCES)}|{re.escape(TRAINED_PROMPTS)}"
     rf"|({'|'.join(KINDS)})/(train|heldout)\.parquet"
     rf"|{CHECKPOINTS}/step-\d+/((manifest|state)\.json|steps\.jsonl|\w+/rank-\d+\.safetensors))({_DRAFT})?"
     rf"|tensorboard/events\.out\.tfevents\..+|{publishing.STAGED}/[0-9a-f]{{16}}/.+|{re.escape(LOCK)}"
 )
-_SUPERSEDED = re.compile(rf"{SUPERSEDED}/[0-9a-f]{{16}}/((manifest|metrics)\.json|samples\.jsonl)({_DRAFT})?")
+_SUPERSEDED = re.compile(rf"{SUPERSEDED}/[0-9a-f]{{16}}/((manifest|metrics)\.json|(samples|suites)\.jsonl)({_DRAFT})?")
 
 
 def is_ours(name: str, manifest: Manifest) -> bool:
@@ -91,7 +95,8 @@ class Output:
         """Mark the output as started, which proves it writable. Bad input that is found early leaves nothing."""
         if (left := Manifest.read(self.location, STARTED)) and left.files and not publishing.decided(self.location):
             self.location.delete(list(left.files))
-        self.location.write(STARTED, self.manifest.encode())
+        begun = left.begun if left and left.fingerprint == self.manifest.fingerprint else None
+        self.location.write(STARTED, self.manifest.model_copy(update={"begun": begun or datetime.now()}).encode())
         try:
             yield
         except Stopped:
@@ -104,6 +109,17 @@ class Output:
                 if isinstance(error, InputError) and self.location.names() in ([], [STARTED]) and self._is_open():
                     self.location.delete([STARTED])
             raise
+
+    def begun_at(self) -> datetime:
+        """When this work was first begun, which is the same for all its attempts and ranks. It waits for the claim."""
+        for _ in range(_CLAIM_SECONDS):
+            started = Manifest.read(self.location, STARTED)
+            if started and started.begun and started.fingerprint == self.manifest.fingerprint:
+                return started.begun
+            if not self._is_open():
+                break
+            time.sleep(1)
+        return datetime.now()
 
     def show(self, name: str, content: bytes) -> None:
         """Update a file while the stage runs. The finished file is never overwritten, provided that it differs."""
