@@ -74,10 +74,9 @@ def _currency_test(job: Job[StageSettings]) -> Callable[[Artifact], bool]:
 
 def _gives_same_faults(rows: list[CaseRow], suite: CaseSuite) -> bool:
     return [(row["case"], row["prompt"]) for row in rows] == suite.cases and all(
-        suite.faults(index, list(map(Answer.of, row[side].get("messages") or row[side]["replies"])))
-        == row[side]["faults"]
+        suite.faults(index, list(map(Answer.of, side.get("messages") or side["replies"]))) == side["faults"]
         for index, row in enumerate(rows)
-        for side in (CANDIDATE, BASELINE)
+        for side in (row[CANDIDATE], row[BASELINE])
     )
 
 
