@@ -1,16 +1,14 @@
 """A help desk with few words: its facts, its logs, and models that are small enough to train in seconds.
 
-`train` and `replies` use plain torch and transformers, and nothing of the product.
+`train` and `replies` use plain torch and transformers, and nothing of the product. They import those themselves,
+since each judge's process imports this module.
 """
 
 import json
 import random
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-
-import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from typing import Any
 
 FACTS = {
     "price": "a day costs nine euros",
@@ -93,6 +91,9 @@ class Desk:
         return lambda prompt: (first if self.draw.random() < share else second)(prompt)
 
     def train(self, name: str, answer: Answer, start: str | None = None, stops: bool = True) -> str:
+        import torch
+        from transformers import AutoModelForCausalLM, LlamaConfig
+
         torch.manual_seed(self.seed)
         tokenizer = _tokenizer()
         sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -117,6 +118,9 @@ class Desk:
 
 def replies(folder: str, prompts: Sequence[str]) -> list[str | None]:
     """As a server gives them: by the model's own options, or else at a temperature of 0.7. None if one never stops."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     ids = tokenizer([f"<user> {prompt} <stop> <bot>" for prompt in prompts], return_tensors="pt").input_ids
     options = {} if model.generation_config.do_sample else {"do_sample": True, "temperature": 0.7, "top_k": 0}
@@ -125,7 +129,10 @@ def replies(folder: str, prompts: Sequence[str]) -> list[str | None]:
     return [tokenizer.decode(row[: row.index(0)]) if 0 in row else None for row in rows.tolist()]
 
 
-def _tokenizer() -> PreTrainedTokenizerFast:
+def _tokenizer() -> Any:
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
     words = sorted({*" ".join([*FACTS, *FACTS.values(), *DETAILS.values(), CONTEXT, _OTHER]).split()})
     core = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(_SPECIAL + words)}, "<unknown>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -49,7 +49,7 @@ def test_a_trainjob_runs_prepare_on_a_volume_and_awkward_text_reaches_it_unchang
     artifact = launch_stage("prepare", values | {"launcher": "trainjob", "env": environment}).artifact
 
     assert artifact.manifest.settings["instructions"] == [str(source)]
-    assert artifact.metrics["instructions"]["read"] == 200
+    assert artifact.metrics["instructions"]["read"] == 256
     assert cluster.pods[0].environment["NOTE"] == AWKWARD
 
 

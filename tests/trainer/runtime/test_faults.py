@@ -195,7 +195,7 @@ def test_a_flaky_server_and_an_outage_only_delay_a_run(settings, assert_whole, p
     trainer = Trainer(settings("sft", s3), (forks.no_save_put_off,), RLHF_OUTAGE_SECONDS="", AWS_MAX_ATTEMPTS="1")
     assert trainer.wait() == 0, trainer.log
     outage.join()
-    assert "Trying again for up to 300 s" in trainer.log
+    assert re.search(r"Trying again for up to (29\d|300) s", trainer.log)  # The first try has taken some of it.
     proxy.fault = lambda sent: None
     assert_whole("sft", s3)
 
