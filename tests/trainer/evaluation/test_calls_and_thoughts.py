@@ -35,7 +35,7 @@ def test_a_rival_that_had_no_room_to_answer_is_not_beaten():
 def test_text_that_looks_like_a_call_is_scored_apart_and_refuses_whatever_the_judge_says():
     call = calling("sun", on="mat")
     replies = stored_answer("baseline", call) | stored_answer("reference", call) | {"candidate": str(call)}
-    options = {"reference": fact, "more": lambda n: {} if n % 10 else replies}
+    options = {"reference": polite, "more": lambda n: {} if n % 10 else replies}
     assert failed(gate(samples(**options))) == ["The rise in missing or needless tool calls"]
     [first, *_] = samples(judge=lambda _, reply: len(reply.tool_calls), **options)
     assert (first["candidate_score"], first["baseline_score"]) == (0, 1)
