@@ -26,7 +26,8 @@ prepare: {{heldout_fraction: 0.2}}
 sft: {{lr: 5e-3, max_steps: 80, precision: fp32}}
 reward: {{lr: 1e-3, max_steps: 25, precision: fp32}}
 ppo: {{lr: 1e-3, max_steps: 8, rollout_size: 32, max_new_tokens: 8, temperature: 1, precision: fp32}}
-evaluate: {{max_new_tokens: 8, precision: fp32, max_sameness_rise: null}}  # One reply is right for every prompt.
+# One word is right for every prompt, so no reply belongs to its own.
+evaluate: {{max_new_tokens: 8, precision: fp32, max_sameness_rise: null, max_overlap_drop: null}}
 notify: {{webhook: "{webhook}"}}
 """
 
@@ -144,7 +145,7 @@ def test_a_month_of_retraining(s3, rlhf, webhook, tmp_path):
     inbox.delete(["votes/1.jsonl", "votes/3.jsonl"])
     arrives("votes/4.jsonl", votes(5000, 900, best="Y"))
     fourth, trained = monday()
-    assert (fourth["outcome"], trained) == ("promoted", ["prepare", "reward", "ppo", "evaluate"])
+    assert (fourth["outcome"], trained) == ("promoted", ["prepare", "reward", "ppo", "evaluate"]), fourth["reasons"]
     assert fourth["stages"]["sft"] == {"uri": first["stages"]["sft"]["uri"], "reused": True}
     assert (usual_reply(fourth, "baseline"), usual_reply(fourth, "candidate")) == ("M", "Y")
     assert (production()["version"], production()["model"]) == (2, fourth["model"])
