@@ -1,5 +1,5 @@
 # A base model becomes the help desk of an invented bicycle hire, on two cores.
-# The desk's logs hold brush-offs as well as answers. SFT learns both, and PPO learns which ones are preferred.
+# The desk's logs hold brush-offs as well as answers. SFT learns both, and the preferences tell them apart.
 name: quickstart
 model: HuggingFaceTB/SmolLM2-135M
 
