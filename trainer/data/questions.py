@@ -31,6 +31,7 @@ _CLOSING = re.compile(
 _ABOUT = r"(?:\b(?:re|regarding|about|for|on|with):? )?(?:\b(?:my|our|the) )?(?:\bsupport )?"
 _NUMBER = r"\.?(?: (?:number|no|nr|id)\b\.?)?(?: is)?[ :#-]{0,3}(?:[a-z]{1,5}-?)?"
 _TICKET = re.compile(
+    r"(?:\b|(?=[(\[#]))"  # It starts nowhere else, and saying so first saves most of the search.
     rf"[(\[]?{_ABOUT}(?:\b(?:ticket|case|ref|reference|incident|id){_NUMBER}\d(?:[ -]?\d)*[a-z]?\b"
     rf"|\b(?:order|invoice|account|booking|request|issue|customer){_NUMBER}\d{{3}}[\d-]*\b"
     r"|#\d+\b|\b[a-z]{2,5}-\d{3}[\d-]*\b|(?<=^\[)\d{3,}(?=\])|^\d{3,}(?=: ))[)\]]?:?",
