@@ -32,7 +32,7 @@ from kfp_rlhf.trainer.store.location import locate
 
 GROWTH = 10  # Of the input. Neither the time nor the memory may grow more.
 LEAST_RATE = 10_000  # Rows a second, without the start, in these cases:
-RATED = ("messages.jsonl", "pairs.csv", "transcripts.jsonl.gz")
+RATED = ("messages.jsonl", "log.jsonl", "pairs.csv", "transcripts.jsonl.gz")
 OPEN_FILES = 1024
 MOST_MEMORY = 10**9  # Bytes.
 

@@ -67,7 +67,7 @@ def prompts_and_good_replies(record: Record) -> list[tuple[Conversation, Message
     if is_only_text(turns):
         return [(turns[:-1], turns[-1])]
     calls = [index for index, turn in enumerate(turns[:-1]) if "tool_calls" in turn and is_learned(turn)]
-    turns = [{key: value for key, value in turn.items() if key != "weight"} for turn in turns]
+    turns = [{key: turn[key] for key in turn if key != "weight"} if "weight" in turn else turn for turn in turns]
     return [(turns[:index], turns[index]) for index in (*calls, -1)]
 
 

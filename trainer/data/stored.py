@@ -11,6 +11,7 @@ from kfp_rlhf.trainer.data.records import Record
 
 TOOLS = "tools"
 
+_as_json = json.JSONEncoder(ensure_ascii=False).encode
 _TEXT = [("role", pa.string()), ("content", pa.string())]
 _FUNCTION = pa.struct([("name", pa.string()), ("arguments", pa.string())])
 _CALL = pa.struct([("id", pa.string()), ("type", pa.string()), ("function", _FUNCTION)])
@@ -32,12 +33,12 @@ def schema_of(kind: Kind, only_text: bool) -> pa.Schema:
 def to_row(record: Record, columns: Sequence[str]) -> dict[str, Any]:
     """Arguments are JSON text, as in OpenAI's format, and the tools are a column."""
     row = record | {
-        column: [_with_arguments(turn, lambda given: json.dumps(given, ensure_ascii=False)) for turn in record[column]]
+        column: [_with_arguments(turn, _as_json) if "tool_calls" in turn else turn for turn in record[column]]
         for column in columns
     }
     first = record[columns[0]]
     if first and TOOLS in first[0]:
-        row[TOOLS] = json.dumps(first[0][TOOLS], ensure_ascii=False)
+        row[TOOLS] = _as_json(first[0][TOOLS])
     return row
 
 

@@ -284,3 +284,20 @@ def test_a_zero_is_not_read_by_the_scale_of_another_source(prepared, tmp_path, r
     with pytest.raises(InputError, match=r"a.jsonl, line 1: 'rating' is 0.* `--liked-from 1`"):
         prepared(instructions=sources)
     assert prepared(instructions=sources, liked_from=1).targets() == ["r1"]
+
+
+PAIR = {"prompt": "Park?", "chosen": "Behind the shop.", "rejected": "No."}
+
+
+@pytest.mark.parametrize("kind", ["instructions", "preferences", "feedback"])
+@pytest.mark.parametrize("mark", [{"thumbs_down": True}, {"disliked": 2}, {"rating": -1}, {"feedback": "down"}])
+def test_a_dislike_on_a_pair_is_refused_since_it_may_be_of_the_chosen_reply(prepared, tmp_path, kind, mark):
+    [name] = mark
+    with pytest.raises(InputError, match=f"'{name}' is a dislike, and does not say of which.*ignore={name}"):
+        prepared(**{kind: saving.source(tmp_path / "pairs.jsonl", [PAIR | mark]).uri})
+
+
+@pytest.mark.parametrize("mark", [{"thumbs_down": False}, {"rating": 4}, {"feedback": "The first is more exact."}])
+def test_a_pair_is_read_beside_a_column_that_dislikes_nothing(prepared, tmp_path, mark):
+    found = prepared(preferences=saving.source(tmp_path / "pairs.jsonl", [PAIR | mark]).uri)
+    assert found.pairs() == [("Behind the shop.", "No.")]

@@ -29,7 +29,7 @@ _USUAL = {
     PREFERENCES: (("prompt", "chosen", "rejected"), ("chosen", "rejected")),
 }
 _NEEDING_CARE = frozenset(
-    (*columns.TOOLS, *columns.UNCLEAR_WITH_PROMPT, *columns.UNCLEAR_WITH_REPLY, *columns.WEIGHTS, columns.MASKED)
+    (*columns.TOOLS, *columns.UNCLEAR_WITH_PROMPT, *columns.UNCLEAR_WITH_REPLY, *columns.MARKS)
 )
 
 

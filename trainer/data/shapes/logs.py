@@ -14,6 +14,7 @@ from kfp_rlhf.trainer.data.shapes.turn_order import in_order, is_in_order
 from kfp_rlhf.trainer.data.shapes.turns import answered
 from kfp_rlhf.trainer.data.shapes.values import is_filled, is_part, number, shown
 
+_RATINGS = frozenset((*columns.VOTES, *columns.SCORES))
 _SWITCHES = {"true": 1, "false": 0}
 
 
@@ -110,7 +111,7 @@ class LogReader:
 
     def _instructions(self, log: Log) -> list[Reading]:
         """Each reply is learned once. An edit ends an instruction, since later turns answer the reply as it was."""
-        turns, marks = log.turns, _with_disliked_calls(log) if log.marks else log.marks
+        turns, marks = log.turns, _with_disliked_calls(log)
         found, learned, left_out = [], list[int](), ["opening_reply"] * len(log.opening)
         last = -1
         for index, turn in enumerate(turns):
@@ -136,6 +137,8 @@ class LogReader:
         return [found[0]._replace(left_out=left_out), *found[1:]]
 
     def _marks(self, reply: Message, keys: Fields) -> Marks:
+        if _RATINGS.issuperset(keys):  # Nearly all.
+            return Marks(self.ratings.liked(keys))
         weights = [_weight(key, keys[key]) for key in columns.WEIGHTS if key in keys]
         is_masked = 0 in weights or (columns.MASKED in keys and _weight(columns.MASKED, keys[columns.MASKED]) == 1)
         edit = self._reply(keys[columns.EDITED]) if columns.EDITED in keys else None
@@ -170,6 +173,8 @@ def _pairs(turns: Conversation, index: int, marks: Marks) -> list[Reading]:
 
 def _with_disliked_calls(log: Log) -> dict[int, Marks]:
     """A user sees one reply, however many calls led to it. So a dislike covers those that have no rating."""
+    if all(index and log.turns[index - 1]["role"] == "user" for index in log.marks):
+        return log.marks
     marks, is_disliked = dict(log.marks), False
     for index in reversed(range(len(log.turns))):
         own, role = marks.get(index, _UNMARKED), log.turns[index]["role"]

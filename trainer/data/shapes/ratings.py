@@ -32,6 +32,13 @@ def is_vote(value: object) -> bool:
     return isinstance(value, dict) or _word(value) in _WORDS
 
 
+def is_plain_dislike(key: str, value: object) -> bool:
+    """Whether a column dislikes something, on any scale."""
+    if key in columns.DOWNVOTES:
+        return _WORDS.get(_word(value)) or (number(value) or 0) > 0
+    return key in (*columns.VOTES, columns.RATING) and (_WORDS.get(_word(value)) is False or number(value) == -1)
+
+
 class Ratings:
     """The ratings of one setting's rows. It remembers enough of each key's numbers to tell its scale."""
 
@@ -45,6 +52,8 @@ class Ratings:
 
     def liked(self, marks: Fields) -> bool | None:
         """Of a row's or a message's filled keys. One dislike outweighs the others."""
+        if len(marks) == 1 and (key := next(iter(marks))) in columns.VOTES:  # Nearly all.
+            return self._liked(key, marks[key])
         keys = [key for key in marks if key in columns.VOTES or key == columns.RATING]
         if not marks.keys().isdisjoint(columns.DOWNVOTES):  # Beside it, an upvote that is false says nothing.
             keys = [key for key in keys if key not in columns.UPVOTES or self._liked(key, marks[key])]
@@ -123,6 +132,8 @@ class Ratings:
 
 
 def _word(value: object) -> str:
+    if type(value) is str and value in _WORDS:
+        return value
     return _NO_PART_OF_A_WORD.sub("", column_name(str(value))) if isinstance(value, str | bool) else ""
 
 

@@ -7,9 +7,10 @@ from kfp_rlhf.trainer.config import FEEDBACK, INSTRUCTIONS, PREFERENCES, PROMPTS
 from kfp_rlhf.trainer.data import limits
 from kfp_rlhf.trainer.data.records import Conversation, Fields, Message, Record, Unusable
 from kfp_rlhf.trainer.data.shapes.dialects import Dialect
+from kfp_rlhf.trainer.data.shapes.ratings import is_plain_dislike
 from kfp_rlhf.trainer.data.shapes.replies import Form, labelled
 from kfp_rlhf.trainer.data.shapes.turns import PromptTurns, answered, conflict, read_prompt_turns
-from kfp_rlhf.trainer.data.shapes.values import Unclear, is_filled, number
+from kfp_rlhf.trainer.data.shapes.values import TRANSFORM, Unclear, is_filled, number
 
 # For each turn, those that it may come after. A `call` is an assistant's turn with tool calls.
 _FOLLOWS = {
@@ -108,6 +109,11 @@ def _refuse_unclear_columns(dialect: Dialect, row: Fields, kind: str) -> None:
             raise Unclear(
                 f"the column '{name}' may change what the row means, and the shape {dialect.name} has no place for it. "
                 f"Merge it into the other columns, or leave it out with {as_flags(f'ignore={name}')}."
+            )
+        if dialect.is_pair and kind != PROMPTS and is_plain_dislike(name, row[name]):
+            raise Unclear(
+                f"'{name}' is a dislike, and does not say of which of the row's replies. If it is not of the better "
+                f"one, leave it out with {as_flags(f'ignore={name}')}. Otherwise {TRANSFORM}"
             )
 
 

@@ -1,6 +1,7 @@
 """Brings the turns of a conversation as it happened into the order that chat templates take."""
 
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 from kfp_rlhf.trainer.config import ReadOptions, columns
@@ -31,29 +32,42 @@ def is_in_order(conversation: Conversation) -> bool:
 
 def in_order(conversation: Conversation, options: ReadOptions) -> Ordered:
     """Joins one speaker's messages in a row, and leaves out what the assistant says before the user has spoken."""
-    first = next((index for index, turn in enumerate(conversation) if turn["role"] == "user"), 0)
-    opening = [turn for turn in conversation[:first] if turn["role"] == "assistant"]
-    kept = [
-        turn for index, turn in enumerate(conversation) if index >= first or turn["role"] == "system" or not opening
-    ]
+    roles = [turn["role"] for turn in conversation]
+    before = conversation[: roles.index("user")] if "user" in roles else []
+    opening, kept = [turn for turn in before if turn["role"] == "assistant"], conversation
+    if opening:
+        kept = [turn for turn in before if turn["role"] == "system"] + conversation[len(before) :]
+    marks: dict[int, Fields] = {}
     unread: dict[str, None] = {}
-    ordered = Ordered([], {}, opening, [], {})
-    for role, group in itertools.groupby(kept, lambda turn: turn["role"]):
-        run, marks = list(group), []
-        for turn in run:
-            others = options.apply_to_message(getattr(turn, "others", {}))
-            marks.append({key: others[key] for key in others if key in columns.MARKS} if role == "assistant" else {})
-            unread |= dict.fromkeys(key for key in others if key not in marks[-1])
+    for index, turn in enumerate(kept):
+        if type(turn) is Logged:
+            for key, value in options.apply_to_message(turn.others).items():
+                if key in columns.MARKS and turn["role"] == "assistant":
+                    marks.setdefault(index, {})[key] = value
+                else:
+                    unread[key] = None
+    # A copy of a `Logged` is a plain dictionary.
+    ordered = Ordered([turn.copy() for turn in kept], marks, opening, list(unread), {})
+    if opening or any(map(operator.eq, roles, roles[1:])):
+        ordered = _with_runs_joined(ordered)
+    if kept and "tools" in conversation[0]:
+        ordered.turns[0]["tools"] = conversation[0]["tools"]
+    return ordered
+
+
+def _with_runs_joined(apart: Ordered) -> Ordered:
+    ordered = Ordered([], {}, apart.opening, apart.unread, {})
+    for _, group in itertools.groupby(range(len(apart.turns)), lambda index: apart.turns[index]["role"]):
+        indices = list(group)
+        run, marks = [apart.turns[index] for index in indices], [apart.marks.get(index, {}) for index in indices]
         if len(run) > 1 and _is_one_turn(run, marks):
-            ordered.parts[len(ordered.turns)] = [turn.copy() for turn in run]
+            ordered.parts[len(ordered.turns)] = run
             run, marks = [_joined(run)], [next(filter(None, marks), {})]
         for turn, own in zip(run, marks, strict=True):
             if own:
                 ordered.marks[len(ordered.turns)] = own
-            ordered.turns.append(turn.copy())  # Of a `Logged`, that is a plain dictionary.
-    if kept and "tools" in conversation[0]:
-        ordered.turns[0]["tools"] = conversation[0]["tools"]
-    return ordered._replace(unread=list(unread))
+            ordered.turns.append(turn)
+    return ordered
 
 
 def _is_one_turn(run: Conversation, marks: list[Fields]) -> bool:

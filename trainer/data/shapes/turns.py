@@ -42,6 +42,7 @@ _STORED_MESSAGES = re.compile(
 class Logged(dict[str, Any]):
     """A turn whose message had other keys. They play no part when turns are compared, and `logs.py` takes them off."""
 
+    __slots__ = ("others",)
     others: Fields
 
 
@@ -179,8 +180,13 @@ def messages(value: object) -> Conversation:
     for item in items:
         if not isinstance(item, dict):
             raise Unusable("malformed_messages")
-        if len(item) == 2 and type(content := item.get("content")) is str and item.get("role") in _USUAL:  # Nearly all.
+        is_usual = type(content := item.get("content")) is str and item.get("role") in _USUAL  # Nearly all.
+        if is_usual and len(item) == 2:
             turns.append({"role": item["role"], "content": text(content)})
+        elif is_usual and (others := _only_others(item)) is not None:
+            logged: Any = Logged(role=item["role"], content=text(content))
+            logged.others = others
+            turns.append(logged)
         else:
             _add_message(item, turns)
             limits.check_turns(len(turns))
@@ -233,6 +239,19 @@ def _turns(value: object, role: str) -> Conversation:
     if not _is_messages(value):
         return [turn(role, value)]
     return messages([value] if isinstance(value, dict) else value)
+
+
+def _only_others(item: dict[Any, Any]) -> Fields | None:
+    """The filled keys of a message beside `role` and `content`, or None if one needs more care."""
+    names, others = set(_READ), {}
+    for key, value in item.items():
+        if key != "role" and key != "content":
+            if (name := column_name(str(key))) in names:
+                return None
+            names.add(name)
+            if is_filled(value):
+                others[name] = value
+    return others
 
 
 def _add_message(item: dict[Any, Any], turns: Conversation) -> None:
