@@ -18,7 +18,7 @@ from kfp_rlhf.trainer.errors import InputError
 
 T = TypeVar("T")
 
-_BATCH, _BATCH_SECONDS = 256, 0.01
+_TRANSFORMED_AT_ONCE, _READ_AHEAD, _BATCH_SECONDS = 256, 32, 0.01
 
 
 class LeftOut(dict[str, object]):
@@ -59,24 +59,24 @@ class PlainRows:
                     yield budget, f"{place}, item {number}", wrapping + note, inner
 
 
-def in_batches(items: Iterator[T]) -> Iterator[list[T]]:
+def in_batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
     """Items that are slow to make are large, so a batch also ends after a short time."""
     batch, end = [], time.monotonic() + _BATCH_SECONDS
     for item in items:
         batch.append(item)
-        if len(batch) == _BATCH or time.monotonic() > end:
+        if len(batch) == size or time.monotonic() > end:
             yield batch
             batch, end = [], time.monotonic() + _BATCH_SECONDS
     yield batch
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Working on a batch at a time is faster, since the processor's caches then hold one step's code."""
-    return itertools.chain.from_iterable(in_batches(items))
+    """Working on a batch at a time is faster, since the processor's caches then hold one step's code and rows."""
+    return itertools.chain.from_iterable(in_batches(items, _READ_AHEAD))
 
 
 def _transformed(rows: Iterator[RawRow], transform: Transform, budget: limits.Budget) -> Iterator[RawRow]:
-    for batch in in_batches(rows):
+    for batch in in_batches(rows, _TRANSFORMED_AT_ONCE):
         results = iter(transform([(row.place, row.fields) for row in batch if not isinstance(row.fields, Broken)]))
         for row in batch:
             if isinstance(row.fields, Broken):

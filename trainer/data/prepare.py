@@ -175,8 +175,8 @@ class _Prepared(contextlib.AbstractContextManager["_Prepared"]):
             return self.drop(kind, row, str(row.dropped))
         if not (copies := self._write(kind, row.record, row, split, weight)):
             return self.drop(kind, row, "duplicate" if copies is None else "sampled_out")
-        if row.left_out:
-            self.writers[kind].left_out.update(row.left_out)
+        for reason in row.left_out:
+            self.writers[kind].left_out[reason] += 1
         if self.derive_prompts and kind != PROMPTS:
             for prompt, _ in prompts_and_good_replies(row.record):
                 if prompt and not self._write(PROMPTS, {"prompt": prompt}, row, split, copies):

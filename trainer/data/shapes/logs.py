@@ -27,7 +27,8 @@ class Marks(NamedTuple):
     earlier: Sequence[Message] = ()  # The replies that were regenerated into it.
 
 
-_UNMARKED = Marks()
+_ONLY_RATED = {liked: Marks(liked) for liked in (True, False, None)}
+_UNMARKED = _ONLY_RATED[None]
 
 
 class Log(NamedTuple):
@@ -76,8 +77,7 @@ class LogReader:
             return Log(conversation, {})
         turns, keys, opening, unread, parts = in_order(conversation, self.options)
         turns, parts = self.redact((turns, parts)) if self.redact else (turns, parts)
-        log = Log(turns, {}, opening, unread, parts)
-        log.marks.update((index, self._marks(log.turns[index], keys[index])) for index in keys)
+        log = Log(turns, {index: self._marks(turns[index], keys[index]) for index in keys}, opening, unread, parts)
         for last in log.replies()[-1:] if of_row else ():
             own, row = log.marks.get(last, _UNMARKED), self._marks(log.turns[last], of_row)
             liked = own.liked if row.liked is None else row.liked and own.liked is not False
@@ -118,7 +118,7 @@ class LogReader:
             if turn["role"] == "assistant":
                 own, last = marks.get(index, _UNMARKED), index
                 if own.edit:
-                    found.append(Reading(_learning([*turns[:index], own.edit], [*learned, index])))
+                    found.append(_learning([*turns[:index], own.edit], [*learned, index]))
                     learned = []
                     left_out.append("edited_reply")
                 elif own.is_masked:
@@ -130,15 +130,15 @@ class LogReader:
         if learned and not left_out and last == len(turns) - 1:
             return [Reading(turns)]
         if learned:
-            found.append(Reading(_learning(turns, learned)))
+            found.append(_learning(turns, learned))
         if not found:
             return [Reading(turns, dropped="unwanted_reply" if last >= 0 else "empty_reply")]
         left_out += ["closing_turn"] * (len(turns) - 1 - last)
-        return [found[0]._replace(left_out=left_out), *found[1:]]
+        return [Reading(found[0], left_out=left_out), *map(Reading, found[1:])]
 
     def _marks(self, reply: Message, keys: Fields) -> Marks:
         if _RATINGS.issuperset(keys):  # Nearly all.
-            return Marks(self.ratings.liked(keys))
+            return _ONLY_RATED[self.ratings.liked(keys)]
         weights = [_weight(key, keys[key]) for key in columns.WEIGHTS if key in keys]
         is_masked = 0 in weights or (columns.MASKED in keys and _weight(columns.MASKED, keys[columns.MASKED]) == 1)
         edit = self._reply(keys[columns.EDITED]) if columns.EDITED in keys else None
