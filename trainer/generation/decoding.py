@@ -5,6 +5,7 @@ import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from transformers import GenerationMixin
 
 from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack, spread, to_device
-from kfp_rlhf.trainer.generation.kv_cache import KvCache
+from kfp_rlhf.trainer.generation.kv_cache import KvCache, copy_rows
+from kfp_rlhf.trainer.generation.shared_kv_cache import SharedKvCache, are_in_groups
 from kfp_rlhf.trainer.generation.step_runners import CpuStep, CudaGraphStep
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.parallel.strategy import Decoding
@@ -21,11 +23,24 @@ from kfp_rlhf.trainer.parallel.strategy import Decoding
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # The releases of transformers differ.
 
 
-class Decoder(ABC):
-    """Up to `size` sequences of up to `capacity` tokens. The B that are being written are its first rows."""
+class Work(NamedTuple):
+    """All that a decoder will be given."""
 
-    def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
-        self.model, self.run, self.size, self.capacity = model, decoding.run, size, capacity
+    prompts: Sequence[list[int]]
+    new_tokens: int
+    size: int  # The most rows at once.
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens in a row."""
+        return self.new_tokens + max(map(len, self.prompts), default=0)
+
+
+class Decoder(ABC):
+    """The B sequences that are being written are its first rows."""
+
+    def __init__(self, model: LanguageModel, decoding: Decoding, work: Work) -> None:
+        self.model, self.run, self.size, self.capacity = model, decoding.run, work.size, work.capacity
         self.micro_batch_tokens = decoding.micro_batch_tokens
         self.prompts: list[list[int]] = []  # Each row's.
 
@@ -53,17 +68,19 @@ class PackedDecoder(Decoder):
     computes only the rows and columns that are in use.
     """
 
-    def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
-        super().__init__(model, decoding, size, capacity)
+    def __init__(self, model: LanguageModel, decoding: Decoding, work: Work) -> None:
+        super().__init__(model, decoding, work)
         self.fixed_shapes = _has_fixed_shapes(model.device) and not model.drops_tokens
         self.runner: Callable[[Callable[[], Tensor]], Tensor] = operator.call
         if model.device.type == "cpu":
-            self.runner = CpuStep(model, size, decoding.local)
+            self.runner = CpuStep(model, self.size, decoding.local)
         elif self.fixed_shapes and decoding.local:
             self.runner = CudaGraphStep()
-        self.cache = KvCache(size, capacity, model.has_flash_attention)
-        self.tokens, self.positions = torch.zeros(2, size, dtype=torch.long, device=model.device)
-        self.first_logits = torch.empty(size, model.model.config.vocab_size, device=model.device)
+        self.cache: KvCache | SharedKvCache = KvCache(self.size, self.capacity, model.has_flash_attention)
+        if model.device.type == "cpu" and not self.fixed_shapes and are_in_groups(work.prompts):
+            self.cache = SharedKvCache(self.size, work.prompts, work.new_tokens)
+        self.tokens, self.positions = torch.zeros(2, self.size, dtype=torch.long, device=model.device)
+        self.first_logits = torch.empty(self.size, model.model.config.vocab_size, device=model.device)
 
     def free_rows(self, longest: int) -> int:
         """Reading prompts takes a pass of its own, which a few rows are not worth."""
@@ -71,14 +88,16 @@ class PackedDecoder(Decoder):
         return free if 8 * free >= self.size else 0
 
     def admit(self, prompts: Sequence[list[int]]) -> Tensor:
-        """A prompt that several rows have is read once, and its part of the cache is copied."""
+        """A prompt that several rows have is read once."""
         new = range(len(self.prompts), len(self.prompts) + len(prompts))
         self.prompts += prompts
         holders: dict[tuple[int, ...], int] = {}
         sources = [holders.setdefault(tuple(prompt), row) for row, prompt in enumerate(self.prompts)]
         for rows in self._passes([row for row in new if sources[row] == row]):
             self.first_logits[self._indices(rows)] = self.run(functools.partial(self._read, rows))
-        self._copy([(sources[row], row) for row in new], max(map(len, prompts)))
+        moves = [(sources[row], row) for row in new]
+        self.cache.share(moves, max(map(len, prompts)))
+        copy_rows([self.first_logits], moves)
         self.positions[new.start : new.stop] = self._indices([len(prompt) for prompt in prompts])
         return self.first_logits[new.start : new.stop]
 
@@ -90,16 +109,10 @@ class PackedDecoder(Decoder):
 
     def keep(self, rows: Sequence[int]) -> None:
         super().keep(rows)
-        self._copy([(source, target) for target, source in enumerate(rows)], self._columns())
+        moves = [(source, target) for target, source in enumerate(rows)]
+        self.cache.keep(moves, self._columns())
+        copy_rows([self.positions, self.first_logits], moves)
         self.positions[len(rows) :] = 0
-
-    def _copy(self, pairs: list[tuple[int, int]], columns: int) -> None:
-        """Make the second row of each pair a copy of the first."""
-        if moves := [(source, target) for source, target in pairs if source != target]:
-            sources, targets = self._indices(moves).T
-            self.cache.copy(sources, targets, columns)
-            for values in (self.positions, self.first_logits):
-                values[targets] = values[sources]
 
     def _step(self) -> Tensor:
         """The rows' tokens lie side by side, as a packed batch's do, so fused blocks need no program of their own."""
@@ -139,8 +152,8 @@ class PackedDecoder(Decoder):
 class PaddedDecoder(Decoder):
     """The architecture's own cache, with the prompts padded on the left. Its rows must start together."""
 
-    def __init__(self, model: LanguageModel, decoding: Decoding, size: int, capacity: int) -> None:
-        super().__init__(model, decoding, size, capacity)
+    def __init__(self, model: LanguageModel, decoding: Decoding, work: Work) -> None:
+        super().__init__(model, decoding, work)
         self.accepted = inspect.signature(model.model.forward).parameters
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.accepted), "")
 

@@ -1,26 +1,66 @@
 """The keys and values of sequences that are being written, and attention over them."""
 
 import functools
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.data.batch import spread
+from kfp_rlhf.trainer.data.batch import spread, to_device
 from kfp_rlhf.trainer.models.attention import Attend, Bounds, flash_attention
+
+Moves = Sequence[tuple[int, int]]  # Rows, each with the one that is to become its copy.
+
+
+def copy_rows(tensors: Sequence[Tensor], moves: Moves) -> None:
+    if tensors and (real := [(source, target) for source, target in moves if source != target]):
+        sources, targets = to_device(np.array(real, np.int64), tensors[0].device).T
+        for tensor in tensors:
+            tensor[targets] = tensor[sources]
+
+
+def grouped_queries(query: Tensor, key: Tensor) -> Tensor:
+    """The G query heads that share a key head stand in for positions, so the cache is read once for them all.
+
+    [1, H, B, D] -> [B, Hkv, G, D]
+    """
+    grouped: Tensor = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+    return grouped
+
+
+class Layers(dict[nn.Module, Tensor]):
+    """Each layer's keys and values, allocated once. [2, rows, columns, Hkv, D]"""
+
+    def __init__(self, rows: int, columns: int) -> None:
+        self.rows, self.columns = rows, columns
+
+    def store(self, layer: nn.Module, rows: Tensor, columns: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Store T tokens' keys and values, each [1, Hkv, T, D]. Returns the layer's cache."""
+        if layer not in self:
+            self[layer] = key.new_zeros(2, self.rows, self.columns, key.shape[1], key.shape[3])
+        for cache, new in zip(self[layer], (key, value), strict=True):
+            cache[rows, columns] = new[0].transpose(0, 1)
+        return self[layer]
+
+    def copy_rows(self, moves: Moves, columns: int) -> None:
+        copy_rows([cache[:, :, :columns].transpose(0, 1) for cache in self.values()], moves)
 
 
 class KvCache:
-    """A row for each sequence, allocated once. A token's column is its position."""
+    """A row for each sequence. A token's column is its position."""
 
     def __init__(self, rows: int, capacity: int, flash: bool) -> None:
-        self.rows, self.capacity, self.flash = rows, capacity, flash
-        self.layers: dict[nn.Module, Tensor] = {}  # Keys and values: [2, rows, capacity, Hkv, D]
+        self.layers, self.capacity, self.flash = Layers(rows, capacity), capacity, flash
 
-    def copy(self, sources: Tensor, targets: Tensor, columns: int) -> None:
-        """Copy the first columns of some rows into other rows."""
-        for cache in self.layers.values():
-            cache[:, targets, :columns] = cache[:, sources, :columns]
+    def share(self, moves: Moves, columns: int) -> None:
+        """Give new rows the prompts of others, which are within these columns."""
+        self.layers.copy_rows(moves, columns)
+
+    def keep(self, moves: Moves, columns: int) -> None:
+        """Go on with only these rows, in their new places."""
+        self.layers.copy_rows(moves, columns)
 
     def filling(self, attend: Attend, rows: Tensor, columns: Tensor, origin: Tensor | None) -> Attend:
         """Attention for a packed batch of prompts, which also stores each token at its row and column."""
@@ -28,7 +68,7 @@ class KvCache:
         def store_and_attend(
             layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
-            self._store(layer, rows, columns, *(spread(new, origin, dim=2) for new in (key, value)))
+            self.layers.store(layer, rows, columns, *(spread(new, origin, dim=2) for new in (key, value)))
             return attend(layer, query, key, value, scale, window)
 
         return store_and_attend
@@ -57,9 +97,8 @@ class KvCache:
         def store_and_attend(
             layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
-            keys, values = self._store(layer, rows, positions, key, value)[:, : len(rows)]
-            # The G query heads that share a key head stand in for positions, so the cache is read once for them all.
-            grouped = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))  # [B, Hkv, G, D]
+            keys, values = self.layers.store(layer, rows, positions, key, value)[:, : len(rows)]
+            grouped = grouped_queries(query, key)
             if self.flash:
                 q, k, v = (tensor.flatten(0, 1) for tensor in (grouped.transpose(1, 2), keys, values))
                 output = flash_attention(q, k, v, bounds(window, grouped.shape[2]), scale, reach=(-1, -1))
@@ -70,11 +109,3 @@ class KvCache:
             return output.flatten(1, 2).transpose(0, 1)[None]
 
         return store_and_attend
-
-    def _store(self, layer: nn.Module, rows: Tensor, columns: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Store T tokens' keys and values, each [1, Hkv, T, D]. Returns the layer's cache."""
-        if layer not in self.layers:
-            self.layers[layer] = key.new_zeros(2, self.rows, self.capacity, key.shape[1], key.shape[3])
-        for cache, new in zip(self.layers[layer], (key, value), strict=True):
-            cache[rows, columns] = new[0].transpose(0, 1)
-        return self.layers[layer]

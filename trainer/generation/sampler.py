@@ -14,7 +14,7 @@ from torch import Tensor
 from kfp_rlhf.trainer.config import SamplingSettings
 from kfp_rlhf.trainer.data.batch import to_device
 from kfp_rlhf.trainer.errors import NotFinite
-from kfp_rlhf.trainer.generation.decoding import Decoder, PackedDecoder, PaddedDecoder
+from kfp_rlhf.trainer.generation.decoding import Decoder, PackedDecoder, PaddedDecoder, Work
 from kfp_rlhf.trainer.generation.served import ServedSampling, Shape
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.weights import Weights
@@ -73,12 +73,11 @@ class Sampler:
         world, most = self.strategy.world, self.settings.max_new_tokens
         temperature = 1.0 if self.served else temperature or self.settings.temperature
         mine = share_prompts(world, prompts, most)
-        size = min(self.settings.sampler_batch_size, len(mine))
-        capacity = most + max((len(prompts[index]) for index in mine), default=0)
-        with self.strategy.decoding(self.model, size * capacity) as decoding, self.model.autocast():
+        work = Work([prompts[index] for index in mine], most, min(self.settings.sampler_batch_size, len(mine)))
+        with self.strategy.decoding(self.model, work.size * work.capacity) as decoding, self.model.autocast():
             drafts = [self._draft(prompts[index], [*seed, index]) for index in mine]
-            decoder = (PackedDecoder if self.model.packed else PaddedDecoder)(self.model, decoding, size, capacity)
-            for finished in self._decode(decoder, [prompts[index] for index in mine], drafts, temperature):
+            decoder = (PackedDecoder if self.model.packed else PaddedDecoder)(self.model, decoding, work)
+            for finished in self._decode(decoder, work.prompts, drafts, temperature):
                 if advance:
                     advance(finished * world.size)
         return world.collect({index: draft.reply for index, draft in zip(mine, drafts, strict=True)})

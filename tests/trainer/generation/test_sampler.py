@@ -10,6 +10,7 @@ from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.generation import decoding
 from kfp_rlhf.trainer.generation.decoding import PackedDecoder
 from kfp_rlhf.trainer.generation.sampler import _STEPS_BETWEEN_READS, Sampler, draw
+from kfp_rlhf.trainer.generation.shared_kv_cache import SharedKvCache
 from kfp_rlhf.trainer.models import attention
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
 from kfp_rlhf.trainer.models.grouped import experts_in
@@ -50,9 +51,13 @@ def test_cached_decoding_gives_the_probabilities_of_a_full_pass(tiny_model, arch
 
 
 @pytest.mark.invariant(number=20)
-@pytest.mark.parametrize("way", ["as on a CPU", "with fixed shapes", "with fixed shapes and FlashAttention"])
+@pytest.mark.parametrize(
+    "way", ["as on a CPU", "unshared", "with fixed shapes", "with fixed shapes and FlashAttention"]
+)
 @pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "mixtral", "gemma3_text"])
 def test_rows_that_start_at_different_times_have_those_probabilities_too(tiny_model, monkeypatch, architecture, way):
+    if way == "unshared":
+        monkeypatch.setattr(decoding, "are_in_groups", lambda prompts: False)
     if "fixed shapes" in way:
         monkeypatch.setattr(decoding, "_has_fixed_shapes", lambda device: True)
         monkeypatch.setitem(_STEPS_BETWEEN_READS, "cpu", 5)
@@ -62,6 +67,21 @@ def test_rows_that_start_at_different_times_have_those_probabilities_too(tiny_mo
     replies = sampler(tiny_model(architecture), temperature=0.6, sampler_batch_size=5).sample(PROMPTS * 3, (0,))
     assert len({len(reply.ids) for reply in replies}) > 2
     assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies)
+
+
+@pytest.mark.invariant(number=20)
+@pytest.mark.parametrize("size", [3, 7, 24])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma3_text"])
+def test_groups_that_share_their_prompts_cache_have_those_probabilities(tiny_model, monkeypatch, architecture, size):
+    caches, prompts = [], [prompt for prompt in PROMPTS for _ in range(4)]
+    monkeypatch.setattr(decoding, "SharedKvCache", lambda *given: caches.append(SharedKvCache(*given)) or caches[-1])
+    drawing = sampler(
+        tiny_model(architecture), [70, 71, 72], temperature=0.6, sampler_batch_size=size, max_new_tokens=24
+    )
+    assert_probabilities_of_a_full_pass(tiny_model(architecture), prompts, drawing.sample(prompts, (0,)))
+    [cache] = caches
+    assert {layer.shape[1:3] for layer in cache.prompts.values()} == {(min(size, 6), 7)}
+    assert {layer.shape[1:3] for layer in cache.replies.values()} == {(size, 24)}
 
 
 def test_entropies_are_not_rounded_to_the_type_that_is_computed_in(tiny_model):
