@@ -1,6 +1,7 @@
 """Attention that stays inside a segment, plugged into transformers' own models through their attention interface."""
 
 import functools
+import heapq
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -26,6 +27,8 @@ PACKED_MODEL_TYPES = frozenset(
     | {"openmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 )
 _NEEDS_PADDING = ("final_logit_softcapping", "use_bidirectional_attention")  # Options of Gemma 3.
+# oneDNN compiles kernels for each shape, and caches few. The backward pass keeps every score of a plain product.
+_MOST_PRODUCT_SHAPES, _MOST_PRODUCT_KEYS = 8, 768
 
 # (layer, query [B, H, T, D], key and value [B, Hkv, T, D], scale, sliding window) -> [B, H, T, D]
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
@@ -65,6 +68,9 @@ class SegmentAttention:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.lengths, self.contexts = [segment.length for segment in segments], _visible_segments(segments)
         self.mask = functools.cache(_mask)  # All layers share a mask, and so does what they keep for the backward pass.
+        keys = [sum(self.lengths[index] for index in context) for context in self.contexts]
+        scores = {index: self.lengths[index] * count for index, count in enumerate(keys) if count <= _MOST_PRODUCT_KEYS}
+        self.by_products = set(heapq.nlargest(_MOST_PRODUCT_SHAPES, scores, key=scores.__getitem__))
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
@@ -76,11 +82,31 @@ class SegmentAttention:
         for context, q, k, v in zip(self.contexts, queries, keys, values, strict=True):
             if len(context) > 1:
                 k, v = (torch.cat([parts[index] for index in context], dim=2) for parts in (keys, values))
-            is_causal = len(context) == 1 and (window is None or window >= k.shape[2])
-            visible = None if is_causal else self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device)
-            output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2))
+            if q.is_cpu and q.dtype == torch.bfloat16 and context[-1] in self.by_products:
+                output = _products(q, k, v, self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device), scale)
+            else:
+                output = self._fused(*(each.float() if q.is_cpu else each for each in (q, k, v)), scale, window)
+            outputs.append(output.transpose(1, 2).to(query.dtype))
         return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
+
+    def _fused(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        is_causal = q.shape[2] == k.shape[2] and (window is None or window >= k.shape[2])
+        visible = None if is_causal else self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device)
+        return F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True)
+
+
+def _products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Attention as plain products, which in bf16 a CPU does faster than its fused kernel. -> [1, H, T, D]
+
+    A score of 30 has steps of 0.125 in bf16. So each row is shifted to put its highest near 0 while the product is
+    still in the fp32 accumulator.
+    """
+    _, heads, length, width = query.shape
+    queries, keys, alpha = query.reshape(key.shape[1], -1, width), key[0].mT, scale or width**-0.5
+    scores = torch.bmm(queries.detach(), keys.detach())
+    by_head = scores.view(heads, length, -1)
+    torch.sub(mask, by_head.add_(mask).amax(-1, keepdim=True), alpha=alpha, out=by_head)
+    return torch.bmm(scores.baddbmm_(queries, keys, alpha=alpha).softmax(-1), value[0]).view(query.shape)
 
 
 class VarlenAttention:
@@ -143,8 +169,8 @@ def _attention(
 def _call(
     attend: Attend, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
-    # A CPU's attention kernels are faster in fp32. Elsewhere the values have the type that is computed in.
-    dtype = torch.float32 if query.is_cpu else value.dtype
+    # A CPU's fused kernel is faster in fp32. Elsewhere the values have the type that is computed in.
+    dtype = torch.float32 if query.is_cpu and not isinstance(attend, SegmentAttention) else value.dtype
     with torch.autocast(query.device.type, enabled=False):
         output = attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scale, window)
     return output.transpose(1, 2).to(value.dtype, memory_format=torch.contiguous_format)

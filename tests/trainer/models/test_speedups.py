@@ -153,3 +153,26 @@ def test_use_kernels_without_a_compiler_is_refused_at_once(monkeypatch):
 def test_ranks_get_about_equal_numbers_of_tokens():
     lengths = [10, 90, 20, 30, 15, 15]
     assert [World(rank, 2, torch.device("cpu")).share(lengths) for rank in (0, 1)] == [[1], [3, 2, 4, 5, 0]]
+
+
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("shapes", [8, 2])
+def test_attention_in_bf16_on_a_cpu_does_not_round_its_high_scores(monkeypatch, shapes, window):
+    monkeypatch.setattr(attention, "_MOST_PRODUCT_SHAPES", shapes)
+    monkeypatch.setattr(attention, "varlen_attn", oracle.varlen_attention)
+    torch.manual_seed(0)
+    segments = [Segment(0, 20, None), Segment(20, 30, 0), Segment(50, 1, 0), Segment(51, 39, None)]
+    # The scores are near 100, where bf16 has steps of 0.5.
+    given = [(torch.randn(1, heads, 90, 16) + mean).bfloat16() for heads, mean in ((4, 5), (2, 5), (2, 0))]
+    given[1] = (5 + (given[1].float() - 5) / 4).bfloat16()
+    upstream = torch.randn(1, 4, 90, 16)
+
+    def with_gradients(attend, dtype):
+        inputs = [each.to(dtype).detach().requires_grad_() for each in given]
+        output = attend(None, *inputs, None, window).double()
+        return output, *torch.autograd.grad(output, inputs[1:], upstream.double())
+
+    found = with_gradients(attention.SegmentAttention(segments), torch.bfloat16)
+    exact = with_gradients(attention.VarlenAttention(segments, torch.device("cpu")), torch.float64)
+    for own, right in zip(found, exact, strict=True):
+        assert (own - right).norm() < 0.01 * right.norm()
