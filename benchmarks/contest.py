@@ -109,6 +109,8 @@ class Contest:
         if status:
             raise RunFailed(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-5000:]}")
         found = json.loads(result.read_text())
+        if any(step.get("skipped") for step in found["steps"]):
+            raise RunFailed(f"A step of {self.stage} had nothing to learn, so its time is not that of a whole step.")
         seconds = [step["seconds"] for step in found["steps"][self.work.warm_up :]]
         summary = profiled.summary(operations, sum(seconds), len(seconds)) if profile else ""
         peak = found["gpu_bytes"] or usage.ru_maxrss * 1024

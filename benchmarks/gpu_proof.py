@@ -28,7 +28,7 @@ import synthetic
 import torch
 from contest import Contest, Run, RunFailed
 from transformers import AutoModel, AutoModelForCausalLM
-from workload import Workload
+from workload import GROUP, Workload
 
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.models.language import LanguageModel
@@ -39,7 +39,8 @@ from kfp_rlhf.trainer.tools.bench.flops import Cost, peak_flops
 
 ROOT = Path(__file__).parents[1]
 
-PEER_MICRO_BATCH = {"sft": 16, "reward": 16, "ppo": 16, "moe": 32}  # Each is halved until it fits in memory.
+# Each is halved until it fits in memory.
+PEER_MICRO_BATCH = {"sft": 16, "reward": 16, "ppo": 16, "moe": 32, "dpo": 8, "kto": 16, "grpo": 16}
 PARTS = ["tests", *PEER_MICRO_BATCH, "sampler"]
 # Dense bf16 TFLOPS, from NVIDIA's data sheets. MFU is a share of this.
 DATA_SHEET = {"NVIDIA H100 80GB HBM3": 989.4, "NVIDIA H200": 989.4, "NVIDIA A100-SXM4-80GB": 312.0}
@@ -91,12 +92,16 @@ class Proof:
         yield counts | {"holds": code == 0 and (self.small or counts["tests"] > counts["skipped"])}
 
     def stage(self, stage: str) -> Iterator[Figures]:
-        work, config = self.work, self._models(*{"moe": ["moe"], "sft": ["sft"]}.get(stage, ["sft", "reward"]))
+        config = self._models(
+            *{"moe": ["moe"], "reward": ["sft", "reward"], "ppo": ["sft", "reward"]}.get(stage, ["sft"])
+        )
+        work = replace(self.work, batch=max(self.work.batch, GROUP)) if stage == "grpo" else self.work
         lengths = work.max_length // 7, work.max_length // 4
         pairs = synthetic.write_pairs(
             work.folder / "pairs.jsonl", 4 * work.steps * work.batch, *lengths, config.vocab_size
         )
-        timed = work.write_rows(stage, pairs)[work.warm_up * work.batch :]
+        rows = work.write_rows(stage, pairs)
+        timed = rows[work.warm_up * len(rows) // work.steps :]
         tokens, flops = (total / (work.steps - work.warm_up) for total in _needed(stage, config, timed, work))
 
         micro_batch = 2 if self.small else self.options.peer_micro_batch or PEER_MICRO_BATCH[stage]
@@ -165,8 +170,25 @@ def _needed(stage: str, config: Any, rows: list[dict[str, list[int]]], work: Wor
         examples = [Example.of(row["input_ids"], [0] * work.new_tokens) for row in rows]
         flops = sum(2 * cost.forward(examples) + cost.learning(examples, lora=False) for cost in (policy, scorer))
         return sum(map(len, examples)), flops
+    if stage in ("dpo", "kto", "grpo"):
+        return _needed_by_groups(stage, policy, rows, work)
     examples = [Example(row["input_ids"], list(map(bool, row["completion_mask"]))) for row in rows]
     return sum(map(len, examples)), policy.learning(examples, lora=False)
+
+
+def _needed_by_groups(stage: str, policy: Cost, rows: list[dict[str, list[int]]], work: Workload) -> tuple[int, float]:
+    """A prompt counts once, however many replies it has."""
+    if stage == "grpo":
+        groups = [(row["input_ids"], [[0] * work.new_tokens] * GROUP) for row in rows]
+    else:
+        sides = ("chosen_ids", "rejected_ids") if stage == "dpo" else ("completion_ids",)
+        groups = [(row["prompt_ids"], [row[side] for side in sides]) for row in rows]
+    whole = [Example.of(prompt, reply) for prompt, replies in groups for reply in replies]
+    repeated = [Example.of(prompt, []) for prompt, replies in groups for _ in replies[1:]]
+    # The reference makes a pass. GRPO also writes the replies, and in KTO both models score the mismatched ones.
+    passes = {"dpo": 1, "grpo": 2, "kto": 3}[stage]
+    more, less = (passes * policy.forward(each) + policy.learning(each, lora=False) for each in (whole, repeated))
+    return sum(map(len, whole)) - sum(map(len, repeated)), more - less
 
 
 def main() -> None:

@@ -71,6 +71,8 @@ def direct(options: argparse.Namespace, shared: dict[str, Any], recorder: Record
 
         def compute_ref_log_probs(self, *arguments: Any) -> Any:
             started, found = time.perf_counter(), super().compute_ref_log_probs(*arguments)
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
             recorder.references.append(time.perf_counter() - started)
             return found
 
@@ -102,6 +104,7 @@ def grpo(options: argparse.Namespace, shared: dict[str, Any], recorder: Recorder
         temperature=options.temperature,
         beta=options.kl_coef,
         shuffle_dataset=False,
+        model_init_kwargs={"dtype": "bfloat16" if shared["bf16"] else "float32"},  # The reference's.
     )
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     return Trainer, config, {"model": model, "reward_funcs": reward}
