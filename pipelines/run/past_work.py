@@ -35,6 +35,8 @@ class PastWork:
         for record, artifact in _opened([record for _, record, _ in fitting], settings.stage):
             if any(artifact.manifest.settings.get(name) != now.get(name) for name in _SPEED):
                 continue
+            if artifact.files(SAMPLES) and "replying" not in artifact.metrics:
+                continue
             if not artifact.files(STEPS) and not artifact.files(SAMPLES):
                 return record.seconds
             if not (work and work.tokens):
@@ -55,7 +57,8 @@ def _growing_part(artifact: Artifact, now: dict[str, Any], work: Workload) -> tu
     if steps:
         prompts = min(then["rollout_size"], metrics["rows"]["train"]["used"])
         return sum(step["seconds"] for step in steps), len(steps) * prompts * then.get("group_size", 1) * length
-    return metrics["seconds"], sum(len(row["replies"]) for row in artifact.rows(SAMPLES) if row["judged"]) * length
+    replies = sum(len(row["replies"]) for row in artifact.rows(SAMPLES) if row["judged"])
+    return metrics["replying"]["seconds"], replies * length
 
 
 def _opened(records: list[StepRecord], stage: str) -> Iterator[tuple[StepRecord, Artifact]]:

@@ -1,6 +1,7 @@
 """What `rlhf check` says that a run would do, against what the run then does. `benchmarks/forecast.py` has the rest."""
 
 import json
+import math
 
 import pytest
 
@@ -66,6 +67,23 @@ def test_the_time_of_the_steps_is_scaled_and_holds_only_for_the_same_hardware(ch
     assert check("sft.epochs=20000")["sft"]["seconds"] == pytest.approx(expected, rel=0.1)
     assert check("sft.epochs=3", "sft.nproc=2")["sft"]["seconds"] is None
     assert check("sft.lora_rank=2")["sft"]["seconds"] is None
+
+
+def test_only_the_time_that_an_evaluation_spent_on_replies_is_scaled(rlhf, tiny_model, tmp_path):
+    judge = "import time\ntime.sleep(1)\ndef score(prompt, reply):\n    time.sleep(0.1)\n    return len(reply)\n"
+    (tmp_path / "judge.py").write_text(judge)
+    recipe = {"model": str(tiny_model("llama")), "prepare": {"heldout_fraction": 0.8}, "sft": {}, "promote": False}
+    recipe["data"] = {"instructions": tiny.write_rows(tmp_path / "chats.jsonl", tiny.conversations(200))}
+    recipe["evaluate"] = {"judge": "judge.py:score", "max_prompts": 1, "max_new_tokens": 4}
+    (tmp_path / "a.yaml").write_text(json.dumps(recipe))
+    GraphRun(Recipe.load(str(tmp_path / "a.yaml")).on("local"), str(tmp_path / "root"), "first", tmp_path).run()
+    record = Run.of(str(tmp_path / "root"), "first").records()["evaluate"]
+    replying = Artifact.open(record.uri).metrics["replying"]["seconds"]
+    assert 0.1 <= replying <= record.seconds - 1  # The judge's scoring counts, and its loading does not.
+
+    options = "--root", tmp_path / "root", "--json", "--set=evaluate.max_prompts=100"
+    estimate = rlhf("check", tmp_path / "a.yaml", *options).json["steps"][-1]["seconds"]
+    assert estimate == math.ceil(record.seconds + 99 * replying)
 
 
 def test_activations_grow_with_the_batch_and_shrink_with_a_smaller_pass(check):

@@ -1,6 +1,8 @@
 """Evaluation: a candidate and its rivals answer the same held-out prompts, and the gate reads their replies."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kfp_rlhf.trainer.config import Metrics, templates
@@ -60,23 +62,30 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     wanted = max(side.wanted_room() for side in sides)
     room = settings.max_new_tokens or min(wanted, *(side.most_room(suites.prompts) for side in sides))
     engine_for = _start_shared_engine(sides, settings.model_copy(update={"max_new_tokens": room}), strategy)
-    kl = None
+    kl, replying = None, {"seconds": 0.0}  # The part of the time that grows with the prompts, for later estimates.
     for side in sides:
         model = side.load(strategy)
-        side.answer(model, engine_for, room, strategy)
-        side.measure_loss(model, heldout.conversations(), strategy)
-        if side.name == BASELINE and (kl := side.kl_of(candidate, model, room, strategy)) is None:
-            side.metrics["heldout_loss"] = None  # Losses over different tokens cannot be compared either.
+        with _timed(replying):
+            side.answer(model, engine_for, room, strategy)
+            side.measure_loss(model, heldout.conversations(), strategy)
+            if side.name == BASELINE and (kl := side.kl_of(candidate, model, room, strategy)) is None:
+                side.metrics["heldout_loss"] = None  # Losses over different tokens cannot be compared either.
         suites.answer_cases(side, model, engine_for, room)
         del model
         suites.answer_tasks(side)
     _compare_with_good_replies(samples, candidate, rivals)
     judge = load_judge()
-    for rival in rivals:
-        judge_samples(judge, [sample for sample in samples if sample["judged"]], rival.name)
+    with _timed(replying):
+        for rival in rivals:
+            judge_samples(judge, [sample for sample in samples if sample["judged"]], rival.name)
 
     (folder / SAMPLES).write_bytes(content := to_json_lines(samples))
-    measured: Metrics = {"kl": kl, "max_new_tokens": room, "continues_text": candidate.renderer.plain}
+    measured: Metrics = {
+        "kl": kl,
+        "max_new_tokens": room,
+        "continues_text": candidate.renderer.plain,
+        "replying": replying,
+    }
     measured |= {side.name: side.metrics for side in sides} | {"conditions": _conditions(candidate, trained, no_base)}
     if suites.sources:
         measured["suites"], cases = suites.results()
@@ -87,6 +96,13 @@ def evaluate(job: Job[EvaluateSettings], folder: Path) -> Metrics:
     if isinstance(judge, LlmJudge) and judge.outage and is_withheld(metrics):
         raise RlhfError(f"{metrics['reasons'][0]} {RESUMES}")
     return metrics
+
+
+@contextlib.contextmanager
+def _timed(total: dict[str, float]) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    total["seconds"] += time.monotonic() - started
 
 
 def _open_judge(
