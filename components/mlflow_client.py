@@ -4,6 +4,7 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
+from kfp_rlhf.components.bearer import as_token
 from kfp_rlhf.trainer.errors import InputError
 
 _TOKEN_VARIABLE = "MLFLOW_TRACKING_TOKEN"
@@ -29,11 +30,8 @@ def connect(url: str) -> Any:
     require_mlflow(url)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    # A Secret that was made from a file ends in a newline, and the client's error would quote the token.
     if token := os.environ.get(_TOKEN_VARIABLE):
-        if not token.strip().isprintable():
-            raise InputError(f"{_TOKEN_VARIABLE} has more than one line.")
-        os.environ[_TOKEN_VARIABLE] = token.strip()
+        os.environ[_TOKEN_VARIABLE] = as_token(token, _TOKEN_VARIABLE)
     from mlflow import MlflowClient
 
     return MlflowClient(tracking_uri=url, registry_uri=url)

@@ -1,4 +1,4 @@
-"""Credentials inside addresses, kept out of manifests, messages and logs."""
+"""Credentials and rows' text, kept out of manifests, messages and logs."""
 
 import re
 
@@ -14,6 +14,12 @@ _QUERY = re.compile(rf"(?<![a-z0-9])(?!{_WILDCARD}|{_HUB_OPTIONS})({_SCHEME}[^?]
 _IN_TEXT = re.compile(rf"""{_SCHEME}[^\s"<>]*[^\s"<>'.,:;)\]\\]""")
 # In a connection string of Azure's. Kubernetes fills in `$(NAME)`, which is no key itself.
 _AZURE_KEY = re.compile(r"""\b((?:AccountKey|SharedAccessSignature)=)(?!\$\()[^\s;"']+""", re.IGNORECASE)
+_SLICE_VALUE = re.compile(r"(In the slice [^=]*=).*(?=: )", re.DOTALL)
+
+
+def without_slice_value(reason: str) -> str:
+    """A gate's reason may name a slice, whose value is a row's text."""
+    return _SLICE_VALUE.sub(r"\1", reason)
 
 
 def redact_uri(uri: str) -> str:

@@ -20,10 +20,8 @@ STAGE_KEY = "stage"  # In a section, it names the stage that the section runs.
 SECTION_NAME = r"[a-z](_?[a-z0-9]){0,19}"  # It goes into the names of KFP's parameters and of Argo's pods.
 MOST_SECTIONS, MOST_ITEMS = 100, 1000
 
-_SECTIONS: dict[str, type[Settings]] = {"data": PrepareSettings, **STAGES}
-_SECTIONS |= dict.fromkeys(
-    (REWARD_GATE, PROMOTE, PUBLISH, "cluster", "notify", "tracking"), Settings
-)  # They hold no paths.
+_WITHOUT_PATHS = dict.fromkeys((REWARD_GATE, PROMOTE, PUBLISH, "cluster", "notify", "tracking"), Settings)
+_SECTIONS: dict[str, type[Settings]] = {"data": PrepareSettings, **STAGES, **_WITHOUT_PATHS}
 _TAKEN = (*Head.model_fields, PRODUCTION, "start", "finish", "run", "exit", *_SECTIONS)
 
 

@@ -1,7 +1,6 @@
 """Tells a webhook how a run ended."""
 
 import os
-import re
 import threading
 from concurrent.futures import Future
 from typing import Any
@@ -13,6 +12,7 @@ from urllib3.util import parse_url
 
 from kfp_rlhf.trainer.errors import RlhfError
 from kfp_rlhf.trainer.log import log
+from kfp_rlhf.trainer.redact import without_slice_value
 from kfp_rlhf.trainer.store import Result
 from kfp_rlhf.trainer.store.retry import Outage
 
@@ -20,7 +20,6 @@ WEBHOOK_VARIABLE = "RLHF_WEBHOOK"
 _PAUSES = (1, 4)  # The seconds before each retry.
 _SECONDS_A_TRY = 20.0
 _MOST_REDIRECTS = 5
-_SLICE_VALUE = re.compile(r"(In the slice [^=]*=).*(?=: )", re.DOTALL)  # It is a row's text.
 
 
 def notify(result: Result, webhook: str | None, finish_failed: bool = False) -> None:
@@ -37,7 +36,7 @@ def notify(result: Result, webhook: str | None, finish_failed: bool = False) -> 
 
 def _notice(result: Result, finish_failed: bool) -> dict[str, Any]:
     """The body to send. It has a gate's reasons but no slice's value, and no error's text, which may quote a row."""
-    reasons = [_SLICE_VALUE.sub(r"\1", reason) for reason in result.reasons]
+    reasons = list(map(without_slice_value, result.reasons))
     if (result.failed_step and not result.cancelled) or finish_failed:
         step = f"The step {result.failed_step} failed with exit code {result.exit_code}."
         reasons = [f"{step} The {'report' if result.report else 'log'} has the cause."] if result.failed_step else []

@@ -315,6 +315,11 @@ def test_a_rollback_to_a_base_that_cannot_be_published_says_so_and_leaves_no_ali
     assert "which no stage made" in team("compare", "production", "last").err
 
 
+def test_a_check_warns_of_a_base_that_cannot_be_published(team, outside, tiny_model):
+    ended = team("check", team.folder / "desk.yaml", f"--set=model={tiny_model('llama')}")
+    assert "Warning: a rollback to the base model would not reach kserve, since KServe cannot read" in ended.out
+
+
 def test_a_card_is_sent_without_the_values_of_its_slices(team, outside, monkeypatch):
     monkeypatch.setattr(promotion, "reasons_among", lambda *_: ['In the slice email="ann@example.com": It loses.'])
     assert team.run(1)["outcome"] == "rejected"

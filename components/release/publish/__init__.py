@@ -58,12 +58,14 @@ def _kept(root: Location) -> dict[str, Any]:
     return {}
 
 
-def publish(root: Location, settings: PublishSettings, **options: bool) -> dict[str, Publication]:
-    """Tells each destination, whatever becomes of the others. `options` are fields of `Line`."""
+def publish(
+    root: Location, settings: PublishSettings, *, take_over: bool = False, recreate_service: bool = True
+) -> dict[str, Publication]:
+    """Tells each destination, whatever becomes of the others. `Line` describes the two switches."""
     registry, told, published = Registry(root), None, dict[str, Publication]()
     # If production changes meanwhile, our older news may have been the last that a destination got.
     while settings.destinations() and registry.production and registry.production.name != told:
-        told, line = registry.production.name, Line.of(registry, settings.root_uri, **options)
+        told, line = registry.production.name, Line.of(registry, settings.root_uri, take_over, recreate_service)
         published = {name: _tell(name, destination, line) for name, destination in settings.destinations().items()}
         registry.reload()
     return published

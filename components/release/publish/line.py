@@ -1,12 +1,12 @@
 """A root's line of models, as other systems are told of it."""
 
 import itertools
-import re
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from kfp_rlhf.components.summary import numbers_in
 from kfp_rlhf.trainer.errors import InputError
+from kfp_rlhf.trainer.redact import without_slice_value
 from kfp_rlhf.trainer.store import Artifact, HistoryEntry, Location, Registry, digest
 from kfp_rlhf.trainer.store.lineage import ancestry
 
@@ -15,8 +15,6 @@ Status = Literal["production", "earlier", "withdrawn", "freed"]
 # The names of the tags, properties and annotations by which we know what we have published.
 ROOT, VERSION, STATUS = "kfp-rlhf/root", "kfp-rlhf/version", "kfp-rlhf/status"
 _NEAREST_ANCESTORS = 20
-# An overruled reason may name a slice, whose value is a row's text.
-_SLICE = re.compile(rb"^(In the slice [^=\n]*=).*(?=: )", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Version:
     def card(self, limit: int) -> str:
         """The model card without its front matter, cut at a section if it has more than `limit` bytes."""
         text = self.registry.read(self.entry.card.removeprefix(f"{self.registry.uri}/")) or b""
-        text = _SLICE.sub(rb"\1", text)
+        text = "\n".join(map(without_slice_value, text.decode().split("\n"))).encode()  # Of an overruled refusal.
         text, ending = text[max(0, text.find(b"# ")) :], f"\nThe whole card is {self.entry.card}\n".encode()
         return (text if len(text) <= limit else text[: limit - len(ending)].rpartition(b"\n## ")[0] + ending).decode()
 
@@ -64,11 +62,11 @@ class Version:
 class Line:
     root: Location
     versions: list[Version]  # Oldest first.
-    take_over: bool = False  # Whether it replaces what another root has published.
-    recreate_service: bool = True  # Whether it does so if one that it has published to is absent.
+    take_over: bool  # Whether it replaces what another root has published.
+    recreate_service: bool  # Whether it does so if one that it has published to is absent.
 
     @classmethod
-    def of(cls, registry: Registry, root_uri: str | None, **options: bool) -> Self:
+    def of(cls, registry: Registry, root_uri: str | None, take_over: bool, recreate_service: bool) -> Self:
         production, withdrawn, freed = registry.require_production(), registry.withdrawn(), registry.freed()
         first: dict[str, HistoryEntry] = {}
         for entry in reversed(list(registry.history())):
@@ -83,7 +81,7 @@ class Line:
             Version(entry, _address(entry, registry.root.uri, root_uri), status(entry), registry.location)
             for entry in first.values()
         ]
-        return cls(registry.root, versions, **options)
+        return cls(registry.root, versions, take_over, recreate_service)
 
     @property
     def production(self) -> Version:

@@ -12,6 +12,7 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.util import Retry
 
+from kfp_rlhf.components.bearer import as_token
 from kfp_rlhf.components.launch.shapes import Object
 from kfp_rlhf.components.release.publish.line import ROOT, STATUS, VERSION, Line, Version
 from kfp_rlhf.components.release.publish.settings import ModelRegistrySettings
@@ -117,8 +118,8 @@ class _Server:
 
 def _with_token(request: requests.PreparedRequest) -> requests.PreparedRequest:
     file = os.environ.get(TOKEN_FILE_VARIABLE)
-    if token := (Path(file).read_text() if file else os.environ.get(TOKEN_VARIABLE, "")).strip():
-        if not token.isprintable():  # The library's error would quote it.
-            raise RlhfError("The token has more than one line.")
+    if token := as_token(
+        Path(file).read_text() if file else os.environ.get(TOKEN_VARIABLE, ""), file or TOKEN_VARIABLE
+    ):
         request.headers["Authorization"] = f"Bearer {token}"
     return request

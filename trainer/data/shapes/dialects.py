@@ -28,9 +28,7 @@ _USUAL = {
     INSTRUCTIONS: (("messages",), *(("prompt", reply) for reply in columns.REPLIES)),
     PREFERENCES: (("prompt", "chosen", "rejected"), ("chosen", "rejected")),
 }
-_NEEDING_CARE = frozenset(
-    (*columns.TOOLS, *columns.UNCLEAR_WITH_PROMPT, *columns.UNCLEAR_WITH_REPLY, *columns.MARKS)
-)
+_NEEDING_CARE = frozenset((*columns.TOOLS, *columns.UNCLEAR_WITH_PROMPT, *columns.UNCLEAR_WITH_REPLY, *columns.MARKS))
 
 
 class Dialect(NamedTuple):
