@@ -77,10 +77,13 @@ class _Planner:
     """Plans each step as the step itself would, as far as its inputs exist."""
 
     def __init__(self, recipe: Recipe, root: str, found: Found) -> None:
-        self.recipe, self.found, self.origin = recipe, found, origins(recipe, root, found.models)
+        self.recipe, self.found, models = recipe, found, dict(found.models)
         self.past, self.production = PastWork(locate(root), recipe.model), Registry(locate(root)).production
         base = found.pins.get(recipe.model or "", recipe.model or "")
         self.known = found.pins | {BASE: base, PRODUCTION: self.production.artifact if self.production else base}
+        if self.production and any(PRODUCTION in step.inputs.values() for step in recipe.steps.values()):
+            models[PRODUCTION] = found.finder.model(self.production.artifact, PRODUCTION)  # It may be a mixture by now.
+        self.origin = origins(recipe, root, models)
 
     def forecast(self, name: str, request: Request, lengths: Lengths | None) -> Forecast:
         inputs = dict(self.recipe.steps[name].inputs)

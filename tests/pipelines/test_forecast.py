@@ -86,6 +86,22 @@ def test_only_the_time_that_an_evaluation_spent_on_replies_is_scaled(rlhf, tiny_
     assert estimate == math.ceil(record.seconds + 99 * replying)
 
 
+def test_an_evaluation_needs_the_memory_of_a_larger_model_in_production(rlhf, tiny_model, tmp_path):
+    (tmp_path / "judge.py").write_text("def score(prompt, reply):\n    return 0\n")
+    recipe = {"model": str(tiny_model("llama")), "prepare": {"heldout_fraction": 0.8}, "sft": {"max_steps": 1}}
+    recipe["data"] = {"instructions": tiny.write_rows(tmp_path / "chats.jsonl", tiny.conversations(60))}
+    recipe["evaluate"] = {"judge": "judge.py:score", "max_new_tokens": 2}
+    (path := tmp_path / "a.yaml").write_text(json.dumps(recipe))
+    mixture = Recipe.load(str(path), ["moe={num_experts: 8, max_steps: 1}"])
+    GraphRun(mixture.on("local"), str(tmp_path / "root"), "first", tmp_path).run()
+    assert rlhf("approve", "--root", tmp_path / "root", "--overrule", "A test").code == 0
+
+    def memory(root, *overrides):
+        return rlhf("check", path, "--root", tmp_path / root, "--json", *overrides).json["steps"][-1]["memory"]
+
+    assert memory("empty") < memory("root") == memory("empty", "--set=moe={num_experts: 8}")
+
+
 def test_activations_grow_with_the_batch_and_shrink_with_a_smaller_pass(check):
     options = (["sft.batch_size=2"], ["sft.batch_size=40"], ["sft.batch_size=40", "sft.micro_batch_tokens=100"])
     small, large, cut = (check(*each)["sft"]["memory"] for each in options)
