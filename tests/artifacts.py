@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 
 from kfp_rlhf.trainer.evaluation.checks import Check
 from kfp_rlhf.trainer.evaluation.statistics import Outcomes
@@ -37,10 +38,13 @@ def folder_with(name, text):
     return path.parents[name.count("/")]
 
 
-def model(root, name, stage="sft", **inputs):
+def model(root, name, stage="sft", config=None, **inputs):
     metrics = {"heldout_loss": None, "heldout_pairs": 0, "steps": 1, "seconds": 1}
     metrics |= {"reward_before": 0, "reward": 1, "kl": 1, "stop_rate": 1}
-    return output(root, stage, name, **{"model": BASE, **inputs}).publish(folder_with("model/weights", name), metrics)
+    files = folder_with("model/weights", name)
+    if config:
+        (files / "model/config.json").write_text(json.dumps(config))
+    return output(root, stage, name, **{"model": BASE, **inputs}).publish(files, metrics)
 
 
 def evaluation(root, candidate, baseline=BASE, judge=BASE, win_rate=0.9, refused=False, name=None, prompts=1000):

@@ -316,7 +316,8 @@ def test_a_rollback_to_a_base_that_cannot_be_published_says_so_and_leaves_no_ali
 
 
 def test_a_check_warns_of_a_base_that_cannot_be_published(team, outside, tiny_model):
-    ended = team("check", team.folder / "desk.yaml", f"--set=model={tiny_model('llama')}")
+    overrides = f"model={tiny_model('llama')}", *team.standing
+    ended = team("check", team.folder / "desk.yaml", *(f"--set={each}" for each in overrides))
     assert "Warning: a rollback to the base model would not reach kserve, since KServe cannot read" in ended.out
 
 

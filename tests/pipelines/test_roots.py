@@ -1,4 +1,4 @@
-"""A root holds one line of models. The models here are manifests, since only the registry and the lineage are read."""
+"""A root holds one line of models. The models here have no weights, since nothing loads them."""
 
 import json
 import shutil
@@ -39,7 +39,8 @@ def promoted(recipe, root=None):
     name = f"{recipe.name}-{before.version if before else 0}"
     run = Run.of(root.uri, name)
     run.begin(Plan(recipe=recipe.name, steps=[]))
-    model = artifacts.model(root.uri, name, data=InputEntry(uri=recipe.data["instructions"][0], content="sha256:"))
+    data = InputEntry(uri=recipe.data["instructions"][0], content="sha256:")
+    model = artifacts.model(root.uri, name, config={"model_type": "llama", "num_hidden_layers": 1}, data=data)
     judged = artifacts.evaluation(root.uri, model, Artifact.open(before.artifact) if before else artifacts.BASE)
     entry = promote(root, [judged], run).entry
     run.end(root, Result(name=recipe.name, run=name, outcome="promoted"))

@@ -29,6 +29,7 @@ PACKED_MODEL_TYPES = frozenset(
 _NEEDS_PADDING = ("final_logit_softcapping", "use_bidirectional_attention")  # Options of Gemma 3.
 # oneDNN compiles kernels for each shape, and caches few. The backward pass keeps every score of a plain product.
 _MOST_PRODUCT_SHAPES, _MOST_PRODUCT_KEYS = 8, 768
+_LEAST_PRODUCT_SCORES = 64 * 64  # Fewer gain nothing, so a short sequence has one kernel whatever shares its pass.
 
 # (layer, query [B, H, T, D], key and value [B, Hkv, T, D], scale, sliding window) -> [B, H, T, D]
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
@@ -69,8 +70,11 @@ class SegmentAttention:
         self.lengths, self.contexts = [segment.length for segment in segments], _visible_segments(segments)
         self.mask = functools.cache(_mask)  # All layers share a mask, and so does what they keep for the backward pass.
         keys = [sum(self.lengths[index] for index in context) for context in self.contexts]
-        scores = {index: self.lengths[index] * count for index, count in enumerate(keys) if count <= _MOST_PRODUCT_KEYS}
-        self.by_products = set(heapq.nlargest(_MOST_PRODUCT_SHAPES, scores, key=scores.__getitem__))
+        scores = [length * count for length, count in zip(self.lengths, keys, strict=True)]
+        fitting = (
+            n for n, count in enumerate(keys) if count <= _MOST_PRODUCT_KEYS and scores[n] >= _LEAST_PRODUCT_SCORES
+        )
+        self.by_products = set(heapq.nlargest(_MOST_PRODUCT_SHAPES, fitting, key=scores.__getitem__))
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None

@@ -159,6 +159,7 @@ def test_ranks_get_about_equal_numbers_of_tokens():
 @pytest.mark.parametrize("shapes", [8, 2])
 def test_attention_in_bf16_on_a_cpu_does_not_round_its_high_scores(monkeypatch, shapes, window):
     monkeypatch.setattr(attention, "_MOST_PRODUCT_SHAPES", shapes)
+    monkeypatch.setattr(attention, "_LEAST_PRODUCT_SCORES", 0)
     monkeypatch.setattr(attention, "varlen_attn", oracle.varlen_attention)
     torch.manual_seed(0)
     segments = [Segment(0, 20, None), Segment(20, 30, 0), Segment(50, 1, 0), Segment(51, 39, None)]
