@@ -86,11 +86,12 @@ class SegmentAttention:
         for context, q, k, v in zip(self.contexts, queries, keys, values, strict=True):
             if len(context) > 1:
                 k, v = (torch.cat([parts[index] for index in context], dim=2) for parts in (keys, values))
-            if q.is_cpu and q.dtype == torch.bfloat16 and context[-1] in self.by_products:
-                output = _products(q, k, v, self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device), scale)
+            if q.is_cpu and v.dtype == torch.bfloat16 and context[-1] in self.by_products:
+                mask = self.mask(q.shape[2], k.shape[2], window, v.dtype, q.device)
+                output = _products(q.bfloat16(), k.bfloat16(), v, mask, scale)
             else:
                 output = self._fused(*(each.float() if q.is_cpu else each for each in (q, k, v)), scale, window)
-            outputs.append(output.transpose(1, 2).to(query.dtype))
+            outputs.append(output.transpose(1, 2).to(value.dtype))
         return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
 
     def _fused(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
@@ -174,9 +175,11 @@ def _call(
     attend: Attend, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
 ) -> Tensor:
     # A CPU's fused kernel is faster in fp32. Elsewhere the values have the type that is computed in.
-    dtype = torch.float32 if query.is_cpu and not isinstance(attend, SegmentAttention) else value.dtype
+    dtype = torch.float32 if query.is_cpu else value.dtype
+    chooses_types = query.is_cpu and isinstance(attend, SegmentAttention)
+    q, k, v = (query, key, value) if chooses_types else (query.to(dtype), key.to(dtype), value.to(dtype))
     with torch.autocast(query.device.type, enabled=False):
-        output = attend(layer, query.to(dtype), key.to(dtype), value.to(dtype), scale, window)
+        output = attend(layer, q, k, v, scale, window)
     return output.transpose(1, 2).to(value.dtype, memory_format=torch.contiguous_format)
 
 
