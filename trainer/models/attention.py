@@ -90,11 +90,12 @@ class SegmentAttention:
                 mask = self.mask(q.shape[2], k.shape[2], window, v.dtype, q.device)
                 output = _products(q.bfloat16(), k.bfloat16(), v, mask, scale)
             else:
-                output = self._fused(*(each.float() if q.is_cpu else each for each in (q, k, v)), scale, window)
+                output = self._fused(q, k, v, scale, window)
             outputs.append(output.transpose(1, 2).to(value.dtype))
         return torch.cat(outputs, dim=1).transpose(1, 2)  # Laid out token by token, as the next layer reads it.
 
     def _fused(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
+        q, k, v = (each.float() if each.is_cpu else each for each in (q, k, v))
         is_causal = q.shape[2] == k.shape[2] and (window is None or window >= k.shape[2])
         visible = None if is_causal else self.mask(q.shape[2], k.shape[2], window, q.dtype, q.device)
         return F.scaled_dot_product_attention(q, k, v, visible, is_causal=is_causal, scale=scale, enable_gqa=True)
