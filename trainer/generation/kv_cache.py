@@ -44,6 +44,17 @@ class Layers(dict[nn.Module, Tensor]):
             cache[rows, columns] = new[0].transpose(0, 1)
         return self[layer]
 
+    def filling(self, attend: Attend, rows: Tensor, columns: Tensor, origin: Tensor | None) -> Attend:
+        """Attention for a packed batch of prompts, which also stores each token at its row and column."""
+
+        def store_and_attend(
+            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            self.store(layer, rows, columns, *(spread(new, origin, dim=2) for new in (key, value)))
+            return attend(layer, query, key, value, scale, window)
+
+        return store_and_attend
+
     def copy_rows(self, moves: Moves, columns: int) -> None:
         copy_rows([cache[:, :, :columns].transpose(0, 1) for cache in self.values()], moves)
 
@@ -63,15 +74,7 @@ class KvCache:
         self.layers.copy_rows(moves, columns)
 
     def filling(self, attend: Attend, rows: Tensor, columns: Tensor, origin: Tensor | None) -> Attend:
-        """Attention for a packed batch of prompts, which also stores each token at its row and column."""
-
-        def store_and_attend(
-            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
-            self.layers.store(layer, rows, columns, *(spread(new, origin, dim=2) for new in (key, value)))
-            return attend(layer, query, key, value, scale, window)
-
-        return store_and_attend
+        return self.layers.filling(attend, rows, columns, origin)
 
     def appending(self, positions: Tensor, columns: int) -> Attend:
         """Attention for one new token of each of the first B rows. `positions` is [B], and each is below `columns`."""

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kfp_rlhf.trainer.data.batch import spread
 from kfp_rlhf.trainer.generation.kv_cache import Layers, Moves, grouped_queries
 from kfp_rlhf.trainer.models.attention import Attend
 
@@ -42,15 +41,7 @@ class SharedKvCache:
         free = sorted(set(range(self.prompts.rows)) - set(self.slots.values()))[: len(new)]
         self.slots.update(zip(new.tolist(), free, strict=True))
         self.lengths[free] = lengths
-        slots = torch.tensor(free)[which]
-
-        def store_and_attend(
-            layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-        ) -> Tensor:
-            self.prompts.store(layer, slots, columns, *(spread(each, origin, dim=2) for each in (key, value)))
-            return attend(layer, query, key, value, scale, window)
-
-        return store_and_attend
+        return self.prompts.filling(attend, torch.tensor(free)[which], columns, origin)
 
     def appending(self, positions: Tensor, columns: int) -> Attend:
         """Attends to the prompt and to the reply apart, and weighs the two by their shares of the softmax."""
