@@ -81,18 +81,24 @@ FAMILIES = {
     ),
     "gemma3_text": Family("Gemma 3, text only", _HEAD | _WINDOW, packed=True, moe=None),
     "gemma3": Family(
-        "Gemma 3", _HEAD | _WINDOW, moe=None, towers={"vision_config": _PICTURES, "mm_tokens_per_image": 4}
+        "Gemma 3", _HEAD | _WINDOW, packed=True, moe=None, towers={"vision_config": _PICTURES, "mm_tokens_per_image": 4}
     ),
     "gemma4": Family(
-        "Gemma 4", _GEMMA_4, moe="gemma4_text", own_classifier=False, towers={"vision_config": _GEMMA_4_VISION}
+        "Gemma 4",
+        _GEMMA_4,
+        packed=True,
+        moe="gemma4_text",
+        own_classifier=False,
+        towers={"vision_config": _GEMMA_4_VISION},
     ),
     "gemma4 moe": Family(
         "Gemma 4 MoE",
         _GEMMA_4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+        packed=True,
         own_classifier=False,
         towers={"vision_config": _GEMMA_4_VISION},
     ),
-    "gpt_oss": Family("gpt-oss", {"num_local_experts": 4, "num_experts_per_tok": 2, **_HEAD, **_WINDOW}),
+    "gpt_oss": Family("gpt-oss", {"num_local_experts": 4, "num_experts_per_tok": 2, **_HEAD, **_WINDOW}, packed=True),
     "deepseek_v3": Family("DeepSeek V3, Kimi K2", {"num_key_value_heads": 4, **_LATENT, **_DEEPSEEK}),
     "glm4_moe": Family("GLM-4.5", _HEAD | _DEEPSEEK, own_classifier=False),
     "minimax_m2": Family(
@@ -103,8 +109,8 @@ FAMILIES = {
     ),
     "hunyuan_v1_moe": Family("Hunyuan-A13B", {"num_experts": 4, "moe_topk": [2, 2], **_HEAD}),
     "phi3": Family("Phi-3, Phi-4", {}, packed=True, moe="mixtral"),
-    "olmo3": Family("Olmo 3", _WINDOW, moe=None),
-    "smollm3": Family("SmolLM3", {"no_rope_layer_interval": 2}, moe="granitemoe_swa"),
+    "olmo3": Family("Olmo 3", _WINDOW, packed=True, moe=None),
+    "smollm3": Family("SmolLM3", {"no_rope_layer_interval": 2}, packed=True, moe="granitemoe_swa"),
     "granite": Family("Granite 3", {"logits_scaling": 3.0}, packed=True, moe="granitemoe", own_classifier=False),
     "granitemoehybrid": Family(
         "Granite 4",

@@ -33,9 +33,11 @@ def score(model, ids):
     return logits(model, ids)[0].item()
 
 
-def varlen_attention(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, **_):
+def varlen_attention(
+    query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, return_aux=None, **_
+):
     """FlashAttention runs only on a GPU. This keeps to what it documents."""
-    (before, after), outputs = window_size, []
+    (before, after), outputs, totals = window_size, [], []
     for queries, keys in zip(itertools.pairwise(query_bounds), itertools.pairwise(key_bounds), strict=True):
         q, k, v = (x[slice(*span)].transpose(0, 1) for x, span in ((query, queries), (key, keys), (value, keys)))
         assert q.shape[1] <= most_queries
@@ -43,9 +45,10 @@ def varlen_attention(query, key, value, query_bounds, key_bounds, most_queries, 
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
         ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
         hidden = ((ahead > after) & (after >= 0)) | ((ahead < -before) & (before >= 0))
-        scores = q @ k.mT * (scale or q.shape[2] ** -0.5)
-        outputs.append((scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(0, 1))
-    return torch.cat(outputs)
+        scores = (q @ k.mT * (scale or q.shape[2] ** -0.5)).masked_fill(hidden, -torch.inf)
+        outputs.append((scores.softmax(-1) @ v).transpose(0, 1))
+        totals.append(scores.logsumexp(-1).detach())
+    return (torch.cat(outputs), torch.cat(totals, dim=1)) if return_aux else torch.cat(outputs)
 
 
 def weights(folder):

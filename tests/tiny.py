@@ -65,6 +65,10 @@ _DROPOUT = {"attention_dropout": 0.3}  # Every model has dropout, so that a test
 _GQA = {"num_key_value_heads": 2, **_DROPOUT}
 _EXPERTS = {"num_experts_per_tok": 2, **_GQA}
 _QWEN_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32, **_EXPERTS}
+_WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"], **_GQA}
+# The last two layers read the keys and values of the first two.
+_SHARED_KV = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _WINDOW["layer_types"] * 2}
+_GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512}
 ARCHITECTURES = {
     "gpt2": {},
     "gpt_neox": _DROPOUT,
@@ -81,19 +85,30 @@ ARCHITECTURES = {
     "openmoe": {"num_local_experts": 4, "moe_layer_interval": 2, **_EXPERTS},
     "qwen2_moe": {"shared_expert_intermediate_size": 32, **_QWEN_EXPERTS},
     "qwen3_moe": _QWEN_EXPERTS,
-    "gemma3_text": {**_GQA, "head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": {**_WINDOW, "head_dim": 8},
+    "gemma2": {**_WINDOW, "head_dim": 8, "final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.1},
+    "gemma4_text": _WINDOW | _SHARED_KV | _GEMMA_4 | {"final_logit_softcapping": 1.0},
+    "gpt_oss": _WINDOW | _EXPERTS | {"num_local_experts": 4, "head_dim": 8},
+    "granitemoe_swa": _WINDOW | _EXPERTS | {"num_local_experts": 4},
+    "mellum": _WINDOW | _QWEN_EXPERTS | {"head_dim": 8},
+    "cohere2": {**_WINDOW, "logit_scale": 0.5},
+    "exaone4": _WINDOW,
+    "ministral": {**_WINDOW, "head_dim": 8},
+    "olmo3": _WINDOW,
+    "smollm3": {**_WINDOW, "use_sliding_window": True, "no_rope_layers": [0, 1]},
+    "starcoder2": {**_GQA, "sliding_window": 4},
     # These cannot take packed attention.
     "bloom": {"hidden_dropout": 0.3},
-    "gemma2": {**_GQA, "head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 1.0},
     "mamba": {},
     "bert": {},
     "roberta": {},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 32},
 }
 _SOME_LAYERS = {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}
-WINDOWED = {name: {"sliding_window": 4} for name in ("gemma3_text", "mistral", "mixtral", "phi3")}
+WINDOWED = {name: {"sliding_window": 4} for name in ("mistral", "mixtral", "phi3")}
 WINDOWED |= {name: {"sliding_window": 4, **_SOME_LAYERS} for name in ("qwen2", "qwen2_moe", "qwen3")}
 WINDOWED |= {"qwen3_moe": {"sliding_window": 4, "use_sliding_window": True}}
+WINDOWED |= {name: {} for name, options in ARCHITECTURES.items() if options.get("sliding_window")}
 ENCODERS = ("bert", "roberta", "deberta-v2")
 
 

@@ -14,7 +14,7 @@ from transformers import GenerationMixin
 
 from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import pack, spread, to_device
-from kfp_rlhf.trainer.generation.kv_cache import KvCache, copy_rows
+from kfp_rlhf.trainer.generation.kv_cache import CacheOptions, KvCache, copy_rows
 from kfp_rlhf.trainer.generation.shared_kv_cache import SharedKvCache, are_in_groups
 from kfp_rlhf.trainer.generation.step_runners import CpuStep, CudaGraphStep
 from kfp_rlhf.trainer.models.language import LanguageModel
@@ -72,15 +72,16 @@ class PackedDecoder(Decoder):
         super().__init__(model, decoding, work)
         self.fixed_shapes = _has_fixed_shapes(model.device) and not model.drops_tokens
         self.runner: Callable[[Callable[[], Tensor]], Tensor] = operator.call
-        if model.device.type == "cpu":
-            self.runner = CpuStep(model, self.size, decoding.local)
-        elif self.fixed_shapes and decoding.local:
+        if self.fixed_shapes and decoding.local:
             self.runner = CudaGraphStep()
-        self.cache: KvCache | SharedKvCache = KvCache(self.size, self.capacity, model.has_flash_attention)
-        if model.device.type == "cpu" and not self.fixed_shapes and are_in_groups(work.prompts):
-            self.cache = SharedKvCache(self.size, work.prompts, work.new_tokens)
+        elif model.device.type == "cpu":
+            self.runner = CpuStep(model, self.size, decoding.local)
+        options = CacheOptions(self.size, model.device, model.has_flash_attention, self.fixed_shapes)
+        self.cache: KvCache | SharedKvCache = KvCache(options, self.capacity)
+        if are_in_groups(work.prompts):
+            self.cache = SharedKvCache(options, work.prompts, work.new_tokens)
         self.tokens, self.positions = torch.zeros(2, self.size, dtype=torch.long, device=model.device)
-        self.first_logits = torch.empty(self.size, model.model.config.vocab_size, device=model.device)
+        self.first_logits = torch.empty(self.size, model.vocab_size, device=model.device)
 
     def free_rows(self, longest: int) -> int:
         """Reading prompts takes a pass of its own, which a few rows are not worth."""
@@ -140,8 +141,8 @@ class PackedDecoder(Decoder):
         prompts = [self.prompts[row] for row in rows]
         batch = pack([Example.of(prompt, []) for prompt in prompts], self.model.device)
         tokens, positions, segments, origin = self.model.shared(batch)
-        row_of_token = self._indices(np.repeat(rows, [len(prompt) for prompt in prompts]))
-        attend = self.cache.filling(self.model.packed_attention(segments), row_of_token, batch.positions, origin)
+        lengths = {row: len(self.prompts[row]) for row in rows}
+        attend = self.cache.filling(self.model.packed_attention(segments), lengths, batch.positions, origin)
         states = self.model.body(tokens[None], positions[None], attend).last_hidden_state[0]
         return self.model.logits(spread(states, origin)[self._indices(batch.ends)])
 

@@ -54,9 +54,15 @@ class LanguageModel(Network):
     def __init__(self, model: PreTrainedModel, known_ids: int | None = None) -> None:
         """Only the first `known_ids` ids are sampled. The others have no text, so no judge would see them."""
         super().__init__(model)
-        rows = model.config.get_text_config().vocab_size
-        self.known_ids: int = min(known_ids or rows, rows)
-        self._logits_scaling: float = getattr(model.config, "logits_scaling", 1.0)
+        config = model.config.get_text_config()
+        self.vocab_size: int = config.vocab_size
+        self.known_ids = min(known_ids or self.vocab_size, self.vocab_size)
+        self._logits_scaling: float = getattr(config, "logits_scaling", 1.0) / (
+            getattr(config, "logit_scale", None) or 1.0
+        )
+        self._softcap: float | None = getattr(config, "final_logit_softcapping", None)
+        if model.config.model_type == "gemma3":  # With its tower, it ignores its text model's cap.
+            self._softcap = None
         head = model.get_output_embeddings()
         if self.packed:  # The head of each such architecture is a linear layer with no bias.
             head.forward = functools.partial(_project, head)
@@ -98,11 +104,12 @@ class LanguageModel(Network):
         export.write(pretrained, ending_at(pretrained.tokenizer, stop_ids[0]), folder, leftovers)
 
     def _scaled(self, logits: Tensor) -> Tensor:
-        return logits.float() if self._logits_scaling == 1 else logits.float() / self._logits_scaling
+        logits = logits.float() if self._logits_scaling == 1 else logits.float() / self._logits_scaling
+        return (logits / self._softcap).tanh() * self._softcap if self._softcap else logits
 
     def _score(self, correct: Correction, ids: slice, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         head = self.model.get_output_embeddings()
-        if self.fused:
+        if self.fused and not self._softcap:
             logits, shift = _shifted(head, states)
             return fused_softmax_statistics(
                 correct(states, logits)[:, ids], shift, targets, temperature * self._logits_scaling
@@ -114,10 +121,12 @@ class LanguageModel(Network):
     def _chunked(
         self, score: Callable[[Tensor, Tensor, float], Tensor], inputs: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        # A logit and its gradient take the type that is computed in. Unfused, there is a copy in fp32 as well.
-        fitting = int(self.logit_bytes) // (2 * self.compute_dtype.itemsize + (0 if self.fused else 4))
+        # A logit and its gradient take the type that is computed in. Unfused there is a copy in fp32 as well, and a
+        # cap adds its tanh and their gradients.
+        copies = 4 if self._softcap else 0 if self.fused else 1
+        fitting = int(self.logit_bytes) // (2 * self.compute_dtype.itemsize + 4 * copies)
         logits = min(max(fitting, _LOGITS_AT_ONCE), _MOST_LOGITS)
-        size = max(1, logits // self.model.config.get_text_config().vocab_size)
+        size = max(1, logits // self.vocab_size)
         *earlier, last = zip(inputs.split(size), targets.split(size), strict=True)
         # The backward pass starts with the last chunk, and recomputes the others one at a time.
         chunks = [checkpoint(score, *chunk, temperature, use_reentrant=False) for chunk in earlier]

@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.config import TrainSettings
 from kfp_rlhf.trainer.data import Example
 from kfp_rlhf.trainer.data.batch import Batch, Padded, Segment, Shared, pack, spread
 from kfp_rlhf.trainer.errors import InputError
-from kfp_rlhf.trainer.models.attention import PACKED, Attend, SegmentAttention, VarlenAttention
+from kfp_rlhf.trainer.models.attention import MOST_FLASH_WIDTH, Attend, SegmentAttention, VarlenAttention, is_packed
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.longrope import RowFrequencies, original_context
 from kfp_rlhf.trainer.models.lora import Adapter
@@ -33,7 +33,8 @@ class Network(nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        self.packed: bool = model.config._attn_implementation == PACKED
+        self.packed: bool = is_packed(model.config)
+        self.takes_flash_kernel = all(map(_takes_flash_kernel, text_body(model).modules()))
         # Where experts have a capacity, each copy of a shared token takes up some of it.
         self.drops_tokens = bool(getattr(model.config, "capacity_factor", None))
         self.recomputes = False  # Whether the backward pass computes each block again.
@@ -83,16 +84,18 @@ class Network(nn.Module):
     def has_flash_attention(self) -> bool:
         """Torch has FlashAttention's variable-length kernel for half precision on Ampere and later GPUs."""
         is_half_on_a_gpu = self.device.type == "cuda" and self.compute_dtype.itemsize == 2
-        fits = is_half_on_a_gpu and self.head_width % 8 == 0 and self.head_width <= 256
+        fits = is_half_on_a_gpu and self.head_width % 8 == 0 and self.head_width <= MOST_FLASH_WIDTH
         return fits and torch.cuda.get_device_capability(self.device) >= (8, 0)
 
     def packed_attention(self, segments: Sequence[Segment]) -> Attend:
         """Causal attention for a packed batch, in the fastest way that the device has."""
-        return VarlenAttention(segments, self.device) if self.has_flash_attention else SegmentAttention(segments)
+        if self.has_flash_attention and self.takes_flash_kernel:
+            return VarlenAttention(segments, self.device)
+        return SegmentAttention(segments)
 
     def body(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Any:
         """A packed architecture's output for tokens [B, T], with the caller's attention."""
-        return self.model.base_model(tokens, position_ids=positions, attend=attend, use_cache=False)
+        return text_body(self.model)(tokens, position_ids=positions, attend=attend, use_cache=False)
 
     def idle(self) -> None:
         """The least pass that touches every weight, for a rank that others need to take part."""
@@ -165,3 +168,9 @@ class Network(nn.Module):
         """`Learner.whole_weights`, for a network that no engine has cut."""
         for name, tensor in self.plain.items():
             yield name, tensor.merged(tensor_at(self, part).cpu() for part in tensor.parts)
+
+
+def _takes_flash_kernel(module: nn.Module) -> bool:
+    """In training, torch's kernel has no soft cap and no sinks. Gemma 4's widest heads are too wide for it."""
+    is_plain = not getattr(module, "attn_logit_softcapping", None) and not hasattr(module, "sinks")
+    return is_plain and getattr(module, "head_dim", 0) <= MOST_FLASH_WIDTH

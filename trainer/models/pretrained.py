@@ -158,7 +158,7 @@ class Pretrained:
         initialise_embeddings(model, self.new_tokens)
         return model, fresh
 
-    def _kernel_options(self) -> dict[str, str]:
+    def _kernel_options(self) -> dict[str, Any]:
         """Sequences on both sides of LongRoPE's limit can share no tokens, so those run padded."""
         may_cross = self.renderer.max_length > (original_context(self.config) or self.renderer.max_length)
         return ({} if may_cross else attention_options(self.config)) | experts_options(self.config)

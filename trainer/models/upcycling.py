@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from kfp_rlhf.trainer.models.attention import PACKED, attention_options
+from kfp_rlhf.trainer.models.attention import attention_options, is_packed
 from kfp_rlhf.trainer.models.experts import Routing, mixture_config, mlps_in, skeleton_of, stacks_in
 from kfp_rlhf.trainer.models.grouped import experts_options
 from kfp_rlhf.trainer.models.routers import prepare_routers
@@ -46,7 +46,7 @@ def upcycle(dense: PreTrainedModel, routing: Routing) -> PreTrainedModel:
         state_dict=weights,
         dtype=dense.dtype,
         use_kernels=False,
-        **(attention_options(config) if dense.config._attn_implementation == PACKED else {}),
+        **(attention_options(config) if is_packed(dense.config) else {}),
         **experts_options(config),
     )
     for name in (name for name in norms if "layernorm" in name):  # Half precision would round their factors away.

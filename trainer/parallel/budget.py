@@ -12,6 +12,7 @@ from kfp_rlhf.trainer.models.network import Network
 _HOST_BYTES = 1.8e9
 _ACTIVATION_SHARE = 0.75  # Of the free memory. The logits get the rest.
 _BYTES_IN_PASSING = 8  # A weight and its gradient in half precision, and that gradient in fp32.
+_BYTES_A_WIDTH_IN_FP32 = 9
 _TOKEN_STEP = 512
 _MOST_TOKENS = {"cpu": 2048, "cuda": 16384}  # Larger passes are expected to gain little.
 
@@ -69,8 +70,13 @@ def activation_bytes(network: Network) -> float:
     visited = int(torch.tensor(getattr(config, "num_experts_per_tok", None) or 1).max())  # Some list it by layer.
     widths = sum(sum(shape[-2:]) * (visited if len(shape) == 3 else 1) for shape in shapes)
     # Norms, activations and casts keep tensors too, some in fp32. A block that is fused whole recomputes most.
-    size = network.compute_dtype.itemsize
+    size, blocks = network.compute_dtype.itemsize, network.blocks() if network.packed else []
+    norms = sum(type(each).__name__.endswith("Norm") for block in blocks for each in block.children())
+    widths += max(0, norms - 2 * config.num_hidden_layers) * config.hidden_size  # Gemma has up to eight in a block.
     whole: float = widths * (1 + size if network.fused and not experts_in(network) else 3 + 1.5 * size)
+    if not experts_in(network):  # Experts that transformers runs itself compute in fp32.
+        stacks = (weight for block in blocks for weight in block.parameters() if weight.ndim == 3)
+        whole += _BYTES_A_WIDTH_IN_FP32 * visited * sum(sum(weight.shape[1:]) for weight in stacks)
     block: float = whole / config.num_hidden_layers
     if not network.learns:
         return block

@@ -1,7 +1,10 @@
+import operator
+
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
+from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import GenerationConfig
 
 from kfp_rlhf.trainer.data import Example
@@ -11,7 +14,7 @@ from kfp_rlhf.trainer.generation import decoding
 from kfp_rlhf.trainer.generation.decoding import PackedDecoder
 from kfp_rlhf.trainer.generation.sampler import _STEPS_BETWEEN_READS, Sampler, draw
 from kfp_rlhf.trainer.generation.shared_kv_cache import SharedKvCache
-from kfp_rlhf.trainer.models import attention
+from kfp_rlhf.trainer.models import attention, kernels
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
 from kfp_rlhf.trainer.models.grouped import experts_in
 from kfp_rlhf.trainer.models.language import LanguageModel
@@ -50,29 +53,46 @@ def test_cached_decoding_gives_the_probabilities_of_a_full_pass(tiny_model, arch
     assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 2, replies)
 
 
-@pytest.mark.invariant(number=20)
-@pytest.mark.parametrize(
-    "way", ["as on a CPU", "unshared", "with fixed shapes", "with fixed shapes and FlashAttention"]
-)
-@pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "mixtral", "gemma3_text"])
-def test_rows_that_start_at_different_times_have_those_probabilities_too(tiny_model, monkeypatch, architecture, way):
-    if way == "unshared":
-        monkeypatch.setattr(decoding, "are_in_groups", lambda prompts: False)
-    if "fixed shapes" in way:
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Returns a function that gives the CPU fixed shapes, with this in the place of the CUDA graph."""
+
+    def arrange(runner=lambda: operator.call, flash=False):
         monkeypatch.setattr(decoding, "_has_fixed_shapes", lambda device: True)
+        monkeypatch.setattr(decoding, "CudaGraphStep", runner)
         monkeypatch.setitem(_STEPS_BETWEEN_READS, "cpu", 5)
-    if "FlashAttention" in way:
-        monkeypatch.setattr(LanguageModel, "has_flash_attention", True)
+        monkeypatch.setattr(LanguageModel, "has_flash_attention", flash)
         monkeypatch.setattr(attention, "varlen_attn", oracle.varlen_attention)
+
+    return arrange
+
+
+@pytest.mark.invariant(number=20)
+@pytest.mark.parametrize("shared", [True, False], ids=["shared", "unshared"])
+@pytest.mark.parametrize("way", ["as on a CPU", "with fixed shapes", "with fixed shapes and FlashAttention"])
+@pytest.mark.parametrize(
+    "architecture", ["gpt2", "opt", "llama", "mixtral", "gemma3_text", "gemma2", "gemma4_text", "gpt_oss"]
+)
+def test_rows_that_start_at_different_times_have_those_probabilities_too(
+    tiny_model, monkeypatch, as_on_a_gpu, architecture, way, shared
+):
+    monkeypatch.setattr(decoding, "are_in_groups", lambda prompts: shared)
+    if "fixed shapes" in way:
+        as_on_a_gpu(flash="FlashAttention" in way)
     replies = sampler(tiny_model(architecture), temperature=0.6, sampler_batch_size=5).sample(PROMPTS * 3, (0,))
     assert len({len(reply.ids) for reply in replies}) > 2
     assert_probabilities_of_a_full_pass(tiny_model(architecture), PROMPTS * 3, replies)
 
 
 @pytest.mark.invariant(number=20)
-@pytest.mark.parametrize("size", [3, 7, 24])
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+@pytest.mark.parametrize("size", [1, 3, 7, 24])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma3_text"])
-def test_groups_that_share_their_prompts_cache_have_those_probabilities(tiny_model, monkeypatch, architecture, size):
+def test_groups_that_share_their_prompts_cache_have_those_probabilities(
+    tiny_model, monkeypatch, as_on_a_gpu, architecture, size, fixed_shapes
+):
+    if fixed_shapes:
+        as_on_a_gpu(flash=True)
     caches, prompts = [], [prompt for prompt in PROMPTS for _ in range(4)]
     monkeypatch.setattr(decoding, "SharedKvCache", lambda *given: caches.append(SharedKvCache(*given)) or caches[-1])
     drawing = sampler(
@@ -82,6 +102,52 @@ def test_groups_that_share_their_prompts_cache_have_those_probabilities(tiny_mod
     [cache] = caches
     assert {layer.shape[1:3] for layer in cache.prompts.values()} == {(min(size, 6), 7)}
     assert {layer.shape[1:3] for layer in cache.replies.values()} == {(size, 24)}
+
+
+class Recording:
+    """Like a CUDA graph, it notes the operators of one step, and then repeats them on the same tensors with no Python."""
+
+    def __init__(self):
+        self.calls, self.graph = 0, None
+
+    def __call__(self, step):
+        self.calls += 1
+        if self.calls == 1:
+            return step()
+        self.graph = self.graph or make_fx(lambda: step())()
+        return self.graph()
+
+
+@pytest.mark.invariant(number=20)
+@pytest.mark.parametrize("copies", [1, 3], ids=["unshared", "shared"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_one_recorded_step_serves_a_whole_rollout(tiny_model, as_on_a_gpu, architecture, copies):
+    as_on_a_gpu(lambda: recording)
+    recording, prompts = Recording(), PROMPTS * copies
+    replies = sampler(tiny_model(architecture), temperature=0.6, sampler_batch_size=4).sample(prompts, (0,))
+    assert recording.calls > 12
+    assert_probabilities_of_a_full_pass(tiny_model(architecture), prompts, replies)
+
+
+@pytest.mark.slow
+@pytest.mark.invariant(number=20)
+def test_a_step_with_fixed_shapes_is_compiled_once(tiny_model, as_on_a_gpu):
+    graphs = []
+
+    def counting(step):
+        logits = step()
+        graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"] - before)
+        return logits
+
+    as_on_a_gpu(lambda: counting)
+    torch.compiler.reset()
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    drawing = sampler(tiny_model("llama"), temperature=0.6, sampler_batch_size=18)
+    kernels.fuse(drawing.model)
+    replies = drawing.sample(PROMPTS * 3, (0,))
+    assert len({len(reply.ids) for reply in replies}) > 2
+    assert 0 < graphs[0] == graphs[-1]
+    assert_probabilities_of_a_full_pass(tiny_model("llama"), PROMPTS * 3, replies)
 
 
 def test_entropies_are_not_rounded_to_the_type_that_is_computed_in(tiny_model):
@@ -94,10 +160,19 @@ def test_entropies_are_not_rounded_to_the_type_that_is_computed_in(tiny_model):
 @pytest.mark.gpu
 @pytest.mark.invariant(number=20)
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.15)])
-@pytest.mark.parametrize("architecture", [*sorted(PACKED_MODEL_TYPES), "bloom"])
+@pytest.mark.parametrize(
+    ("architecture", "shared"),
+    [
+        *((each, True) for each in [*sorted(PACKED_MODEL_TYPES), "bloom"]),
+        ("llama", False),
+        ("gemma3_text", False),
+        ("gpt_oss", False),
+    ],
+)
 def test_on_a_gpu_steps_are_replayed_and_give_those_probabilities(
-    tiny_model, monkeypatch, architecture, precision, tolerance
+    tiny_model, monkeypatch, architecture, shared, precision, tolerance
 ):
+    monkeypatch.setattr(decoding, "are_in_groups", lambda prompts: shared)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     drawing = sampler(tiny_model(architecture), precision=precision, sampler_batch_size=5, max_new_tokens=40)

@@ -8,13 +8,13 @@ from transformers import AutoModelForSequenceClassification
 from kfp_rlhf.trainer.data.batch import pack
 from kfp_rlhf.trainer.data.samples import Example
 from kfp_rlhf.trainer.errors import InputError, RlhfError
-from kfp_rlhf.trainer.models import language
+from kfp_rlhf.trainer.models import attention, language
 from kfp_rlhf.trainer.models.attention import PACKED_MODEL_TYPES
 from kfp_rlhf.trainer.models.language import LanguageModel, require_causal
 from tests import oracle, tiny
 from tests.stages import loose_settings, opened
 
-PADDED = ["bloom", "gemma2", "mamba"]
+PADDED = ["bloom", "mamba"]
 
 
 def examples(*lengths, seed=0):
@@ -70,7 +70,38 @@ def test_a_sliding_window_is_honoured_without_padding(tmp_path, architecture):
         assert_close(model(pack(batch)).logprobs, theirs, atol=1e-5, rtol=0)
 
 
-def test_gemma_3_with_capped_logits_runs_padded(tmp_path):
+@pytest.mark.invariant(number=7)
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt_oss"])
+def test_a_cap_and_sinks_give_the_same_over_chunks_of_queries(tiny_model, monkeypatch, architecture):
+    monkeypatch.setattr(attention, "_EAGER_QUERIES", 3)
+    monkeypatch.setattr(LanguageModel, "has_flash_attention", True)  # Its kernel has neither, and must not be taken.
+    model, plain = LanguageModel.load(opened(tiny_model(architecture))), oracle.causal(tiny_model(architecture))
+    [opening] = examples(7, seed=1)
+    batch = [Example(opening.ids + each.ids, opening.mask + each.mask) for each in examples(11, 2)]
+    ours = model(pack(batch)).logprobs
+    theirs = torch.cat([oracle.logprobs(plain, example.ids, example.mask) for example in batch])
+    assert_close(ours, theirs, atol=1e-5, rtol=0)
+    ours.mean().backward()
+    theirs.mean().backward()
+    assert_close(gradients(model.model), gradients(plain), atol=1e-5, rtol=1e-4)
+
+
+def test_long_sequences_in_bf16_are_close_to_single_sequences_in_fp32(tiny_model, monkeypatch):
+    taken, products = [], attention._products
+    monkeypatch.setattr(attention, "_products", lambda *given: taken.append(1) or products(*given))
+    model, plain = LanguageModel.load(opened(tiny_model("llama"))), oracle.causal(tiny_model("llama"))
+    model.compute_dtype, batch = torch.bfloat16, examples(150, 9, 90)
+    ours = model(pack(batch)).logprobs
+    theirs = torch.cat([oracle.logprobs(plain, example.ids, example.mask) for example in batch])
+    assert len(taken) == 4  # Two long sequences in two layers.
+    assert_close(ours, theirs, atol=0.05, rtol=0)
+    ours.mean().backward()
+    theirs.mean().backward()
+    for own, right in zip(model.parameters(), plain.parameters(), strict=True):
+        assert (own.grad - right.grad).norm() < 0.03 * right.grad.norm()
+
+
+def test_gemma_3_with_capped_logits_has_them_capped(tmp_path):
     folder, [example] = tiny.build(tmp_path, "gemma3_text", final_logit_softcapping=1.0), examples(9)
     ours = LanguageModel.load(opened(folder))(pack([example])).logprobs
     assert_close(ours, oracle.logprobs(oracle.causal(folder), example.ids, example.mask), atol=1e-5, rtol=0)

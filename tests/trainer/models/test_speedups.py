@@ -13,6 +13,7 @@ from kfp_rlhf.trainer import Artifact
 from kfp_rlhf.trainer.data.batch import Segment
 from kfp_rlhf.trainer.errors import InputError
 from kfp_rlhf.trainer.models import attention, kernels, softmax
+from kfp_rlhf.trainer.models.eager_attention import AttentionOptions
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.parallel import World
@@ -59,7 +60,7 @@ def test_variable_length_attention_sees_what_each_segment_does(monkeypatch, devi
     torch.manual_seed(0)
     inputs = [torch.randn(1, heads, 12, 16, device=device, dtype=dtype, requires_grad=True) for heads in (4, 2, 2)]
     ways = attention.VarlenAttention(segments, torch.device(device)), attention.SegmentAttention(segments)
-    outputs = [attend(None, *inputs, 0.3, window) for attend in ways]
+    outputs = [attend(None, *inputs, AttentionOptions(0.3, window)) for attend in ways]
     assert_close(*outputs, atol=tolerance, rtol=tolerance)
     gradients = (torch.autograd.grad(output.square().sum(), inputs) for output in outputs)
     assert_close(*gradients, atol=tolerance, rtol=tolerance)
@@ -170,7 +171,7 @@ def test_attention_in_bf16_on_a_cpu_does_not_round_its_high_scores(monkeypatch, 
 
     def with_gradients(attend, dtype):
         inputs = [each.to(dtype).detach().requires_grad_() for each in given]
-        output = attend(None, *inputs, None, window).double()
+        output = attend(None, *inputs, AttentionOptions(None, window)).double()
         return output, *torch.autograd.grad(output, inputs[1:], upstream.double())
 
     found = with_gradients(attention.SegmentAttention(segments), torch.bfloat16)

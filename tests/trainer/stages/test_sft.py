@@ -164,7 +164,7 @@ def test_half_precision_follows_fp32_and_is_the_exports_type(base, sft, precisio
     assert types == [{torch.float32}, {torch.bfloat16 if precision == "bf16" else torch.float16}]
 
 
-@pytest.mark.parametrize("architecture", ["bloom", "mamba", "gemma2"])
+@pytest.mark.parametrize("architecture", ["bloom", "mamba"])
 def test_an_architecture_that_cannot_pack_trains_too(tiny_model, sft, architecture):
     first, *_, last = curve(sft(tiny_model(architecture), lr=1e-2, epochs=4, gradient_checkpointing=True))
     assert last < first - 0.1
