@@ -1,4 +1,4 @@
-# The trainer, which a job's pods run. `make images` builds it; docs/images.md lists the build arguments.
+# The trainer, which a job's pods run. `make images` builds it; docs/launchers.md names the main build arguments.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS pip

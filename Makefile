@@ -89,7 +89,7 @@ images:
 check-images:
 	images/check.sh $(ENGINE) $(TRAINER_IMAGE) $(LAUNCHER_IMAGE)
 
-# Starts a cluster unless it runs, and loads the images that `make images` built. See docs/test-cluster.md.
+# Starts a cluster unless it runs, and loads the images that `make images` built. See tests/README.md.
 cluster: setup .tools/cluster-installed
 	$(BIN)/python -m tests.local_cluster up $(CLUSTER) --engine $(ENGINE) $(LAUNCHER_IMAGE) $(TRAINER_IMAGE)
 

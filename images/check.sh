@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs both images as their own user, and holds them to what docs/images.md says. `make check-images` calls it.
+# Runs both images as their own user, and checks what each must have and lack. `make check-images` calls it.
 set -eu
 engine=$1 trainer=$2 launcher=$3
 

@@ -194,16 +194,13 @@ def load(folder, key):
 def table():
     rows = [
         (
-            family.name,
-            f"`{type_of(key)}`",
+            family.name + " †" * (not family.own_classifier),
             "packed" if family.packed else "padded",
-            "transformers'" if family.own_classifier else "body and `score`",
             _under_moe(key),
-            "kept" if family.towers else "",
         )
         for key, family in FAMILIES.items()
     ]
-    head = [("Family", "`model_type`", "Batches", "Reward model's class", "`moe`", "Other towers"), ["---"] * 6]
+    head = [("Family", "Batches", "`moe`"), ["---"] * 3]
     return "".join(f"| {' | '.join(row)} |\n" for row in (*head, *rows))
 
 

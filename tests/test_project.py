@@ -95,7 +95,7 @@ def test_the_built_in_data_is_what_its_script_writes(tmp_path):
 
 
 def test_every_invariant_in_the_docs_has_a_test():
-    listed = set(re.findall(r"^\| (\d+) \|", (ROOT / "docs" / "invariants.md").read_text(), re.MULTILINE))
+    listed = set(re.findall(r"^\| (\d+) \|", (ROOT / "tests" / "README.md").read_text(), re.MULTILINE))
     marks = {
         n
         for path in (ROOT / "tests").rglob("*.py")

@@ -11,6 +11,7 @@ from kfp_rlhf.components.release.publish.settings import DESTINATIONS, PublishSe
 from kfp_rlhf.components.tracking import TrackingSettings
 from kfp_rlhf.pipelines.recipe.sections import ClusterSettings, NotifySettings
 from kfp_rlhf.trainer.config import STAGES, RewardGateSettings, Settings, TrainSettings, Use
+from kfp_rlhf.trainer.config.on_policy import OnPolicySettings
 
 _OTHERS: dict[str, Any] = {REWARD_GATE: RewardGateSettings, "cluster": ClusterSettings, "notify": NotifySettings}
 _OTHERS |= {PUBLISH: PublishSettings, **{f"{PUBLISH}.{name}": kind for name, kind in DESTINATIONS.items()}}
@@ -27,13 +28,19 @@ left out of the [fingerprint](artifacts.md#fingerprints). So is all of `cluster`
 
 def settings_page() -> str:
     sections = [_INTRODUCTION, "## Every training stage", _table(TrainSettings)]
+    sections += ["## ppo and grpo", _table(OnPolicySettings, without=_shared(OnPolicySettings, TrainSettings))]
     for stage, settings in STAGES.items():
-        shared = TrainSettings.model_fields if issubclass(settings, TrainSettings) else {}
-        same = [name for name, field in shared.items() if _row(name, field) == _row(name, settings.model_fields[name])]
+        same = _shared(settings, OnPolicySettings) or _shared(settings, TrainSettings)
         sections += [f"## {stage}", settings.description(), _table(settings, without=same)]
     for title, own in _OTHERS.items():
         sections += [f"## {title}", str(own.__doc__), _table(own, without=DESTINATIONS)]
     return "\n\n".join(sections) + "\n"
+
+
+def _shared(settings: type[Settings], base: type[Settings]) -> list[str]:
+    """The settings that it has just as the base does."""
+    fields = base.model_fields if issubclass(settings, base) else {}
+    return [name for name, field in fields.items() if _row(name, field) == _row(name, settings.model_fields[name])]
 
 
 def _table(settings: type[Settings], without: Collection[str] = ()) -> str:

@@ -1,4 +1,4 @@
-"""The end-to-end suite, for any cluster. docs/test-cluster.md has its variables, and says what it creates."""
+"""The end-to-end suite, for any cluster. tests/README.md has its variables, and says what it creates."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ _NEEDED = ("E2E_KUBECONFIG", "E2E_ROOT", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS
 def pytest_sessionstart(session):
     """A namespace that is there already is used as it is, and stays."""
     if missing := [name for name in _NEEDED if not os.environ.get(name)]:
-        raise pytest.UsageError(f"Set {', '.join(missing)}, as docs/test-cluster.md says.")
+        raise pytest.UsageError(f"Set {', '.join(missing)}, as tests/README.md says.")
     os.environ.update(KUBECONFIG=KUBECONFIG, AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
     os.environ.pop("RLHF_WEBHOOK", None)
     namespace = Namespace(NAMESPACE)

@@ -1,6 +1,6 @@
 """A real Kubernetes of one node, with S3, that can reach nothing: `python -m tests.local_cluster up|down FOLDER`.
 
-All that it writes is in the folder. docs/test-cluster.md says what it needs.
+All that it writes is in the folder. tests/README.md says what it needs.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def up(folder):
     if os.geteuid():
         sys.exit("The cluster needs root, to map the user IDs that its pods run as.")
     if missing := servers.missing():
-        sys.exit(f"The cluster needs {', '.join(missing)}. docs/test-cluster.md says where to get them.")
+        sys.exit(f"The cluster needs {', '.join(missing)}. tests/README.md says where to get them.")
     down(folder)
     folder.mkdir(mode=0o700)
     (folder / FIRST_PROCESS).write_text("null")

@@ -12,11 +12,14 @@ from tests import tiny
 from tests.manual import pages
 
 PAGE = pages.DOCS / "from-colossalai.md"
-ROWS = [
-    (command, re.findall(r"`(\w+)`", there), re.findall(r"`(--[\w-]+)`", here), notes)
-    for command, section in re.findall(r"^## [^\n]*`rlhf (\w+)`(.*?)(?=^## )", PAGE.read_text(), re.M | re.S)
-    for there, here, notes in re.findall(r"^\| (`.*?) \| (.*?) \|(.*)\|$", section, re.M)
-]
+SECTIONS = dict(re.findall(r"^## [^\n]*`rlhf (\w+)`(.*?)(?=^## )", PAGE.read_text(), re.M | re.S))
+VALUES = {
+    "reward": {"strategy": "naive ddp colossalai_gemini colossalai_zero2", "loss_fn": "log_sig log_exp"},
+    "bench": {
+        "strategy": " ".join(f"colossalai_{x} colossalai_{x}_cpu" for x in ("gemini", "zero1", "zero2")) + " ddp"
+    },
+    "moe": {"plugin": "ep ep_zero hybrid"},
+}
 _PPO_SIZES = "num_episodes max_timesteps update_timesteps train_batch_size experience_batch_size"
 OPTIONS = {
     "reward": """strategy model pretrain data_path save_path freeze_layer_ratio need_optim_ckpt max_epochs batch_size
@@ -33,21 +36,26 @@ OPTIONS = {
 
 
 def rows_of(command):
-    return [row[1:] for row in ROWS if row[0] == command]
+    """The original's options, and our flags for them."""
+    same = re.findall(r"`(\w+)`", re.search(r"^The same.*?: (.*?)\.", SECTIONS[command], re.M)[1])
+    renamed = re.findall(r"^\| (`.*?) \| (.*?) \|$", SECTIONS[command], re.M)
+    return [([option], [f"--{option.replace('_', '-')}"]) for option in same] + [
+        (re.findall(r"`(\w+)`", there), re.findall(r"`(--[\w-]+)`", here)) for there, here in renamed
+    ]
 
 
 @pytest.mark.parametrize("command", OPTIONS)
 def test_every_option_is_mapped_to_flags_that_its_command_has(command):
-    assert sorted(option for there, _, _ in rows_of(command) for option in there) == sorted(OPTIONS[command].split())
-    for _, here, notes in rows_of(command):
+    assert sorted(option for there, _ in rows_of(command) for option in there) == sorted(OPTIONS[command].split())
+    for _, here in rows_of(command):
         assert here
-        assert {*here, *re.findall(r"`(--[\w-]+)", notes)} <= pages.flags_of(command)
+        assert set(here) <= pages.flags_of(command)
 
 
 @pytest.mark.parametrize("command", OPTIONS)
 def test_an_option_works_as_it_was_spelt_or_is_refused_with_its_name_here(rlhf, command):
     kept = []
-    for there, here, _ in rows_of(command):
+    for there, here in rows_of(command):
         for option in there:
             if f"--{option.replace('_', '-')}" in here:
                 kept.append(option)
@@ -59,12 +67,12 @@ def test_an_option_works_as_it_was_spelt_or_is_refused_with_its_name_here(rlhf, 
     assert pages.parse([command, *(f"--{option}={choices.get(option, 1)}" for option in kept)]).keys() == set(kept)
 
 
-def test_the_values_that_are_said_to_be_the_same_are_taken():
+def test_the_originals_values_are_taken():
     listed = [
         (command, option, value)
-        for command, (option, *_), _, notes in ROWS
-        for values in re.findall(r"The same values: (.*?)\.", notes)
-        for value in re.findall(r"\w+", values)
+        for command, options in VALUES.items()
+        for option, values in options.items()
+        for value in values.split()
     ]
     assert len(listed) == 16
     assert [pages.parse([c, f"--{option}", value])[option] for c, option, value in listed] == [v for *_, v in listed]

@@ -53,6 +53,13 @@ def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} - listed == set()
 
 
+def test_every_page_that_the_source_names_exists():
+    files = subprocess.check_output(
+        ["git", "grep", "-hoE", r"docs/[a-z-]+\.md", "--", ":!tests/fixtures"], cwd=ROOT, text=True
+    )
+    assert [name for name in set(files.split()) if not (ROOT / name).exists()] == []
+
+
 def test_every_file_and_make_target_that_is_named_exists():
     text = "".join(page.read_text() for page in PAGES)
     paths = re.findall(r"(?<![\w/.])(?:trainer|components|pipelines|tests|benchmarks|examples|images)/[\w/.-]*\w", text)
@@ -131,39 +138,34 @@ def test_the_stages_commands_run_one_after_another(rlhf, tmp_path, monkeypatch):
     tiny.write_rows(tmp_path / "chats.jsonl", tiny.conversations(24))
     rows = ["prompt,chosen,rejected", *(",".join(pair.values()) for pair in tiny.pairs(24))]
     (tmp_path / "votes.csv").write_text("\n".join(rows))
+    lines = {}
     for arguments in pages.commands_of(DOCS / "stages.md"):
         small = ["--max-new-tokens=4"] * (arguments[0] in ("ppo", "evaluate", "generate"))
         ended = rlhf(*shlex.split(re.sub(r"HuggingFaceTB/\S+", "builtin://tiny-llama", shlex.join(arguments))), *small)
         assert ended.code == 0, ended.err
-    assert len(ended.out.splitlines()) == 24
+        lines[arguments[0]] = ended.out.splitlines()
+    assert len(lines["score"]) == 24
     assert Artifact.open("out/evaluation").metrics["prompts"] > 0
 
 
-FUNCTIONS = ("rewards.md", "suites.md", "templates.md", "transforms.md")  # Their Python is a user's function.
+FUNCTIONS = ("data.md", "gate.md", "rewards.md", "templates.md")  # Their Python is a user's function.
 
 
 @pytest.mark.slow
 def test_the_python_in_the_manual_runs(rlhf, tmp_path, monkeypatch):
     manual = [page for page in PAGES if page.parent == DOCS and pages.blocks(page, "python")]
     manual = [page for page in manual if page.name not in FUNCTIONS]
-    assert [page.name for page in manual] == [
-        "architecture.md",
-        "data.md",
-        "models.md",
-        "openmoe.md",
-        "own-pipeline.md",
-    ]
+    assert [page.name for page in manual] == ["models.md", "moe.md", "python.md"]
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    offline = pages.commands_of(DOCS / "openmoe.md")[0]
-    assert rlhf(*(each.replace("out/test", "out/base") for each in offline), "--max-steps=1").code == 0
+    offline = pages.commands_of(DOCS / "moe.md")[0]
+    assert rlhf(*offline, "--max-steps=1").code == 0
     (tmp_path / "from_the_manual.py").write_text("".join(b for page in manual for b in pages.blocks(page, "python")))
     ran = importlib.import_module("from_the_manual")
     assert (ran.artifact.uri, len(ran.losses)) == (ran.tuned.uri, 3)
     assert (ran.folder / "model.safetensors").is_file()
     assert ran.tune.pipeline_spec.root.dag.tasks.keys() == {"export", "prepare", "sft", "deploy"}
     assert ran.model.config.model_type == "openmoe"
-    assert [ran.score([], reply, answer=4) for reply in (" 4", "5")] == [1, 0]
 
 
 def test_the_functions_in_the_manual_do_what_it_says():
@@ -173,8 +175,8 @@ def test_the_functions_in_the_manual_do_what_it_says():
     assert [names["rewards.md"]["score"]([], reply, answer="4") for reply in ("It is 4.", "5")] == [1, 0]
     assert names["rewards.md"]["brevity"](completion_ids=[[7] * 50], prompts=[]) == [-0.5]
     vote = {"status": "reviewed", "margin": "-2", "question": "q", "left": "a", "right": "b"}
-    assert names["transforms.md"]["to_pair"](vote) == {"prompt": "q", "chosen": "a", "rejected": "b"}
-    assert [case["check"]("It is 24.") for case in names["suites.md"]["cases"]()] == [True, False]
+    assert names["data.md"]["to_pair"](vote) == {"prompt": "q", "chosen": "a", "rejected": "b"}
+    assert [case["check"]("It is 24.") for case in names["gate.md"]["cases"]()] == [True, False]
     prompt = [{"role": "user", "content": "Ready?", "tools": [{"function": {"name": "look_up"}}]}]
     calls = [[{"function": {"name": name, "arguments": {}}}] for name in ("look_up", "other")]
     replies = [Answer.of({"role": "assistant", "content": "", "tool_calls": each}) for each in calls]
@@ -183,7 +185,7 @@ def test_the_functions_in_the_manual_do_what_it_says():
 
 def test_the_public_names_are_those_that_the_manual_states():
     stated = {}
-    for module, names in re.findall(r"^\| `(kfp_rlhf\S+)` \|(.*?)\|", (DOCS / "architecture.md").read_text(), re.M):
+    for module, names in re.findall(r"^\| `(kfp_rlhf\S+)` \|(.*?)\|", (DOCS / "python.md").read_text(), re.M):
         stated.setdefault(module, set()).update(re.findall(r"\w+", names))
     assert stated.keys() == {"kfp_rlhf.components", "kfp_rlhf.trainer"}
     for name, names in stated.items():

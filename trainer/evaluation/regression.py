@@ -12,7 +12,8 @@ from kfp_rlhf.trainer.evaluation.checks import OFF, Check
 from kfp_rlhf.trainer.evaluation.samples import BASELINE, CANDIDATE
 from kfp_rlhf.trainer.evaluation.statistics import critical_value, variance
 
-# A row of suites.jsonl. docs/suites.md lists its keys.
+# A row of suites.jsonl: the `suite`, its `content` hash, the `case`, its `prompt`, and whether it `regressed`. The
+# `candidate` and the `baseline` each have their `replies`, the `faults` of each, and a `score`.
 CaseRow = dict[str, Any]
 
 # All the cases share this chance of a false alarm. The suites' mean scores share as much again.

@@ -8,7 +8,13 @@ from kfp_rlhf.trainer.data.answers import Answer
 from kfp_rlhf.trainer.evaluation.statistics import means_by
 from kfp_rlhf.trainer.rewards import Completion
 
-# docs/gate.md lists a row's keys.
+# A row's keys:
+#   prompt, columns, source         the messages, the row's other columns, and its slice
+#   question, trained_on, judged    a number that prompts share if they ask the same, and whether each saw it
+#   reference, reference_kind       the good reply if there is one, and the kind of data that it is from
+#   candidate, baseline, base       each model's reply, with NAME_score, NAME_scores, NAME_message and NAME_completion
+#   replies                         by model: tokens, stopped, control_tokens, suits_another_prompt, recall, cosine
+#   against                         by rival: margin, controlled_margin, forgotten_words
 Sample = dict[str, Any]
 
 CANDIDATE, BASELINE, BASE = "candidate", "baseline", "base"
