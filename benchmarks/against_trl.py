@@ -1,4 +1,14 @@
-"""Our stages beside TRL's trainers, in turns, on a real model and real rows. `make bench` runs this."""
+"""Our stages beside TRL's trainers, in turns, on a real model and real rows. `make bench` runs this.
+
+The rows are from the `helpful-base` test split of Anthropic's HH data. Both sides start from the same weights, take the
+same rows in each step, and use fused AdamW on fp32 weights. Every step but the first is timed, and the figure is the
+median ratio over the rounds. It fails unless the losses and the first gradient's norm agree within `TOLERANCE`.
+
+Our side runs the first steps of a long run. TRL runs with huge pages, without gradient checkpointing, and with its
+frozen models in the compute type. In single runs it was no faster with larger micro-batches: 2 for `sft`, `reward` and
+`dpo`, 4 for `ppo` and `kto`, and 4 and 8 for `grpo`. In DPO and KTO, both sides score with the reference beforehand,
+and that counts in a step's time. Our speed-ups were developed on these same rows.
+"""
 
 import argparse
 import json

@@ -2,6 +2,10 @@
 
 It needs no network and no downloaded weights. Each part adds its figures to one JSON file.
 `make gpu-proof` runs this.
+
+Both sides take the same steps of random rows on a random model, and the first two steps warm up. TRL runs padded, on
+torch's own attention. MFU is the arithmetic that the rows need, as `rlhf bench` counts it, over the data sheet's rate.
+It fails if a test fails, or if a stage and TRL's trainer disagree.
 """
 
 import argparse

@@ -3,6 +3,9 @@
     python benchmarks/granite.py TRAIN.jsonl HELDOUT.jsonl FOLDER
 
 The files hold conversations. Memory is the proportional set size, summed over the run's processes and read each second.
+
+The manual's figures are one run with seed 0, on 400 training and 50 held-out rows of Dolly, which Databricks' employees
+wrote. The rows are `code/chapter05/data/dolly_subset` of bahree/ModelAdaptationBook, and 45 of the held-out ones fit.
 """
 
 import argparse

@@ -2,6 +2,8 @@
 
 Each side answers the same prompts with the same model, temperature and stop tokens, and at most as many at once. Only
 the tokens up to a reply's end count. A first call on fewer prompts warms each side up.
+
+By default the prompts are from the `helpful-base` test split of Anthropic's HH data.
 """
 
 import argparse

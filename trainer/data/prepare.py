@@ -1,4 +1,9 @@
-"""Clean raw sources, and split them so that no held-out prompt is trained on in any kind of data."""
+"""Clean raw sources, and split them so that no held-out prompt is trained on in any kind of data.
+
+A line of dropped.jsonl has a row's `kind`, `source`, `place` and `reason`, and may have its `fault` and the `row`.
+For each kind, the metrics have `train`, `heldout`, `dropped` by reason, and `read`, which is their sum less the rows
+`repeated` by a weight. A ranking counts once for each of its pairs. Prompts from the other kinds are marked `derived`.
+"""
 
 import contextlib
 import functools

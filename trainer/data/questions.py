@@ -1,4 +1,7 @@
-"""What a prompt asks, without the greetings, names and ticket numbers that make one question look like many."""
+"""What a prompt asks, without the greetings, names and ticket numbers that make one question look like many.
+
+It knows those mostly by their English words, and it takes a paraphrase for another question.
+"""
 
 import re
 

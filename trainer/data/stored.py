@@ -1,4 +1,8 @@
-"""How a record stands in a Parquet file. Data that has only text has no columns or fields for anything else."""
+"""How a record stands in a Parquet file. Data that has only text has no columns or fields for anything else.
+
+A turn has a `role` and a `content`. If any row of a kind has reasoning, tools or weights, all its turns also have
+`weight`, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`, and its files have a JSON column `tools`.
+"""
 
 import json
 from collections.abc import Sequence

@@ -3,6 +3,8 @@
 PPO learns from the difference between the scores of replies to one prompt. Where there is none, the advantages are the
 critic's errors. Whitening scales those to a deviation of 1, and AdamW scales their gradient, however faint, to a step
 of about `lr` in every weight.
+
+The check misses damage that raises the score by more than the KL penalty takes.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Mixture-of-experts fine-tuning: SFT, with the losses that keep the routers healthy."""
+"""Mixture-of-experts fine-tuning: SFT, with the losses that keep the routers healthy.
+
+A layer's balance loss is E · Σ f·P over its E experts, which is `top_k` at an even load. f is the share of a sequence's
+tokens that went to an expert, and P is that expert's mean probability.
+"""
 
 import functools
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The arithmetic that a model's work needs: no padding, no masked attention, no unread logits and no recomputation."""
+"""The arithmetic that a model's work needs: no padding, no masked attention, no unread logits and no recomputation.
+
+Experts that a token does not visit and a LoRA adapter's own products do not count either.
+"""
 
 import time
 from collections.abc import Iterable
