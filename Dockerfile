@@ -1,4 +1,5 @@
 # The trainer, which a job's pods run. `make images` builds it; docs/launchers.md names the main build arguments.
+# BASE needs Python 3.11.5 or a later 3.11, with its headers and venv, and apt-get.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS pip

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Runs both images as their own user, and checks what each must have and lack. `make check-images` calls it.
+# RUN_FLAGS goes to the engine.
 set -eu
 engine=$1 trainer=$2 launcher=$3
 

@@ -31,7 +31,7 @@ def workflow_template(recipe: Recipe, root: str | None) -> str:
 
 
 def cron_workflow(recipe: Recipe, root: str, schedule: str) -> str:
-    """With no starting deadline, Argo makes up no run that it missed."""
+    """With no starting deadline, Argo makes up no run that it missed, in an outage or during the run before."""
     cron = CronWorkflow(**_workflow(recipe, root), schedules=[schedule], timezone="UTC", concurrency_policy="Forbid")
     return str(cron.to_yaml())
 

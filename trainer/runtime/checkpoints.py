@@ -1,4 +1,13 @@
-"""Saving and restoring everything that has state. Writing runs beside training."""
+"""Saving and restoring everything that has state. Writing runs beside training.
+
+A checkpoint is the folder `checkpoints/step-N/` of a stage's output:
+
+    LEARNER/rank-R.safetensors  Rank R's share of the trained weights and of AdamW's moments, in fp32. Frozen weights
+                                are left out. `parallel/state_files.py` has the keys and the checksums.
+    state.json                  Other state by name, such as PPO's KL weight.
+    steps.jsonl                 The steps so far.
+    manifest.json               The leader writes it last, once every rank has stored its files.
+"""
 
 import gc
 import json

@@ -24,8 +24,8 @@ class HistoryEntry(Versioned):
     version: int
     action: Action
     model: str  # The Hugging Face folder to serve.
-    artifact: str
-    content: str
+    artifact: str  # For a model on the hub, NAME@COMMIT.
+    content: str  # The hash of the model's files, or `revision:COMMIT`.
     evaluation: str | None  # None for the base model, which was never promoted.
     win_rate: float | None
     card: str

@@ -25,7 +25,7 @@ CHECKPOINTS = "checkpoints"
 SUPERSEDED = "superseded"
 HELDOUT_SOURCES = "heldout_sources.json"
 TRAINED_PROMPTS = "trained_prompts.parquet"
-VERDICTS = "verdicts.json"
+VERDICTS = "verdicts.json"  # What an endpoint has said so far, while its evaluation is unfinished.
 _CLAIM_SECONDS = 60
 _DRAFT = rf"\.\w+\{DRAFT}"
 # All that a stage writes, drafts included. Nothing else is ever deleted.
