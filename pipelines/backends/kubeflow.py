@@ -16,6 +16,7 @@ from kfp_rlhf.trainer.store import scratch_folder
 FINAL_STATES = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 POLL_SECONDS = 5.0
 OUTAGE_SECONDS = 600.0
+_POLLS_FOR_TASKS = 12
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,23 @@ def wait(server: KfpServer, run: KfpObject, timeout: float | None) -> KfpObject:
             news = f"{error} Still waiting."
         if news != shown:
             log.info(shown := news)
+    for _ in range(_POLLS_FOR_TASKS):  # KFP stores a run's state first, and its tasks' states after that.
+        if run.get("state") != "SUCCEEDED" or _last_step_states(run) <= set(FINAL_STATES):
+            break
+        time.sleep(POLL_SECONDS)
+        run = server.call("GET", f"runs/{run['run_id']}")
     return run
 
 
 def last_step_failed(run: KfpObject) -> bool:
-    """KFP gives a run the state that it had before its exit handler, whose task Argo names NAME.onExit."""
+    """KFP gives a run the state that it had before its exit handler."""
+    return "FAILED" in _last_step_states(run)
+
+
+def _last_step_states(run: KfpObject) -> set[str]:
+    """Argo names the exit handler's task NAME.onExit."""
     tasks = run.get("run_details", {}).get("task_details", [])
-    return any(task.get("display_name", "").endswith(".onExit") and task.get("state") == "FAILED" for task in tasks)
+    return {task.get("state", "PENDING") for task in tasks if task.get("display_name", "").endswith(".onExit")}
 
 
 def _pipeline_id(server: KfpServer, name: str) -> str:

@@ -134,6 +134,15 @@ def test_so_does_one_whose_last_step_fails_in_the_end_though_kfp_calls_it_a_succ
     assert ("finish, failed" in rlhf("submit", *recipe(), "--wait", code=code).err) == bool(code)
 
 
+def test_a_run_that_succeeds_before_its_last_steps_state_is_stored_is_asked_again(kfp, rlhf, recipe):
+    def stored(state):
+        details = {"task_details": [{"display_name": "exit-handler-1.onExit", "state": state}]}
+        return lambda: kfp.runs[-1].update(state="SUCCEEDED", run_details=details)
+
+    kfp.before["GetRun"] += [stored("RUNNING"), stored("RUNNING"), stored("FAILED")]
+    assert "finish, failed" in rlhf("submit", *recipe(), "--wait", code=1).err
+
+
 def test_a_timeout_leaves_the_run_going(kfp, rlhf, recipe):
     assert "It goes on" in rlhf("submit", *recipe(), "--wait", "--timeout", 0.02, code=1).err
     assert kfp.runs[0]["state"] == "PENDING"
