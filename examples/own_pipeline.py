@@ -2,7 +2,7 @@
 
     python examples/own_pipeline.py pipeline.yaml
 
-The tests compile it, and run it through kfp.local on a tiny model. It has not been run on a cluster.
+The tests compile it, and run it through kfp.local on a tiny model. The cluster suite runs its steps under KFP.
 """
 
 import json
