@@ -1,6 +1,6 @@
 """The `sentiment` recipe over several seeds: an independent classifier's positive share against KL, with best-of-n.
 
-    python benchmarks/sentiment.py reviews --plot docs/sentiment.svg
+    python benchmarks/sentiment.py reviews --plot sentiment.svg
 
 `reviews` is what examples/sentiment_data.py writes. The seeds are PPO's, and all have the same reward model.
 Each curve is kept under the root, and is reused as a stage's output is.

@@ -10,25 +10,40 @@ data:
   heldout_prompts: []
 
 reward:
+  model: FacebookAI/roberta-base
   chat_template: plain
-  lr: 5e-5
-  epochs: 2
+  lr: 4e-5
+  freeze_layer_ratio: 0.5
+  eval_interval: 0
+
+# A critic must read the policy's tokens, which RoBERTa does not.
+critic:
+  stage: reward
+  chat_template: plain
+  lr: 1e-4
+  freeze_layer_ratio: 0.34
   eval_interval: 0
 
 ppo:
+  reward_model: reward
+  critic_model: critic
   chat_template: plain
   max_new_tokens: 24
   temperature: 1.0
   no_stop_penalty: 0
-  max_steps: 24
+  max_steps: 70
   rollout_size: 64
-  batch_size: 16
+  batch_size: 32
   ppo_epochs: 1
-  lr: 4e-5
+  lora_rank: 4
+  lr: 6e-4
   lr_schedule: linear
-  kl_coef: 0.08
-  # The critic starts as the reward model, and reads a sentiment from half a text. Trusting it takes noise out.
-  gae_lambda: 0.6
+  kl_coef: 0.05
+  kl_target: 3.6
+  kl_horizon: 400
+  # The critic reads a sentiment from half a text. Trusting it takes noise out.
+  gae_lambda: 0.7
+  use_kernels: false
 
 evaluate:
   baseline: model
