@@ -6,8 +6,8 @@ The recipe gets the first rows of the first file. The judge is a reward model th
 from the rest and from the first rows of the second file. The prompts are those that the judge held out, less any that
 the recipe was given. All three methods start from the recipe's `sft`, and PPO's time includes its reward model's.
 
-Length is controlled as in AlpacaEval 2: the wins are regressed on the difference in length, and read where that is zero.
-Its interval is a bootstrap over the prompts. Everything is kept under the output, and is reused.
+Length is controlled as in AlpacaEval 2: the wins are regressed on the difference in length, and read where that is
+zero. Its interval is a bootstrap over the prompts. Everything is kept under the output, and is reused.
 """
 
 import argparse

@@ -105,7 +105,7 @@ def test_groups_that_share_their_prompts_cache_have_those_probabilities(
 
 
 class Recording:
-    """Like a CUDA graph, it notes the operators of one step, and then repeats them on the same tensors with no Python."""
+    """Like a CUDA graph, it notes the operators of one step, and then repeats only those, on the same tensors."""
 
     def __init__(self):
         self.calls, self.graph = 0, None
