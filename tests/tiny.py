@@ -67,7 +67,7 @@ _EXPERTS = {"num_experts_per_tok": 2, **_GQA}
 _QWEN_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32, **_EXPERTS}
 _WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"], **_GQA}
 # The last two layers read the keys and values of the first two.
-_SHARED_KV = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _WINDOW["layer_types"] * 2}
+SHARED_KV = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": _WINDOW["layer_types"] * 2}
 _GEMMA_4 = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512}
 ARCHITECTURES = {
     "gpt2": {},
@@ -87,7 +87,7 @@ ARCHITECTURES = {
     "qwen3_moe": _QWEN_EXPERTS,
     "gemma3_text": {**_WINDOW, "head_dim": 8},
     "gemma2": {**_WINDOW, "head_dim": 8, "final_logit_softcapping": 1.0, "attn_logit_softcapping": 0.1},
-    "gemma4_text": _WINDOW | _SHARED_KV | _GEMMA_4 | {"final_logit_softcapping": 1.0},
+    "gemma4_text": _WINDOW | SHARED_KV | _GEMMA_4 | {"final_logit_softcapping": 1.0},
     "gpt_oss": _WINDOW | _EXPERTS | {"num_local_experts": 4, "head_dim": 8},
     "granitemoe_swa": _WINDOW | _EXPERTS | {"num_local_experts": 4},
     "mellum": _WINDOW | _QWEN_EXPERTS | {"head_dim": 8},

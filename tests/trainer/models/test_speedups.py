@@ -17,7 +17,7 @@ from kfp_rlhf.trainer.models.eager_attention import AttentionOptions
 from kfp_rlhf.trainer.models.language import LanguageModel
 from kfp_rlhf.trainer.models.softmax import fused_softmax_statistics, softmax_statistics
 from kfp_rlhf.trainer.parallel import World
-from tests import oracle, tiny
+from tests import families, oracle, tiny
 from tests.stages import assert_same_result, curve, opened, run, strategy
 
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -178,3 +178,20 @@ def test_attention_in_bf16_on_a_cpu_does_not_round_its_high_scores(monkeypatch, 
     exact = with_gradients(attention.VarlenAttention(segments, torch.device("cpu")), torch.float64)
     for own, right in zip(found, exact, strict=True):
         assert (own - right).norm() < 0.01 * right.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+def test_blocks_with_shared_keys_or_sinks_are_fused_with_the_same_result(tmp_path, monkeypatch, family):
+    graphs = []
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    monkeypatch.setattr(softmax, "_compiled", lambda: softmax._reductions)
+    model = families.build(tmp_path / "model", family, **tiny.SHARED_KV if family == "gemma4" else {})
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(6))
+    values = {"model": model, "data": data, "heldout_fraction": 0, "batch_size": 3, "gradient_checkpointing": True}
+    fused = run("sft", tmp_path / "fused", use_kernels=True, **values)
+    assert graphs
+    assert_same_result(fused, run("sft", tmp_path / "plain", **values))
