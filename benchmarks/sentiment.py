@@ -89,7 +89,7 @@ def plan(recipe: Recipe, root: Path, seed: int) -> Job[Any]:
     made: dict[str, str] = {}
     for name, request in recipe.requests(str(root)).items():
         inputs = {key: made[value] for key, value in recipe.steps[name].inputs.items() if value in made}
-        settings = request.settings.model_copy(update=inputs)
+        settings = request.settings.with_addresses(inputs)
         if name == "ppo":
             break
         made[name] = launch(Job.plan(settings, under_root=True), request.launch).artifact.uri

@@ -67,7 +67,8 @@ def activation_bytes(network: Network) -> float:
     # An adapter's factors read what their projection reads, and leave little more to keep.
     shapes = [w.shape for name, w in network.named_parameters() if w in projections and ".lora_" not in name]
     shapes += [layer.shape for layer in network.modules() if isinstance(layer, FourBitLinear)]
-    visited = int(torch.tensor(getattr(config, "num_experts_per_tok", None) or 1).max())  # Some list it by layer.
+    top_k = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None)
+    visited = int(torch.tensor(top_k or 1).max())  # Some list it by layer.
     widths = sum(sum(shape[-2:]) * (visited if len(shape) == 3 else 1) for shape in shapes)
     # Norms, activations and casts keep tensors too, some in fp32. A block that is fused whole recomputes most.
     size, blocks = network.compute_dtype.itemsize, network.blocks() if network.packed else []

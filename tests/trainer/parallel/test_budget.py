@@ -42,6 +42,13 @@ def test_the_estimate_bounds_what_autograd_keeps_for_a_token(tiny_model, archite
     assert kept <= budget.activation_bytes(model) * depth / (depth + 1) <= 3 * kept
 
 
+def test_the_estimate_counts_each_expert_that_a_token_of_gemma_4_visits(tmp_path):
+    experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 8, "moe_intermediate_size": 128}
+    _, model = placed(tiny.build(tmp_path, "gemma4_text", **experts))
+    kept = (kept_bytes(model, 4) - kept_bytes(model, 2)) / 64
+    assert kept <= budget.activation_bytes(model) <= 3 * kept
+
+
 @pytest.mark.parametrize(
     ("sharding", "bytes_a_weight"), [(Sharding.NOTHING, 6), (Sharding.GRADIENTS, 3), (Sharding.WEIGHTS, 1)]
 )
