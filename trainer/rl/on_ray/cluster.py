@@ -23,6 +23,7 @@ from kfp_rlhf.trainer.rl.on_ray import node
 
 _SECONDS_TO_JOIN = 300
 _SECONDS_BETWEEN_LOOKS = 0.2
+_OWN_TOKEN = secrets.token_hex()  # Ray keeps the first token that a process reads, even if the variable goes.
 
 
 @contextlib.contextmanager
@@ -63,7 +64,7 @@ def _connect(address: str, stack: contextlib.ExitStack) -> None:
 @contextlib.contextmanager
 def _start_cluster(settings: StageSettings) -> Iterator[str]:
     """Start a cluster, of this machine alone or of all the pods that torchrun has. Gives its address."""
-    made_up = "" if node.TOKEN_VARIABLE in os.environ else secrets.token_hex()
+    made_up = "" if node.TOKEN_VARIABLE in os.environ else _OWN_TOKEN
     os.environ.setdefault(node.TOKEN_VARIABLE, made_up)
     with node.running(_pod_ip() if _pods() > 1 else "127.0.0.1", _cpus(settings)) as first:
         if _pods() == 1:
