@@ -72,8 +72,9 @@ def wait(server: KfpServer, run: KfpObject, timeout: float | None) -> KfpObject:
     """Follow a run to its end, or for `timeout` seconds, and return it as last seen."""
     answered_at = time.monotonic()
     deadline = answered_at + (timeout or float("inf"))
-    shown = None
-    while run.get("state") not in FINAL_STATES and (left := deadline - time.monotonic()) > 0:
+    shown, late_polls = None, 0
+    while not _has_ended(run, late_polls) and (left := deadline - time.monotonic()) > 0:
+        late_polls += run.get("state") in FINAL_STATES
         time.sleep(min(POLL_SECONDS, left))
         try:
             run = server.call("GET", f"runs/{run['run_id']}")
@@ -84,17 +85,19 @@ def wait(server: KfpServer, run: KfpObject, timeout: float | None) -> KfpObject:
             news = f"{error} Still waiting."
         if news != shown:
             log.info(shown := news)
-    for _ in range(_POLLS_FOR_TASKS):  # KFP stores a run's state first, and its tasks' states after that.
-        if run.get("state") != "SUCCEEDED" or _last_step_states(run) <= set(FINAL_STATES):
-            break
-        time.sleep(POLL_SECONDS)
-        run = server.call("GET", f"runs/{run['run_id']}")
     return run
 
 
 def last_step_failed(run: KfpObject) -> bool:
     """KFP gives a run the state that it had before its exit handler."""
     return "FAILED" in _last_step_states(run)
+
+
+def _has_ended(run: KfpObject, late_polls: int) -> bool:
+    """KFP stores a run's state first, and its tasks' states after that. So a success waits a little for those."""
+    if run.get("state") == "SUCCEEDED":
+        return late_polls >= _POLLS_FOR_TASKS or _last_step_states(run) <= set(FINAL_STATES)
+    return run.get("state") in FINAL_STATES
 
 
 def _last_step_states(run: KfpObject) -> set[str]:
