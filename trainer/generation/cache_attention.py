@@ -30,12 +30,11 @@ class CacheAttention:
     """For one step, and all layers with one window. It reads the first N rows of a cache, [2, rows, columns, Hkv, D].
 
     Row n's queries see the columns from `starts[n]` up to `stops[n]`, which is at most `columns`. `stops` is [N, 1].
-    `starts` is [N, 1], or [N, S] for S sets of queries in each row.
+    `starts` is [N, 1], or [N, S] for S sets of queries in each row. `flash` needs the former, and no empty row.
     """
 
     def __init__(self, starts: Tensor, stops: Tensor, columns: int, flash: bool) -> None:
-        self.starts, self.stops, self.columns = starts, stops, columns
-        self.flash = flash and starts.shape[1] == 1
+        self.starts, self.stops, self.columns, self.flash = starts, stops, columns, flash
         self.mask, self.bounds = functools.cache(self._mask), functools.cache(self._bounds)
 
     def __call__(self, queries: Tensor, cache: Tensor, options: AttentionOptions) -> Tensor:

@@ -107,14 +107,20 @@ for width in [*range(8, 8 + {shapes}), 8]:
     assert said.count("create:cache_miss,cpu,convolution") == shapes + built_again
 
 
-@pytest.mark.slow
-def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, monkeypatch):
+@pytest.fixture
+def graphs(monkeypatch):
+    """What the compiler traces. Each graph then runs as it is."""
     graphs = []
     torch.compiler.reset()
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
     monkeypatch.setattr(softmax, "_compiled", lambda: softmax._reductions)
+    return graphs
+
+
+@pytest.mark.slow
+def test_a_mixture_that_recomputes_its_blocks_is_fused_too(six_steps, tmp_path, graphs):
     values = six_steps("moe") | {"gradient_checkpointing": True}
     fused = run("moe", tmp_path / "fused", use_kernels=True, **values)
     assert graphs
@@ -182,13 +188,7 @@ def test_attention_in_bf16_on_a_cpu_does_not_round_its_high_scores(monkeypatch, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
-def test_blocks_with_shared_keys_or_sinks_are_fused_with_the_same_result(tmp_path, monkeypatch, family):
-    graphs = []
-    torch.compiler.reset()
-    monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    )
-    monkeypatch.setattr(softmax, "_compiled", lambda: softmax._reductions)
+def test_blocks_with_shared_keys_or_sinks_are_fused_with_the_same_result(tmp_path, graphs, family):
     model = families.build(tmp_path / "model", family, **tiny.SHARED_KV if family == "gemma4" else {})
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.conversations(6))
     values = {"model": model, "data": data, "heldout_fraction": 0, "batch_size": 3, "gradient_checkpointing": True}
